@@ -1,0 +1,1 @@
+"""A data loader for PyTorch, PaddlePaddle and JAX that tunes itself."""

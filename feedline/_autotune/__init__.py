@@ -1,0 +1,1 @@
+"""Measurements in, settings and explanations out."""
