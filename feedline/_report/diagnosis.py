@@ -1,0 +1,160 @@
+"""From the measurements to a sentence: why the loop waits, and what would help."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from feedline._report.history import Run, Totals, ratio
+from feedline._units import count, duration, percent, size
+
+Bottleneck = Literal[
+    "unknown",
+    "step",
+    "startup",
+    "device",
+    "handover",
+    "sampler",
+    "stragglers",
+    "prefetch",
+    "lanes",
+    "collate",
+    "storage",
+    "cpu",
+]
+Finding = tuple[Bottleneck, str, str]  # with its cause and its remedy
+
+FED = 0.05  # a loop that waits for less than this share has little to gain
+BUSY = 0.6  # workers occupied for less than this share are not what is short
+CROWDED = 0.2  # workers that queue for a core for this share have run out of cores
+GROWTH = 32 << 20
+
+
+def diagnose(run: Run) -> tuple[Bottleneck, str]:
+    """The bottleneck's name and one sentence on it, judged on the later half of the run."""
+    totals = run.lately
+    if not totals.batches:
+        return "unknown", "No batch has been delivered yet, so there is nothing to judge."
+    changed = abs(totals.wait_fraction - run.totals.wait_fraction) > 0.01
+    waits = f"The loop {'now ' * changed}waits for data {percent(totals.wait_fraction)} of the time"
+    if totals.wait_fraction < FED:
+        return "step", f"{waits}, so the training step sets the pace and loading needs no change."
+    name, cause, remedy = _in_trainer(run, totals) or _idle(run, totals) or _busy(run, totals)
+    return name, f"{waits}, {cause}; {remedy}."
+
+
+def notes(run: Run) -> list[str]:
+    """What deserves attention whether or not the loop waits."""
+    found = []
+    lanes, asked = run.choices.lanes, run.choices.workers
+    if lanes and asked and asked > lanes:
+        found.append(
+            f"The stream has {count(lanes, 'lane')}, which leaves {asked - lanes} of the {asked}"
+            f" requested workers idle: pass lanes={asked} and have the dataset split itself by"
+            " get_worker_info()."
+        )
+    memory, totals = run.memory, run.totals
+    # A worker rightly holds a few batches' samples; a leak or a copied list keeps on rising.
+    expected = GROWTH + 4 * ratio(totals.nbytes, totals.loaded)
+    if memory.rises >= 3 and memory.worker_peak - memory.worker_first > expected:
+        found.append(
+            f"A worker's private memory grew from {size(memory.worker_first)} to"
+            f" {size(memory.worker_peak)} as it read. A dataset's large list of Python objects is"
+            " copied into every worker as it is read: keep it in a feedline.datasets.SharedList"
+            " or a NumPy array. A cache in the dataset grows in the same way."
+        )
+    return found
+
+
+def _in_trainer(run: Run, totals: Totals) -> Finding | None:
+    """Waiting that more or faster workers would not remove."""
+    loading = totals.blocked if run.workers else totals.wall
+    if run.workers and totals.startup > totals.wait / 2:
+        if run.epoch_count == 1:
+            return "startup", "mostly for its first batch", "that share falls as the run goes on"
+        return (
+            "startup",
+            "mostly for each epoch's first batch",
+            "longer epochs would help, as does persistent_workers=True",
+        )
+    rest = totals.wait - loading - totals.handover - totals.device
+    largest = max(loading, totals.device, totals.handover, rest)
+    if largest == loading:
+        return None
+    each = f"({duration(largest / totals.batches)} a batch)"
+    if largest == totals.device:
+        return (
+            "device",
+            f"mostly on copies to the device {each}",
+            "smaller types would help, such as uint8 images that are converted on the device",
+        )
+    if largest == totals.handover:
+        return (
+            "handover",
+            f"mostly on unpacking batches in the training process {each}",
+            "a few large arrays cost less to hand over than many small arrays or Python objects",
+        )
+    return (
+        "sampler",
+        f"mostly on drawing indices and scheduling in the training process {each}",
+        "larger batches or a cheaper sampler would help",
+    )
+
+
+def _idle(run: Run, totals: Totals) -> Finding | None:
+    """The loop waits although its workers have time to spare."""
+    busy = ratio(totals.wall, totals.staffed)
+    if not run.workers or busy >= BUSY:
+        return None
+    if run.choices.prefetch_factor is not None:
+        deeper = "a larger prefetch_factor, or None to have it tuned, would help"
+    elif run.limit:
+        deeper = f"deeper prefetching would help, within the tuner's limit ({run.limit})"
+    else:
+        deeper = "deeper prefetching would help"
+    slowest = next((sample for sample in run.slowest if not sample.warming_up), None)
+    if slowest and slowest.seconds > 3 * ratio(totals.wall, totals.loaded):
+        return (
+            "stragglers",
+            f"because a few slow samples hold up the batches behind them (sample"
+            f" {slowest.sample!r} took {duration(slowest.seconds)})",
+            f"speed those up, or else {deeper}",
+        )
+    return "prefetch", f"although its workers are idle {percent(1 - busy)} of the time", deeper
+
+
+def _busy(run: Run, totals: Totals) -> Finding:
+    """Loading itself is too slow."""
+    each = duration(ratio(totals.wall, totals.loaded))
+    name: Bottleneck
+    if totals.collate + totals.pack > totals.read:
+        name, cause = "collate", f"collating takes most of the {each} that a batch costs"
+        cheaper = "smaller samples or a cheaper collate_fn"
+    elif totals.asleep > totals.cpu:
+        name, cause = "storage", f"a batch takes {each} to read, mostly waiting on storage"
+        cheaper = "faster storage or a local cache"
+        if run.settings and run.settings.kind == "thread":
+            cause += " or the GIL"
+    else:
+        name, cause = "cpu", f"a batch takes {each} to read, mostly computing"
+        cheaper = "cheaper decoding and augmentation"
+
+    choices = run.choices
+    crowded = name != "storage" and ratio(totals.runnable, totals.wall) > CROWDED
+    if crowded:
+        remedy = f"every core is busy, so only more cores or {cheaper} would help"
+    elif choices.lanes and run.workers >= choices.lanes:
+        lanes = "single lane" if choices.lanes == 1 else f"{choices.lanes} lanes"
+        return (
+            "lanes",
+            f"because the stream's {lanes} can't keep up ({cause})",
+            "more lanes= would help, if the dataset splits itself by get_worker_info()",
+        )
+    elif choices.workers is not None:
+        remedy = (
+            f'num_workers={choices.workers} is fixed, so try num_workers="auto", or else {cheaper}'
+        )
+    elif run.limit:
+        remedy = f"the tuner is at its limit ({run.limit}), so lift that or try {cheaper}"
+    else:
+        remedy = f"{cheaper} would help"
+    return name, f"because {cause}", remedy

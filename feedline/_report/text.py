@@ -1,0 +1,115 @@
+"""The report in words, shared by the terminal and the page."""
+
+from __future__ import annotations
+
+from feedline._autotune.measures import Settings
+from feedline._report.diagnosis import diagnose, notes
+from feedline._report.history import Run, ratio
+from feedline._units import count, duration, number, percent, size
+
+WIDTH = 100
+SHOWN = 5  # of each list; the page and to_dict() have the rest
+
+
+def describe(settings: Settings) -> str:
+    """Such as ``3 worker processes, 12 batches ahead in tasks of 2``."""
+    if settings.kind == "inline":
+        return "no workers"
+    workers = count(settings.workers, f"worker {settings.kind}")
+    ahead = count(settings.depth * settings.group, "batch")
+    return f"{workers}, {ahead} ahead" + f" in tasks of {settings.group}" * (settings.group > 1)
+
+
+def figures(run: Run) -> list[tuple[str, str]]:
+    """The headline measurements, each with its label."""
+    totals, memory = run.totals, run.memory
+    rows = [("Settings", describe(run.settings))] if run.settings else []
+    if not totals.batches:
+        return rows
+
+    def per_batch(batches: int, parts: dict[str, float]) -> str:
+        times = (f"{name} {duration(time / batches)}" for name, time in parts.items() if time)
+        return "per batch: " + ", ".join(times)
+
+    loop = {
+        "step": totals.step,
+        "wait": totals.wait,
+        "of which hand-over": totals.handover,
+        "device copy": totals.device,
+    }
+    rows += [
+        (
+            "Throughput",
+            f"{number(totals.throughput)} samples/s: {count(totals.batches, 'batch')} in"
+            f" {duration(totals.seconds)}, over {count(run.epoch_count, 'epoch')}",
+        ),
+        (
+            "Waiting",
+            f"{percent(totals.wait_fraction)} of the loop: {duration(totals.wait)}, with"
+            f" {duration(totals.startup)} of it at the start of epochs",
+        ),
+        ("Loop", per_batch(totals.batches, loop)),
+    ]
+    if totals.loaded:
+        stages = {"reading": totals.read, "collating": totals.collate, "packing": totals.pack}
+        states = {
+            "on the CPU": totals.cpu,
+            "waiting on storage or locks": totals.asleep,
+            "waiting for a core": totals.runnable,
+        }
+        whole = sum(states.values())
+        shares = (f"{percent(ratio(time, whole))} {name}" for name, time in states.items())
+        rows += [("Loading", per_batch(totals.loaded, stages)), ("CPU", ", ".join(shares))]
+    sizes = []
+    if memory.worker:
+        sizes.append(f"{size(memory.worker)} per worker (peak {size(memory.worker_peak)})")
+    if memory.slots_peak:
+        sizes.append(f"{size(memory.slots)} shared (peak {size(memory.slots_peak)})")
+    if totals.nbytes:
+        sizes.append(f"{size(ratio(totals.nbytes, totals.loaded))} per batch")
+    if sizes:
+        rows.append(("Memory", ", ".join(sizes)))
+    return rows
+
+
+def lists(run: Run) -> list[tuple[str, int, list[tuple[str, str]]]]:
+    """Each list that has entries: its title, its full length, and its rows in order of note."""
+    slowest = [
+        (repr(index), duration(seconds) + " (as its worker warmed up)" * warming_up)
+        for seconds, index, warming_up in run.slowest
+    ]
+    decisions = [
+        (duration(run.since(time)), f"{describe(settings)}: {reason}")
+        for time, settings, reason in reversed(run.decisions)
+    ]
+    faults = [(duration(run.since(time)), message) for time, message in reversed(run.faults)]
+    skipped = [(repr(index), error) for index, error in run.skipped]
+    every = [
+        ("Slowest samples", len(slowest), slowest),
+        ("Decisions", run.decision_count, decisions),
+        ("Faults", run.fault_count, faults),
+        ("Skipped samples", run.skipped_count, skipped),
+    ]
+    return [each for each in every if each[1]]
+
+
+def render(run: Run) -> str:
+    """The report for a terminal or a log."""
+    from textwrap import fill
+
+    def table(rows: list[tuple[str, str]], indent: str = "") -> str:
+        width = min(max(len(label) for label, _ in rows), WIDTH // 3) + 2
+        hanging = indent + " " * width
+        return "\n".join(
+            fill(f"{indent}{label + '  ':<{width}}{text}", WIDTH, subsequent_indent=hanging)
+            for label, text in rows
+        )
+
+    blocks = [fill(sentence, WIDTH) for sentence in (diagnose(run)[1], *notes(run))]
+    if rows := figures(run):
+        blocks.append(table(rows))
+    for title, length, rows in lists(run):
+        shown = rows[:SHOWN]
+        heading = title if length == len(shown) else f"{title} ({len(shown)} of {length:,})"
+        blocks.append(f"{heading}\n{table(shown, '  ')}")
+    return "\n\n".join(blocks)
