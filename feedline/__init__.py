@@ -1,5 +1,7 @@
 """A data loader for PyTorch, PaddlePaddle and JAX that tunes itself."""
 
-from feedline._autotune.config import set_autotune_config
+from feedline._base import Dataset, IterableDataset
+from feedline._collate import default_collate
+from feedline._context import get_worker_info, rng
 
-__all__ = ["set_autotune_config"]
+__all__ = ["Dataset", "IterableDataset", "default_collate", "get_worker_info", "rng"]

@@ -1,0 +1,42 @@
+"""Argument checks whose messages name the argument."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def integer(name: str, value: Any, minimum: int = 0) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    number = operator.index(value)
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {number}")
+    return number
+
+
+def optional_integer(name: str, value: Any, minimum: int = 0) -> int | None:
+    return None if value is None else integer(name, value, minimum)
+
+
+def choice(name: str, value: T, options: Collection[Any]) -> T:
+    if not any(type(value) is type(option) and value == option for option in options):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    return value
+
+
+def require(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say which extra provides it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != module.partition(".")[0]:
+            raise  # It is installed, but broken.
+        raise ModuleNotFoundError(
+            f"This needs {module}, which is not installed. Install feedline[{extra}].",
+            name=error.name,
+        ) from None

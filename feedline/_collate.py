@@ -1,0 +1,197 @@
+"""Samples in, one batch out, written once into memory that the caller provides."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from feedline import _tree
+from feedline._tensors import as_array, framework_of, from_array
+
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], np.ndarray[Any, Any]]
+Rule = Callable[[Sequence[Any]], Any]
+
+_SCALARS = (bool, int, float, complex, np.generic)
+_LISTED = (str, bytes, bytearray, memoryview, os.PathLike, type(None))
+
+
+class Mismatch(Exception):
+    """A field can't be collated. Its path is filled in on the way up, off the fast path."""
+
+    def __init__(self, kind: type[Exception], *findings: tuple[int, str]) -> None:
+        self.kind, self.findings, self.path = kind, findings, ""
+
+    def explain(self, keys: Sequence[Any] | None) -> Exception:
+        where = f"field {self.path}" if self.path else "the samples"
+        names = [
+            f"row {row}" if keys is None else f"index {keys[row]!r}" for row, _ in self.findings
+        ]
+        found = [f"{name} {text}" for name, (_, text) in zip(names, self.findings, strict=True)]
+        return self.kind(f"Cannot collate {where}: {', but '.join(found)}")
+
+
+class Collator:
+    """Turns a list of samples into one batch of the same structure.
+
+    Arrays, tensors and numbers are stacked into NumPy arrays, and promoted as `numpy.stack`
+    would. Strings, bytes, paths and None are listed. Dicts, tuples, lists, namedtuples and
+    dataclasses are collated field by field. `register` adds other types.
+    """
+
+    def __init__(self) -> None:
+        self._rules: dict[type, Rule] = {}
+
+    def __call__(self, samples: Iterable[Any]) -> Any:
+        return self._into(samples, np.empty, None)
+
+    def register(self, cls: type, rule: Rule) -> None:
+        """Collate values of this type, or of a subclass, with `rule(values)`."""
+        if not isinstance(cls, type) or not callable(rule):
+            raise TypeError(f"register takes a class and a function, got {cls!r} and {rule!r}")
+        self._rules[cls] = rule
+
+    def _into(self, samples: Iterable[Any], allocate: Allocate, keys: Sequence[Any] | None) -> Any:
+        if not (values := samples if isinstance(samples, list) else list(samples)):
+            raise ValueError("Cannot collate an empty list of samples")
+        try:
+            return self._collate(values, allocate)
+        except Mismatch as mismatch:
+            raise mismatch.explain(keys) from None
+
+    def _collate(self, values: Sequence[Any], allocate: Allocate) -> Any:
+        first = values[0]
+        kinds = set(map(type, values))
+        if self._rules and (rule := self._rule_for(type(first))):
+            return rule(list(values))
+        if isinstance(first, _LISTED):
+            _require(values, kinds, _LISTED)
+            return list(values)
+        if isinstance(first, (tuple, list)):
+            _require(values, kinds, (tuple, list))
+            return _tree.like_sequence(first, self._columns(values, allocate))
+        if isinstance(first, (np.ndarray, *_SCALARS)):
+            return stack(values, kinds, allocate)
+        if isinstance(first, Mapping):
+            _require(values, kinds, Mapping)
+            return _tree.like_mapping(first, self._fields(values, allocate, "[{!r}]"))
+        if dataclasses.is_dataclass(first):
+            _require(values, kinds, type(first))
+            fields = [_tree.fields_of(value) for value in values]
+            return _tree.like_dataclass(first, self._fields(fields, allocate, ".{}"))
+        if _is_array_like(type(first)):
+            return stack(values, kinds, allocate)
+        advice = "add a rule with default_collate.register, or pass collate_fn"
+        raise Mismatch(TypeError, (0, f"is a {type(first).__name__}; {advice}"))
+
+    def _rule_for(self, kind: type) -> Rule | None:
+        return next((self._rules[base] for base in kind.__mro__ if base in self._rules), None)
+
+    def _columns(self, values: Sequence[Any], allocate: Allocate) -> list[Any]:
+        try:
+            columns = list(zip(*values, strict=True))
+        except ValueError:
+            raise _differing(values, lambda value: f"has length {len(value)}") from None
+        collated = []
+        try:
+            for column in columns:
+                collated.append(self._collate(column, allocate))
+        except Mismatch as mismatch:
+            names, at = getattr(values[0], "_fields", None), len(collated)
+            mismatch.path = (f".{names[at]}" if names else f"[{at}]") + mismatch.path
+            raise
+        return collated
+
+    def _fields(self, values: Sequence[Any], allocate: Allocate, step: str) -> dict[Any, Any]:
+        keys = values[0].keys()
+        if any(value.keys() != keys for value in values):
+            raise _differing(values, lambda value: f"has keys {sorted(value, key=repr)}")
+        collated = {}
+        try:
+            for key in keys:
+                collated[key] = self._collate([value[key] for value in values], allocate)
+        except Mismatch as mismatch:
+            mismatch.path = step.format(key) + mismatch.path
+            raise
+        return collated
+
+
+def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate) -> Any:
+    """`numpy.stack` for arrays, tensors and numbers, whose types are `kinds`."""
+    first = values[0]
+    if len(kinds) == 1 and type(first) is np.ndarray:
+        if first.ndim and (batch := _stack_alike_arrays(values, allocate)) is not None:
+            return batch
+    elif all(issubclass(kind, _SCALARS) for kind in kinds):
+        return np.array(values)
+    elif len(kinds) == 1 and framework_of(first) == "torch":
+        if (batch := _stack_alike_tensors(values, allocate)) is not None:
+            return batch
+
+    if not all(map(_is_array_like, kinds)):
+        raise _differing(values, _describe_type, lambda value: _is_array_like(type(value)))
+    arrays = [as_array(value) for value in values]
+    if len({array.shape for array in arrays}) > 1:
+        raise _differing(arrays, lambda array: f"has shape {array.shape}")
+    if any(kind.__name__ == "MaskedArray" for kind in kinds):
+        return np.ma.stack(values)
+    try:
+        dtype = np.result_type(*{array.dtype for array in arrays})
+    except TypeError:
+        raise _differing(arrays, lambda array: f"has dtype {array.dtype}") from None
+    return np.stack(arrays, out=allocate((len(arrays), *arrays[0].shape), dtype))
+
+
+def _stack_alike_arrays(arrays: Sequence[Any], allocate: Allocate) -> Any:
+    """The usual case, with NumPy doing the checks in C. None if the arrays differ after all."""
+    first = arrays[0]
+    with suppress(TypeError, ValueError):
+        if len(set(map(len, arrays))) == 1 and first.dtype.isnative:
+            batch = allocate((len(arrays), *first.shape), first.dtype)
+            rows = batch.reshape(len(arrays) * len(first), *first.shape[1:])
+            np.concatenate(arrays, out=rows, casting="no")
+            return batch
+    return None
+
+
+def _stack_alike_tensors(tensors: Sequence[Any], allocate: Allocate) -> Any:
+    torch, first = sys.modules["torch"], tensors[0]
+    with suppress(RuntimeError):
+        if not first.is_cpu or first.layout != torch.strided:
+            return torch.stack(tensors)  # NumPy has no counterpart.
+        if len({tensor.dtype for tensor in tensors}) == 1:
+            batch = allocate((len(tensors), *first.shape), as_array(first).dtype)
+            torch.stack(tensors, out=from_array(batch, "torch"))
+            return batch
+    return None
+
+
+def _is_array_like(kind: type) -> bool:
+    protocols = ("__array__", "__array_interface__")
+    return issubclass(kind, _SCALARS) or any(hasattr(kind, name) for name in protocols)
+
+
+def _describe_type(value: Any) -> str:
+    return "is None" if value is None else f"is a {type(value).__name__}"
+
+
+def _require(values: Sequence[Any], kinds: set[type], family: Any) -> None:
+    if len(kinds) > 1 and not all(issubclass(kind, family) for kind in kinds):
+        raise _differing(values, _describe_type, lambda value: isinstance(value, family))
+
+
+def _differing(
+    values: Sequence[Any], describe: Callable[[Any], str], key: Callable[[Any], Any] | None = None
+) -> Mismatch:
+    """The first value, against the first one whose `key` (or description) differs from its."""
+    key = key or describe
+    row = next((i for i, value in enumerate(values) if key(value) != key(values[0])), 0)
+    return Mismatch(ValueError, (0, describe(values[0])), (row, describe(values[row])))
+
+
+default_collate = Collator()

@@ -1,0 +1,46 @@
+"""What a dataset can ask about the batch that it is loading."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """The worker that is reading a dataset, or the lane if the dataset is a stream."""
+
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+class _Current(threading.local):
+    info: WorkerInfo | None = None
+    entropy: int | None = None
+    generator: np.random.Generator | None = None
+
+
+current = _Current()
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """Return `.id`, `.num_workers`, `.seed` and `.dataset`, or None outside a worker.
+
+    A stream always sees its lane and the number of lanes, whichever worker hosts them.
+    """
+    return current.info
+
+
+def rng() -> np.random.Generator:
+    """Return the current batch's own generator, which is reproducible under threads too.
+
+    Outside a loader it is seeded by the operating system.
+    """
+    if current.generator is None:
+        current.generator = np.random.default_rng(current.entropy)
+    return current.generator

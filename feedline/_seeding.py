@@ -1,0 +1,166 @@
+"""Seeds for each batch, and the means to keep them away from the trainer's generators."""
+
+from __future__ import annotations
+
+import functools
+import os
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline._attributes import reachable
+
+_MASK32 = 0xFFFFFFFF
+# Multiples of 2**32 / golden ratio stay evenly spread, so epochs of any length number their
+# batches without overlap until a run has passed about 1.5 billion of them.
+_EPOCH_STRIDE = 0x9E3779B9
+
+
+def derive(*parts: int | str) -> int:
+    """A 64-bit key that depends on every part, and is the same in every release."""
+    import hashlib
+
+    text = repr([part if isinstance(part, str) else int(part) for part in parts])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def fresh_seed() -> int:
+    # 53 bits survive JSON readers that hold numbers as doubles.
+    return int.from_bytes(os.urandom(8), "little") >> 11
+
+
+def batch_entropy(key: int, epoch: int, serial: int) -> int:
+    """A batch's seed. Its low 32 bits, all that torch keeps, are a bijection of the counter."""
+    x = (epoch * _EPOCH_STRIDE + serial + key) & _MASK32
+    x = (x ^ x >> 16) * 0x85EBCA6B & _MASK32
+    x = (x ^ x >> 13) * 0xC2B2AE35 & _MASK32
+    return key ^ x ^ x >> 16
+
+
+def framework_generators() -> list[Any]:
+    """The global CPU generators of the frameworks that are imported."""
+    found = []
+    if (torch := sys.modules.get("torch")) is not None:
+        found.append(torch.default_generator)
+    if (paddle := sys.modules.get("paddle")) is not None:
+        found.append(paddle.framework.core.default_cpu_generator())
+    return found
+
+
+def seed_globals(entropy: int, frameworks: list[Any]) -> None:
+    random.seed(entropy)
+    np.random.seed(entropy & _MASK32)
+    for generator in frameworks:
+        # torch and NumPy share an algorithm: equal seeds would give them equal draws.
+        generator.manual_seed((entropy ^ 0x5BD1E995) & _MASK32)
+
+
+class HeldGenerators:
+    """The generator objects that a dataset or its transforms keep as attributes."""
+
+    def __init__(self, *owners: Any) -> None:
+        kinds: tuple[type, ...] = (random.Random, np.random.RandomState, np.random.Generator)
+        if (torch := sys.modules.get("torch")) is not None:
+            kinds += (torch.Generator,)
+        shared = {id(random.seed.__self__), id(_NUMPY), *map(id, framework_generators())}  # type: ignore[attr-defined]
+        self._generators = [
+            value
+            for _, value in reachable(owners)
+            if issubclass(type(value), kinds)
+            and not isinstance(value, random.SystemRandom)
+            and id(value) not in shared
+        ]
+
+    def seed(self, entropy: int) -> None:
+        for number, generator in enumerate(self._generators, start=1):
+            own = batch_entropy(entropy, number, 0) & ~_MASK32
+            own |= (entropy + number * _EPOCH_STRIDE) & _MASK32
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(own).state
+            elif isinstance(generator, np.random.RandomState):
+                _seed_random_state(generator, own)
+            elif isinstance(generator, random.Random):
+                generator.seed(own + (number << 64))
+            else:
+                generator.manual_seed(own)
+
+    def snapshot(self) -> list[Callable[[], Any]]:
+        """Calls that put each generator back as it is now."""
+        return [_snapshot(generator) for generator in self._generators]
+
+
+def _seed_random_state(generator: Any, seed: int) -> None:
+    if isinstance(bits := generator._bit_generator, np.random.MT19937):
+        generator.seed(seed & _MASK32)
+    else:
+        generator.set_state(type(bits)(seed).state)
+
+
+def _snapshot(generator: Any) -> Callable[[], Any]:
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return functools.partial(setattr, bits, "state", bits.state)
+    if isinstance(generator, np.random.RandomState):
+        return functools.partial(generator.set_state, generator.get_state(legacy=False))
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    return functools.partial(generator.set_state, generator.get_state())
+
+
+_NUMPY: Any = np.random.mtrand._rand
+_SMALL_BITS = np.random.SFC64(0)
+
+
+class GlobalState:
+    """The global generators' state, to be restored once another bit generator has had its turn.
+
+    Copying NumPy's Mersenne Twister costs 100 µs, so this keeps the object instead.
+    """
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._frameworks = [_snapshot(generator) for generator in framework_generators()]
+        self._bits = _NUMPY._bit_generator
+        # A swap forgets the spare normal deviate. Read it with a small state standing in.
+        _NUMPY._bit_generator = _SMALL_BITS
+        try:
+            self._numpy = _NUMPY.get_state(legacy=False)
+        finally:
+            _NUMPY._bit_generator = self._bits
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        for restore in self._frameworks:
+            restore()
+        use_bits(self._bits)
+        if self._numpy["has_gauss"]:
+            _NUMPY.set_state({**self._bits.state, "has_gauss": 1, "gauss": self._numpy["gauss"]})
+
+
+use_bits: Callable[[np.random.BitGenerator], None] = np.random.set_bit_generator
+
+
+class PrivateGlobals:
+    """Inside this context the global generators follow a stream of their own.
+
+    It continues from one entry to the next, and the trainer's generators never notice.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._own: GlobalState | None = None
+
+    def __enter__(self) -> None:
+        self._trainers = GlobalState()
+        if self._own is None:
+            use_bits(np.random.MT19937(0))
+            seed_globals(derive(self._seed, "globals"), framework_generators())
+        else:
+            self._own.restore()
+
+    def __exit__(self, *_: object) -> None:
+        self._own = GlobalState()
+        self._trainers.restore()

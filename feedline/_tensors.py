@@ -1,0 +1,97 @@
+"""Framework tensors as NumPy arrays and back, sharing memory. Imports no framework unasked."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+
+_TENSOR_TYPES = {"torch": "Tensor", "paddle": "Tensor", "jax": "Array"}
+
+
+def framework_of(value: Any) -> str | None:
+    """The framework whose tensor this is, if it is one."""
+    for name, attribute in _TENSOR_TYPES.items():
+        if isinstance(value, getattr(sys.modules.get(name), attribute, ())):
+            return name
+    return None
+
+
+def on_accelerator(value: Any) -> bool:
+    framework = framework_of(value)
+    if framework == "torch":
+        return not value.is_cpu
+    if framework == "paddle":
+        return not (value.place.is_cpu_place() or value.place.is_cuda_pinned_place())
+    return framework == "jax" and any(device.platform != "cpu" for device in value.devices())
+
+
+def as_array(value: Any) -> np.ndarray[Any, Any]:
+    """The value as an array: the same memory, where that is on the host."""
+    framework = None if type(value) is np.ndarray else framework_of(value)
+    if framework == "torch":
+        return _from_torch(value)
+    if framework == "paddle":
+        array: np.ndarray[Any, Any] = value.numpy()
+        if value.dtype == sys.modules["paddle"].bfloat16:
+            return array.view(_extended_dtype("bfloat16", 2))
+        return array
+    return np.asarray(value)
+
+
+def from_array(array: np.ndarray[Any, Any], framework: str) -> Any:
+    """The array as a CPU tensor of that framework: the same memory, where it can hold it."""
+    module = sys.modules.get(framework) or importlib.import_module(framework)
+    if framework == "jax":
+        return module.device_put(array)
+    if not (array.flags.carray or _is_wrappable(array)):
+        array = array.copy()
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    wrap = module.from_numpy if framework == "torch" else module.from_dlpack
+    if name := extended_name(array.dtype):
+        return wrap(array.view(f"i{array.itemsize}")).view(getattr(module, name))
+    return wrap(array)
+
+
+def is_numeric(dtype: np.dtype[Any]) -> bool:
+    """Whether the frameworks have tensors of this type."""
+    return dtype.kind in "biufc" or extended_name(dtype) is not None
+
+
+def extended_name(dtype: np.dtype[Any]) -> str | None:
+    """The name of a float type that NumPy itself lacks, such as bfloat16."""
+    if dtype.isbuiltin == 1:
+        return None
+    name = dtype.names[0] if dtype.names and len(dtype.names) == 1 else dtype.name
+    return name if name.startswith(("bfloat16", "float8_")) else None
+
+
+def _is_wrappable(array: np.ndarray[Any, Any]) -> bool:
+    flags = array.flags
+    return flags.writeable and flags.aligned and min(array.strides, default=0) >= 0
+
+
+def _from_torch(tensor: Any) -> np.ndarray[Any, Any]:
+    array: np.ndarray[Any, Any]
+    try:
+        array = tensor.numpy(force=True)
+    except TypeError:
+        name, size = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
+        if not name.startswith(("bfloat16", "float8_")):
+            raise
+        bits = tensor.detach().view(getattr(sys.modules["torch"], f"int{8 * size}"))
+        array = bits.numpy(force=True).view(_extended_dtype(name, size))
+    return array
+
+
+@functools.cache
+def _extended_dtype(name: str, size: int) -> np.dtype[Any]:
+    try:
+        import ml_dtypes
+    except ImportError:  # A named field carries the bits just as well, but can't do arithmetic.
+        return np.dtype([(name, f"u{size}")])
+    return np.dtype(getattr(ml_dtypes, name))  # type: ignore[no-any-return]
