@@ -81,15 +81,15 @@ class Timeline:
         """Extend the last period, or start another once that has run its length."""
         periods = self.periods
         if periods and periods[-1].totals.seconds < self.length:
-            periods[-1] = _merge(periods[-1], period)
+            periods[-1] = merge(periods[-1], period)
             return
         if len(periods) == MAX_PERIODS:
-            periods[:] = map(_merge, periods[::2], periods[1::2])
+            periods[:] = map(merge, periods[::2], periods[1::2])
             self.length = sum(each.totals.seconds for each in periods) / len(periods)
         periods.append(period)
 
 
-def _merge(a: Period, b: Period) -> Period:
+def merge(a: Period, b: Period) -> Period:
     totals = total((a.totals, b.totals))
     return Period(a.start, max(a.end, b.end), totals, max(a.worker_bytes, b.worker_bytes))
 

@@ -103,8 +103,15 @@ class Report:
         """
         import json
 
+        from feedline._report.page import page
+        from feedline._report.trace import trace
+
         name = os.fspath(path).lower()
-        if name.endswith(".json"):
+        if name.endswith((".html", ".htm")):
+            text = page(self._run)
+        elif name.endswith("trace.json"):
+            text = json.dumps(trace(self._run), separators=(",", ":"))
+        elif name.endswith(".json"):
             text = json.dumps(self.to_dict(), indent=2)
         else:
             raise ValueError(

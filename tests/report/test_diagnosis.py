@@ -1,0 +1,99 @@
+import pytest
+
+from tests.report.runs import MIB, Script, loop, task
+
+COMPUTING = task(0.04)
+READING = task(0.04, cpu=0.002)
+STARVED = loop(0.01, 0.01)
+IN_TRAINER = STARVED._replace(blocked=0.001)
+
+CASES = {
+    "fed": ({}, task(), loop(0.1, 0.001), "step", "needs no change"),
+    "decoding": ({}, COMPUTING, STARVED, "cpu", "cheaper decoding"),
+    "storage": ({}, READING, STARVED, "storage", "faster storage"),
+    "threads": ({"kind": "thread"}, READING, STARVED, "storage", "or the GIL"),
+    "collating": ({}, task(0.04, read=0.01, collate=0.03), STARVED, "collate", "collate_fn"),
+    "fixed count": ({"workers": 2}, READING, STARVED, "storage", 'try num_workers="auto"'),
+    "no core left": (
+        {"workers": 2},
+        task(0.04, cpu=0.02, runnable=0.02),
+        STARVED,
+        "cpu",
+        "only more cores",
+    ),
+    "inline": (
+        {"running": 0, "kind": "inline", "workers": 0},
+        task(0.01),
+        loop(0.01, 0.0101, blocked=0.0),
+        "cpu",
+        "num_workers=0 is fixed",
+    ),
+    "one lane": ({"running": 1, "lanes": 1}, task(0.02), STARVED, "lanes", "single lane"),
+    "lanes to spare": ({"lanes": 8}, READING, STARVED, "storage", "faster storage"),
+    "device": ({}, task(), IN_TRAINER._replace(device=0.008), "device", "8 ms a batch"),
+    "hand-over": ({}, task(), IN_TRAINER._replace(handover=0.008), "handover", "unpacking"),
+    "sampler": ({}, task(), IN_TRAINER, "sampler", "cheaper sampler"),
+    "shallow": ({"prefetch_factor": 1}, task(), STARVED, "prefetch", "larger prefetch_factor"),
+}
+
+
+@pytest.mark.parametrize(("setup", "work", "turn", "name", "words"), CASES.values(), ids=CASES)
+def test_it_names_the_bottleneck_and_what_would_help(setup, work, turn, name, words):
+    report = Script(**setup).play(100, work, turn).report()
+    assert report.bottleneck == name
+    assert words in report.advice
+    assert report.advice.endswith(".")
+    assert ". " not in report.advice
+
+
+def test_it_passes_on_what_stops_the_tuner():
+    report = Script().play(100, READING, STARVED).review(limit="max_workers=2").report()
+    assert "max_workers=2" in report.advice
+
+
+def test_it_points_at_a_straggler():
+    script = Script(running=8)
+    for _ in range(10):
+        script.play(12, task(0.001, slowest=(1e-4, 0)), loop(0.005))
+        script.play(1, task(0.3, cpu=0.001, slowest=(0.3, 417)), loop(0.005, 0.2))
+    report = script.report()
+    assert report.bottleneck == "stragglers"
+    assert "sample 417 took 300 ms" in report.advice
+
+
+def test_short_epochs_are_blamed_on_their_start():
+    script = Script()
+    for epoch in range(10):
+        script.recorder.begin_epoch(script.now, epoch)
+        script.play(1, task(), loop(0.01, 0.2)).play(10, task(), loop())
+    assert script.report().bottleneck == "startup"
+
+
+def test_it_judges_the_present_rather_than_a_slow_beginning():
+    report = Script().play(100, READING, STARVED).play(300, task(), loop()).report()
+    assert report.wait_fraction == pytest.approx(0.2)
+    assert report.bottleneck == "step"
+    assert "now waits for data 0%" in report.advice
+
+
+def test_it_says_when_lanes_leave_workers_idle():
+    (note,) = Script(running=1, workers=4, lanes=1).report().to_dict()["notes"]
+    assert "3 of the 4 requested workers idle" in note
+    assert not Script(running=4, workers=4, lanes=4).report().to_dict()["notes"]
+
+
+@pytest.mark.parametrize(
+    ("readings", "batch", "growing"),
+    [
+        ([20, 60, 100, 140, 180], 0, True),
+        ([20, 60, 100, 140, 20, 60], 0, True),  # new workers start small again
+        ([20, 400, 400, 400, 400], 0, False),  # one allocation, such as a model
+        ([20, 22, 24, 26, 28], 0, False),
+        ([20, 60, 100, 140, 180], 40, False),  # room for large batches
+    ],
+)
+def test_it_points_at_memory_that_grows_as_workers_read(readings, batch, growing):
+    script = Script()
+    for reading in readings:
+        script.play(10, task(nbytes=batch * MIB), loop()).review(reading * MIB).review(None)
+    assert ("feedline.datasets.SharedList" in str(script.report())) == growing
