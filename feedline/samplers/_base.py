@@ -1,0 +1,84 @@
+"""What all our samplers share: a seed, an epoch, and an order that can be read at any position."""
+
+from __future__ import annotations
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._checks import integer
+from feedline._keyed import Lookup
+from feedline._seeding import derive, fresh_seed
+
+BLOCK = 1 << 14  # indices worked out at a time: enough to hide NumPy's overhead, and fits in cache
+
+
+class Sampler(ABC):
+    """An order of `_size()` entries for each key. It keeps no position: a plan does."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self.seed = None if seed is None else integer("seed", seed)
+        self.epoch = 0
+        self._spare_seed = fresh_seed()  # used when neither the user nor a loader gives one
+        self._request: tuple[int, int | None] = (0, None)  # set_epoch's call count and last value
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass that of `epoch`. Passes count on from there by themselves."""
+        self.epoch = integer("epoch", epoch)
+        self._request = (self._request[0] + 1, self.epoch)
+
+    @abstractmethod
+    def _size(self) -> int:
+        """How many entries one pass has, over all ranks."""
+
+    def _population(self) -> int:
+        """How many they are drawn from. An epoch reads this once, since a dataset may grow."""
+        return self._size()
+
+    @abstractmethod
+    def _lookup(self, key: int, population: int) -> Lookup:
+        """The pass that `key` selects, as a map from positions to entries."""
+
+    @abstractmethod
+    def _describe(self) -> dict[str, Any]:
+        """All that fixes the order, apart from the key."""
+
+    def _next_pass(self) -> tuple[int, int]:
+        """The seed and epoch for iterating without a loader."""
+        self.epoch += 1
+        return self._spare_seed if self.seed is None else self.seed, self.epoch - 1
+
+
+class IndexSampler(Sampler):
+    """A sampler whose entries are single samples."""
+
+    def __len__(self) -> int:
+        return self._size()
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, so that the iter() which torch's loader throws away costs no epoch.
+        size = self._size()
+        lookup = self._lookup(pass_key(*self._next_pass()), self._population())
+        for start in range(0, size, BLOCK):
+            yield from lookup(np.arange(start, min(start + BLOCK, size))).tolist()
+
+
+def pass_key(seed: int, epoch: int, lap: int = 0) -> int:
+    """The key of an epoch's order. Only orders that run on past their end have later laps."""
+    return derive(seed, "order", epoch, lap)
+
+
+def sized(name: str, value: Sized) -> Sized:
+    if not hasattr(value, "__len__"):
+        raise TypeError(f"{name} must have a length, and {type(value).__name__} has none")
+    return value
+
+
+def checksum(array: NDArray[Any]) -> str:
+    """Stands for an array in a fingerprint."""
+    data = repr(array.tolist()).encode() if array.dtype == object else array.data
+    return f"{len(array)} values, crc32 {zlib.crc32(data):08x}"

@@ -1,0 +1,276 @@
+"""Pulls batches from someone else's sampler, splits them over ranks, and finds its place again."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+import zlib
+from array import array
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+from feedline._ranks import ALONE, Shard
+from feedline._seeding import PrivateGlobals, derive
+from feedline.samplers._guest import Guest, state_of
+from feedline.samplers._order import Batches, Order, Plan, describe_dataset
+
+
+class _Place(NamedTuple):
+    """A cursor. With a sampler's or iterator's state it is restored; without, replayed."""
+
+    step: int = 0
+    sampler: Any = None
+    iterator: Any = None
+    ended: bool = False  # the sampler was run to its end to fill the last batch
+    generators: Any = None  # their states as the epoch began
+    earlier: int = 0  # steps that earlier epochs took from a one-shot iterator
+    checksum: int = 0  # of the keys so far, which a replay must match...
+    rank: int = 0  # ...unless they were another rank's own
+
+
+@dataclass(eq=False)
+class ForeignPlan(Plan):
+    """`batch_size` is None for a batch sampler, whose batches the ranks take in turn."""
+
+    sampler: Any
+    batch_size: int | None
+    drop_last: bool
+    split: Shard
+    steps_per_epoch: int | None
+    dataset: Any
+    own_globals: bool
+    pulled: int = field(default=0, init=False)  # steps taken from a one-shot iterator, ever
+    restored: bool = field(default=False, init=False)  # state loaded, and not yet iterated
+
+    def __post_init__(self) -> None:
+        self.guest = Guest(self.sampler)
+        own = self.guest.shard()
+        if ALONE not in (own, self.split):
+            raise ValueError(
+                f"shard= would split the data twice: {self.guest.name} is already rank "
+                f"{own.rank} of {own.world}"
+            )
+        self.shard = self.split if own == ALONE else own
+        self.seed = None
+        self.indexed = False
+        self.stride = (self.batch_size or 1) * self.split.world
+        self.known_epoch: int | None = 0
+
+    def length(self) -> int | None:
+        if self.steps_per_epoch is not None or (length := self.guest.length()) is None:
+            return self.steps_per_epoch
+        full, rest = divmod(length, self.stride)
+        return full + bool(rest and not self.drop_last)
+
+    def requested_epoch(self) -> int | None:
+        epoch = self.guest.epoch()
+        return None if epoch == self.known_epoch else epoch
+
+    def open(self, seed: int, epoch: int, cursor: Any = None) -> Order:
+        place = self._start() if cursor is None else self._checked(cursor)
+        return _ForeignOrder(self, seed, epoch, place, resumed=cursor is not None)
+
+    def initial_cursor(self) -> Any:
+        return self._start()._asdict()
+
+    def _start(self) -> _Place:
+        generators = self.guest.generator_states()
+        return _Place(sampler=state_of(self.sampler), generators=generators, earlier=self.pulled)
+
+    def _checked(self, cursor: Any) -> _Place:
+        if isinstance(cursor, dict) and cursor.keys() == set(_Place._fields):
+            place = _Place(**cursor)
+            counts = (place.step, place.earlier, place.checksum, place.rank)
+            if (
+                all(type(count) is int and count >= 0 for count in counts)
+                and isinstance(place.generators, dict)
+                and place.step <= (self.steps_per_epoch or place.step)
+            ):
+                return place
+        raise ValueError(f"the cursor is not one of a {self.guest.name}: {cursor!r:.200}")
+
+    def fingerprint(self) -> dict[str, Any]:
+        own_seed = getattr(self.guest.nested[-1], "seed", None)
+        return {
+            **describe_dataset(self.dataset),
+            "order": " of ".join(type(sampler).__name__ for sampler in self.guest.nested),
+            "sampler_length": self.guest.length(),
+            "sampler_seed": own_seed if isinstance(own_seed, int) else None,
+            "batch_size": self.batch_size,
+            "drop_last": self.drop_last,
+            "steps_per_epoch": self.steps_per_epoch,
+            "world_size": self.shard.world,
+        }
+
+
+class _ForeignOrder(Order):
+    def __init__(
+        self, plan: ForeignPlan, seed: int, epoch: int, place: _Place, resumed: bool
+    ) -> None:
+        limit, guest = plan.steps_per_epoch, plan.guest
+        self.steps = None if limit is None else limit - place.step  # len() may be an estimate
+        self._plan = plan
+        self._first = place.step
+        self._marks = deque([(place, 0)])  # the place after each step, and that step's padding
+        self._released = 0
+        self._error: Exception | None = None
+        # Without the rank, so that all ranks cut their batches from the same order.
+        self._globals: AbstractContextManager[Any] = (
+            PrivateGlobals(derive(seed, "sampler", epoch)) if plan.own_globals else nullcontext()
+        )
+        stateful = place.sampler is not None or place.iterator is not None
+        with self._globals:
+            guest.begin(seed, epoch)
+            if resumed:
+                guest.restore_generators(place.generators)
+            if resumed and place.sampler is not None:
+                plan.sampler.load_state_dict(copy.deepcopy(place.sampler))
+                plan.restored = True
+        plan.known_epoch = guest.epoch()
+        if not stateful and (place.step or place.earlier > plan.pulled):
+            warnings.warn(
+                f"{guest.name} has no state_dict() and load_state_dict(), so it is replayed up to "
+                f"batch {place.step} of the epoch to resume; no skipped sample is loaded",
+                stacklevel=2,
+            )
+        self._batches = self._run(place) if stateful else self._replayed(place)
+
+    def take(self, count: int) -> Batches:
+        batches: list[Any] = []
+        if self._error is None:
+            untouched = self._plan.requested_epoch() is None
+            try:
+                with self._globals:
+                    for keys, padding, place in islice(self._batches, count):
+                        batches.append(keys)
+                        self._marks.append((place, padding))
+            except Exception as error:
+                self._error = error
+            if untouched:  # Paddle's samplers advance their own epoch, which is no request
+                self._plan.known_epoch = self._plan.guest.epoch()
+        if self._error is not None and not batches:
+            raise self._error
+        return batches
+
+    def _replayed(self, target: _Place) -> Iterator[tuple[list[Any], int, _Place]]:
+        plan = self._plan
+        if plan.guest.one_shot and target.earlier > plan.pulled:
+            deque(islice(plan.sampler, (target.earlier - plan.pulled) * plan.stride), maxlen=0)
+            plan.pulled = target.earlier
+        place = _Place(generators=target.generators, earlier=target.earlier)
+        batches = self._run(place)
+        for batch in islice(batches, target.step):
+            place = batch[2]
+        if place.step != target.step or (
+            place.rank == target.rank and place.checksum != target.checksum
+        ):
+            raise ValueError(
+                f"can't resume: replayed, {plan.guest.name} gave other keys than before the "
+                "checkpoint; give it state_dict() and load_state_dict(), or an order that depends "
+                "only on set_epoch()"
+            )
+        yield from batches
+
+    def _run(self, place: _Place) -> Iterator[tuple[list[Any], int, _Place]]:
+        """The epoch's batches: one pass over the sampler, or as many as `steps_per_epoch` needs."""
+        plan, limit = self._plan, self._plan.steps_per_epoch
+        midway = place.step > 0 and not place.ended
+        if place.ended and limit is None:
+            return
+        while place.step != limit:
+            before = place.step
+            # Restored from the end of a pass, a sampler may first finish that pass, with nothing.
+            may_be_spent, plan.restored = plan.restored, False
+            for batch in self._pass(place, place.iterator if midway else None):
+                place = batch[2]
+                yield batch
+                if place.step == limit:
+                    return
+            empty = place.step == before
+            if limit is None and (midway or not (empty and may_be_spent)):
+                if empty and plan.pulled and plan.own_globals:
+                    warnings.warn(
+                        "this epoch is empty: the sampler is an iterator, and was used up earlier",
+                        stacklevel=2,
+                    )
+                return
+            if empty and not (midway or may_be_spent):
+                raise ValueError(
+                    f"{plan.guest.name} ran out after {place.step} of steps_per_epoch={limit} "
+                    "batches, and gave none when restarted"
+                )
+            midway = False
+
+    def _pass(self, place: _Place, state: Any) -> Iterator[tuple[list[Any], int, _Place]]:
+        plan = self._plan
+        iterator = iter(plan.sampler)
+        if state is not None:
+            iterator.load_state_dict(copy.deepcopy(state))
+        items = iterator if plan.batch_size else map(_keys_of, iterator)
+        while group := list(islice(items, plan.stride)):
+            short = len(group) < plan.stride
+            if short and plan.drop_last:
+                return
+            plan.pulled += plan.guest.one_shot
+            place = _Place(
+                place.step + 1,
+                state_of(plan.sampler),
+                None if iterator is plan.sampler else state_of(iterator),
+                short,
+                place.generators,
+                place.earlier,
+                _checksum([group] if plan.batch_size else group, place.checksum),
+                plan.shard.rank if plan.split == ALONE else 0,
+            )
+            keys, padding = _share(group, plan.split)
+            if not plan.batch_size:
+                keys, padding = keys[0], padding * len(keys[0])
+            yield keys, padding, place
+            if short:
+                return
+
+    def serial(self, step: int) -> int:
+        rank, world = self._plan.shard
+        return (self._first + step) * world + rank
+
+    def padding(self, step: int) -> int:
+        return self._marks[step + 1 - self._released][1]
+
+    def cursor(self, delivered: int) -> Any:
+        return self._marks[delivered - self._released][0]._asdict()
+
+    def release(self, delivered: int) -> None:
+        while self._released < delivered:
+            self._marks.popleft()
+            self._released += 1
+
+
+def _keys_of(batch: Any) -> list[Any]:
+    if isinstance(batch, (str, bytes)) or not hasattr(batch, "__iter__"):
+        raise TypeError(
+            f"a batch_sampler must yield lists of keys, not {batch!r:.80}; for single keys, "
+            "use sampler="
+        )
+    return list(batch)  # a copy, since a sampler may refill one list
+
+
+def _share(group: list[Any], shard: Shard) -> tuple[list[Any], int]:
+    """One rank's even share of a step, and how many of its items are repeats."""
+    if shard == ALONE:
+        return group, 0
+    size = -(-len(group) // shard.world)
+    places = range(shard.rank * size, (shard.rank + 1) * size)
+    return [group[i % len(group)] for i in places], min(max(places.stop - len(group), 0), size)
+
+
+def _checksum(batches: list[list[Any]], value: int) -> int:
+    for keys in batches:
+        try:
+            value = zlib.crc32(array("q", keys), value)
+        except (TypeError, OverflowError):  # other keys may print their address, so leave them out
+            value = zlib.crc32(ascii([str(k) for k in keys if isinstance(k, str)]).encode(), value)
+    return value

@@ -1,0 +1,189 @@
+"""Cuts one of our samplers' orders into batches and ranks, by arithmetic alone.
+
+Step t covers `world * batch_size` consecutive entries of the order, of which each rank takes its
+slice. The cursor counts entries over all ranks, so it means the same at any world size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._keyed import Indices, Lookup
+from feedline._ranks import Shard
+from feedline.samplers._base import BLOCK, Sampler, pass_key
+from feedline.samplers._order import Batches, Order, Plan, describe_dataset
+
+_LAST_CURSOR = 1 << 62
+_LAPS_AHEAD = 8  # each lap costs a shuffle, so a tiny dataset gets a smaller block
+
+
+class Laps:
+    """Passes of `size` entries laid end to end, looked up at ascending positions."""
+
+    def __init__(self, size: int, lap: Callable[[int], Lookup]) -> None:
+        self._size = size
+        self._lap = lru_cache(maxsize=1)(lap)
+
+    def __call__(self, positions: Indices) -> NDArray[Any]:
+        laps = positions // self._size
+        if laps[0] == laps[-1]:
+            return self._lap(int(laps[0]))(positions - laps[0] * self._size)
+        return np.concatenate(
+            [self(run) for run in np.split(positions, np.flatnonzero(np.diff(laps)) + 1)]
+        )
+
+
+@dataclass(eq=False)
+class IndexedPlan(Plan):
+    sampler: Sampler
+    batch_size: int
+    drop_last: bool
+    shard: Shard
+    steps_per_epoch: int | None = None
+    endless: bool = False
+    dataset: Any = None
+    _requests_seen: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        self.seed = self.sampler.seed
+        self.indexed = True
+        self.stride = self.batch_size * self.shard.world
+
+    def length(self) -> int | None:
+        return self.steps_after(0)
+
+    def entries(self) -> int | None:
+        """How many entries an epoch has over all ranks."""
+        if self.steps_per_epoch is not None:
+            return self.steps_per_epoch * self.stride
+        return None if self.endless else self.sampler._size()
+
+    def steps_after(self, cursor: int) -> int | None:
+        entries = self.entries()
+        if entries is None:
+            return None
+        full, rest = divmod(entries - cursor, self.stride)
+        return full + bool(rest and not self.drop_last)
+
+    def requested_epoch(self) -> int | None:
+        requests, epoch = self.sampler._request
+        return epoch if requests != self._requests_seen else None
+
+    def open(self, seed: int, epoch: int, cursor: Any = None) -> Order:
+        entries = self.entries()
+        last = _LAST_CURSOR if entries is None else entries
+        if cursor is not None and (type(cursor) is not int or not 0 <= cursor <= last):
+            raise ValueError(f"the cursor must be an integer from 0 to {last}, not {cursor!r}")
+        self._requests_seen = self.sampler._request[0]
+        return self._order(seed if self.seed is None else self.seed, epoch, cursor or 0)
+
+    def _order(self, seed: int, epoch: int, cursor: int) -> Order:
+        return IndexedOrder(self, seed, epoch, cursor)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {
+            **describe_dataset(self.dataset),
+            **self.sampler._describe(),
+            "sampler_length": self.sampler._size(),
+            "sampler_seed": self.seed,
+            "batch_size": self.batch_size,
+            "drop_last": self.drop_last,
+            "endless": self.endless,
+            "steps_per_epoch": self.steps_per_epoch,
+            # Epochs of a set number of steps begin at places that depend on the world size.
+            **({} if self.steps_per_epoch is None else {"world_size": self.shard.world}),
+        }
+
+
+class IndexedOrder(Order):
+    def __init__(self, plan: IndexedPlan, seed: int, epoch: int, cursor: int) -> None:
+        sampler = plan.sampler
+        size, population = sampler._size(), sampler._population()
+        self.steps = plan.steps_after(cursor)
+        if not size and self.steps != 0:
+            raise ValueError("can't fill endless batches or steps_per_epoch from an empty dataset")
+        self._plan = plan
+        self._cursor = cursor
+        self._end = plan.entries()
+        self._origin = 0
+        if plan.steps_per_epoch is not None:
+            # Such epochs are windows on one long order, so no sample is favoured or left out.
+            self._origin, epoch = epoch * plan.steps_per_epoch * plan.stride, 0
+        self._lookup = Laps(
+            size, lambda lap: sampler._lookup(pass_key(seed, epoch, lap), population)
+        )
+        self._size = size
+        self._block_steps = min(BLOCK // plan.batch_size, _LAPS_AHEAD * size // plan.stride)
+        self._block: Batches = ()
+        self._used = 0  # batches of the block already taken
+        self._next = 0  # the step after the block
+
+    def take(self, count: int) -> Batches:
+        batches = self._block[self._used : self._used + count]
+        self._used += len(batches)
+        while len(batches) < count and self._next != self.steps:
+            missing = count - len(batches)
+            self._block = self._compute(self._next, max(missing, self._block_steps))
+            self._next += len(self._block)
+            more = self._block[:missing]
+            self._used = len(more)
+            batches = _joined(batches, more)
+        return batches
+
+    def _compute(self, step: int, count: int) -> Batches:
+        """Up to `count` batches of equal size, from `step` on."""
+        plan, first = self._plan, self._first(step)
+        if self._end is not None:
+            count = min(count, (self._end - first) // plan.stride)
+        if count:
+            start = self._origin + first + plan.shard.rank * plan.batch_size
+            starts = start + np.arange(count, dtype=np.int64) * plan.stride
+            positions = (starts[:, None] + np.arange(plan.batch_size)).ravel()
+        else:
+            rows, _ = self._last_step(step)
+            # Past the end, the order starts over: that is the padding.
+            positions = (first + plan.shard.rank * rows + np.arange(rows)) % self._size
+        return self._batches(self._lookup(positions).reshape(count or 1, -1))
+
+    def _batches(self, entries: NDArray[Any]) -> Batches:
+        return list(entries.tolist()) if entries.dtype == object else entries
+
+    def _first(self, step: int) -> int:
+        return self._cursor + step * self._plan.stride
+
+    def _last_step(self, step: int) -> tuple[int, int]:
+        """Rows per rank, and this rank's padding, when the ranks share what is left evenly."""
+        assert self._end is not None
+        (rank, world), left = self._plan.shard, self._end - self._first(step)
+        rows = -(-left // world)
+        return rows, min(max((rank + 1) * rows - left, 0), rows)
+
+    def serial(self, step: int) -> int:
+        return self._first(step) // self._plan.batch_size + self._plan.shard.rank
+
+    def padding(self, step: int) -> int:
+        if self._end is None or self._first(step + 1) <= self._end:
+            return 0
+        return self._last_step(step)[1]
+
+    def cursor(self, delivered: int) -> int:
+        first = self._first(delivered)
+        return first if self._end is None else min(first, self._end)
+
+    def release(self, delivered: int) -> None:
+        """Cursors are computed, so nothing is kept."""
+
+
+def _joined(head: Batches, tail: Batches) -> Batches:
+    if not len(head):
+        return tail
+    arrays = isinstance(head, np.ndarray) and isinstance(tail, np.ndarray)
+    if arrays and len(head[0]) == len(tail[0]):
+        return np.concatenate([head, tail])
+    return [*head, *tail]

@@ -1,0 +1,99 @@
+"""Samplers that give every sample the same chance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Sized
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._checks import optional_integer
+from feedline._keyed import Indices, Lookup, hashes, identity, permutation
+from feedline._keys import key_array
+from feedline._seeding import derive
+from feedline.samplers._base import IndexSampler, checksum, sized
+from feedline.samplers._indexed import Laps
+
+
+class SequentialSampler(IndexSampler):
+    """Every index of `data_source`, in order."""
+
+    def __init__(self, data_source: Sized) -> None:
+        super().__init__()
+        self.data_source = sized("data_source", data_source)
+
+    def _size(self) -> int:
+        return len(self.data_source)
+
+    def _lookup(self, key: int, population: int) -> Lookup:
+        return identity
+
+    def _describe(self) -> dict[str, Any]:
+        return {"order": "sequential"}
+
+
+class RandomSampler(IndexSampler):
+    """The indices of `data_source` in a new random order each epoch.
+
+    `num_samples` sets the epoch's length; without `replacement`, no index comes again before all
+    have come. With `seed=None` the order follows the loader's seed.
+    """
+
+    def __init__(
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(seed)
+        if not isinstance(replacement, (bool, np.bool_)):
+            raise TypeError(f"replacement must be True or False, not {replacement!r}")
+        self.data_source = sized("data_source", data_source)
+        self.replacement = bool(replacement)
+        self.num_samples = optional_integer("num_samples", num_samples, 1)
+
+    def _size(self) -> int:
+        return self.num_samples or len(self.data_source)
+
+    def _population(self) -> int:
+        if self.num_samples and not len(self.data_source):
+            raise ValueError(f"can't draw num_samples={self.num_samples} from an empty dataset")
+        return len(self.data_source)
+
+    def _lookup(self, key: int, population: int) -> Lookup:
+        if self.replacement:
+            return lambda at: (hashes(key, at) % np.uint64(population)).view(np.int64)
+        if (self.num_samples or 0) <= population:
+            return permutation(key, population)
+        return Laps(population, lambda lap: permutation(derive(key, lap), population))
+
+    def _describe(self) -> dict[str, Any]:
+        if self.replacement or self._size() != len(self.data_source):
+            order = "random with replacement" if self.replacement else "shuffled"
+            return {"order": order, "population": len(self.data_source)}
+        return {"order": "shuffled"}
+
+
+class SubsetRandomSampler(IndexSampler):
+    """The given indices, or keys of any type, in a new random order each epoch."""
+
+    def __init__(self, indices: Sequence[Any] | NDArray[Any], *, seed: int | None = None) -> None:
+        super().__init__(seed)
+        self.indices = key_array("indices", indices)
+
+    def _size(self) -> int:
+        return len(self.indices)
+
+    def _lookup(self, key: int, population: int) -> Lookup:
+        keys, shuffle = self.indices, permutation(key, population)
+
+        def lookup(positions: Indices) -> NDArray[Any]:
+            return keys.take(shuffle(positions))
+
+        return lookup
+
+    def _describe(self) -> dict[str, Any]:
+        return {"order": "shuffled subset", "indices": checksum(self.indices)}

@@ -1,0 +1,81 @@
+"""What the loader knows of sampling: a plan, which opens one order per epoch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from feedline._ranks import Shard
+
+Keys = Sequence[Any] | NDArray[Any]
+Batches = Sequence[Keys] | NDArray[Any]
+
+
+class Order(ABC):
+    """One rank's batches in one epoch, from a cursor on. Steps count from 0 at that cursor."""
+
+    steps: int | None
+    """How many batches there are, if that is certain."""
+
+    @abstractmethod
+    def take(self, count: int) -> Batches:
+        """The keys of up to `count` more batches; none only at the end.
+
+        A sampler's exception is raised once the good batches before it have been returned.
+        """
+
+    @abstractmethod
+    def serial(self, step: int) -> int:
+        """The batch's number in the epoch over all ranks, which seeds its augmentation."""
+
+    @abstractmethod
+    def padding(self, step: int) -> int:
+        """How many trailing rows of the batch are repeats that keep the ranks in step."""
+
+    @abstractmethod
+    def cursor(self, delivered: int) -> Any:
+        """What `Plan.open` needs to go on after `delivered` batches, though more were taken."""
+
+    @abstractmethod
+    def release(self, delivered: int) -> None:
+        """Forget what only cursors before `delivered` need."""
+
+
+class Plan(ABC):
+    """Which samples of a map-style dataset make which batch."""
+
+    shard: Shard
+    """The effective one: a distributed sampler brings its own."""
+    seed: int | None
+    """The sampler's own seed, which then fixes the order whatever the loader's is."""
+    indexed: bool
+    """Whether any epoch opens at any cursor, at once and without side effects."""
+
+    @abstractmethod
+    def length(self) -> int | None:
+        """Batches per epoch on this rank; None if unknown or endless."""
+
+    @abstractmethod
+    def requested_epoch(self) -> int | None:
+        """The epoch that the user has set on the sampler itself since the last `open`."""
+
+    @abstractmethod
+    def open(self, seed: int, epoch: int, cursor: Any = None) -> Order:
+        """Start an epoch, or go on from a cursor. A damaged cursor raises ValueError."""
+
+    @abstractmethod
+    def fingerprint(self) -> dict[str, Any]:
+        """All that must be equal for a cursor to mean the same, as plain JSON."""
+
+    def initial_cursor(self) -> Any:
+        """The cursor of an epoch not yet opened: what a sampler carries over from the last."""
+        return None
+
+
+def describe_dataset(dataset: Any) -> dict[str, Any]:
+    """A dataset's part of a fingerprint. Ours add whatever else decides what an index means."""
+    own = dataset._fingerprint() if callable(getattr(type(dataset), "_fingerprint", None)) else {}
+    return {"dataset_length": len(dataset) if hasattr(dataset, "__len__") else None, **own}

@@ -1,0 +1,96 @@
+"""Sampling in proportion to weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feedline._checks import integer
+from feedline._keyed import Indices, Lookup, uniform
+from feedline._tensors import as_array, framework_of
+from feedline.samplers._base import BLOCK, IndexSampler, checksum
+
+
+class WeightedRandomSampler(IndexSampler):
+    """`num_samples` indices an epoch, each drawn in proportion to its weight.
+
+    `num_samples` defaults to the number of weights, or of non-zero ones without `replacement`.
+    The weights are copied, at 8 bytes each, and need not sum to one.
+    """
+
+    def __init__(
+        self,
+        weights: ArrayLike,
+        num_samples: int | None = None,
+        replacement: bool = True,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(seed)
+        if not isinstance(replacement, (bool, np.bool_)):
+            raise TypeError(f"replacement must be True or False, not {replacement!r}")
+        table = _checked_copy(weights)
+        drawable = len(table) if replacement else int(np.count_nonzero(table))
+        self.replacement = bool(replacement)
+        self.num_samples = integer(
+            "num_samples", drawable if num_samples is None else num_samples, 1
+        )
+        if not replacement and self.num_samples > drawable:
+            raise ValueError(
+                f"can't draw num_samples={num_samples} without replacement from "
+                f"{drawable} non-zero weights"
+            )
+        self._checksum = checksum(table)
+        table /= table.max()  # so that the sum can't overflow
+        self._table = np.cumsum(table, out=table) if replacement else table
+
+    def _size(self) -> int:
+        return self.num_samples
+
+    def _lookup(self, key: int, population: int) -> Lookup:
+        if not self.replacement:
+            return self._race(key).take
+        running_total = self._table
+
+        def lookup(positions: Indices) -> Indices:
+            targets = uniform(key, positions) * running_total[-1]
+            ascending = np.argsort(targets)  # neighbouring searches share their cache lines
+            found = np.empty(len(targets), np.int64)
+            found[ascending] = np.searchsorted(running_total, targets[ascending])
+            return found
+
+        return lookup
+
+    def _race(self, key: int) -> Indices:
+        """Each index arrives after an exponential time, at its weight's rate. The first win."""
+        arrivals = np.empty_like(self._table)
+        with np.errstate(divide="ignore"):
+            for start in range(0, len(arrivals), BLOCK):
+                weights = self._table[start : start + BLOCK]
+                waits = -np.log(uniform(key, np.arange(start, start + len(weights))))
+                # As logarithms, so that only a weight of zero never arrives.
+                arrivals[start : start + BLOCK] = np.log(waits) - np.log(weights)
+        if self.num_samples > len(arrivals) // 2:
+            return np.argsort(arrivals)[: self.num_samples].astype(np.int64, copy=False)
+        winners = np.argpartition(arrivals, self.num_samples - 1)[: self.num_samples]
+        return winners[np.argsort(arrivals[winners])].astype(np.int64, copy=False)
+
+    def _describe(self) -> dict[str, Any]:
+        return {"order": "weighted", "replacement": self.replacement, "weights": self._checksum}
+
+
+def _checked_copy(weights: Any) -> NDArray[np.float64]:
+    try:
+        table = np.array(as_array(weights) if framework_of(weights) else weights, np.float64)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"weights must be a sequence of numbers: {error}") from None
+    if table.ndim != 1 or not len(table):
+        raise ValueError(f"weights must be flat and not empty, but have shape {table.shape}")
+    if not (table.min() >= 0 and table.max() < np.inf):
+        bad = int(np.argmin(np.isfinite(table) & (table >= 0)))
+        raise ValueError(f"weights must be finite and not negative; weights[{bad}] is {table[bad]}")
+    if not table.any():
+        raise ValueError("weights are all zero")
+    return table
