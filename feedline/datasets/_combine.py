@@ -1,0 +1,138 @@
+"""Datasets made of other datasets."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
+from numpy.typing import NDArray
+
+from feedline._base import is_stream
+from feedline._keys import key_array
+from feedline.datasets._gather import position
+from feedline.datasets._traits import Builtin, Traits, of_parts, of_subset, reads_as_ours
+
+
+class Combined(Builtin):
+    """Reads each sample from one of `datasets`, and passes on what the loader asks of them."""
+
+    datasets: list[Any]
+
+    @abstractmethod
+    def _locate(self, index: Any) -> tuple[int, Any]:
+        """Which dataset holds the sample, and under what key."""
+
+    def __getitem__(self, index: Any) -> Any:
+        part, key = self._locate(index)
+        return self.datasets[part][key]
+
+    @property
+    def __getitems__(self) -> Callable[[Sequence[Any]], Any]:
+        # Absent unless it helps: reading one by one lets the loader name a sample that fails.
+        if reads_as_ours(self) and any(map(_batch_reader, self.datasets)):
+            return self._read_many
+        raise AttributeError("__getitems__")
+
+    def _read_many(self, indices: Sequence[Any]) -> Any:
+        wanted: dict[int, dict[int, Any]] = defaultdict(dict)
+        for row, (part, key) in enumerate(map(self._locate, indices)):
+            wanted[part][row] = key
+        samples: list[Any] = [None] * len(indices)
+        for part, keys in wanted.items():
+            dataset = self.datasets[part]
+            read = _batch_reader(dataset)
+            found = read(list(keys.values())) if read else [dataset[key] for key in keys.values()]
+            if len(self.datasets) == 1:
+                return found  # as it is, since it may be a batch that is already collated
+            if not isinstance(found, list) or len(found) != len(keys):
+                raise TypeError(
+                    f"to be combined with others, {type(dataset).__name__}.__getitems__ must "
+                    "return a list with one sample for each index"
+                )
+            for row, sample in zip(keys, found, strict=True):
+                samples[row] = sample
+        return samples
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the datasets that take one."""
+        for dataset in self.datasets:
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(epoch)
+
+
+class Subset(Combined):
+    """The samples of `dataset` at `indices`, which may be keys of any type."""
+
+    def __init__(self, dataset: Any, indices: Sequence[Any] | NDArray[Any]) -> None:
+        if is_stream(dataset) or not hasattr(dataset, "__getitem__"):
+            raise TypeError(f"Subset needs a dataset read by index, not a {type(dataset).__name__}")
+        self.datasets = [dataset]
+        self.indices = key_array("indices", indices)
+
+    @property
+    def dataset(self) -> Any:
+        return self.datasets[0]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def _locate(self, index: Any) -> tuple[int, Any]:
+        return 0, self.indices.item(position(index, len(self.indices)))
+
+    def _traits(self) -> Traits:
+        return of_subset(self.dataset, self.indices)
+
+
+class ConcatDataset(Combined):
+    """Several datasets, one after another. Their lengths are read again at each `set_epoch`."""
+
+    def __init__(self, datasets: Iterable[Any]) -> None:
+        self.datasets = listed(datasets)
+        for number, dataset in enumerate(self.datasets):
+            if not is_indexed(dataset):
+                raise TypeError(
+                    f"ConcatDataset needs datasets with __len__ and __getitem__, but "
+                    f"datasets[{number}] is a {type(dataset).__name__}"
+                )
+        self._measure()
+
+    def _measure(self) -> None:
+        self._starts = [0, *accumulate(map(len, self.datasets))]
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the datasets that take one."""
+        super().set_epoch(epoch)
+        self._measure()
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _locate(self, index: Any) -> tuple[int, Any]:
+        at = position(index, self._starts[-1])
+        part = bisect_right(self._starts, at) - 1
+        return part, at - self._starts[part]
+
+    def _traits(self) -> Traits:
+        return of_parts(self.datasets)
+
+
+def listed(datasets: Iterable[Any]) -> list[Any]:
+    # A lone dataset would iterate too, and be read whole and mistaken for a list of datasets.
+    if not isinstance(datasets, Iterable) or isinstance(datasets, (str, dict)):
+        raise TypeError(f"datasets must be a list of datasets, not a {type(datasets).__name__}")
+    if not (parts := list(datasets)):
+        raise ValueError("datasets must not be empty")
+    return parts
+
+
+def is_indexed(dataset: Any) -> bool:
+    sequence = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    return sequence and not is_stream(dataset)
+
+
+def _batch_reader(dataset: Any) -> Any:
+    return getattr(dataset, "__getitems__", None)

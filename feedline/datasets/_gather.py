@@ -1,0 +1,112 @@
+"""Whole batches out of arrays, with one vectorised gather per array and no Python per sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline._collate import Allocate
+from feedline._keyed import Indices
+from feedline._tensors import is_numeric
+
+Columns = Sequence[NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Called with indices, returns what `default_collate` would make of those samples."""
+
+    length: int
+    form: str | tuple[str, ...]  # a sample is an "array", a "tuple", or a dict of these keys
+    fields: tuple[tuple[tuple[int, ...], np.dtype[Any]], ...]  # a sample's shapes and dtypes
+    fill: Callable[[Indices, Columns], None]  # writes the rows at indices known to be in range
+
+    def __call__(self, indices: Any, allocate: Allocate) -> Any:
+        indices = in_range(indices, self.length)
+        columns = [allocate((len(indices), *shape), dtype) for shape, dtype in self.fields]
+        self.fill(indices, columns)
+        if isinstance(self.form, tuple):
+            return dict(zip(self.form, columns, strict=True))
+        return columns[0] if self.form == "array" else tuple(columns)
+
+
+def of_arrays(arrays: Columns, form: str | tuple[str, ...]) -> Gather | None:
+    """None unless all are plain arrays of numbers: other kinds collate in ways of their own."""
+    if not arrays or not all(map(_is_plain, arrays)):
+        return None
+    sources = [np.asarray(array) for array in arrays]
+
+    def fill(indices: Indices, columns: Columns) -> None:
+        for source, column in zip(sources, columns, strict=True):
+            if source.flags.c_contiguous and source.flags.aligned:
+                source.take(indices, 0, column, "clip")  # the default mode copies twice
+            else:
+                column[...] = source[indices]  # take would first copy the whole source
+
+    fields = tuple((source.shape[1:], source.dtype) for source in sources)
+    return Gather(min(map(len, sources)), form, fields, fill)
+
+
+def of_subset(whole: Gather | None, chosen: NDArray[Any]) -> Gather | None:
+    if whole is None or chosen.dtype.kind not in "iu" or chosen.ndim != 1:
+        return None
+
+    def fill(indices: Indices, columns: Columns) -> None:
+        whole.fill(in_range(chosen[indices], whole.length), columns)
+
+    return Gather(len(chosen), whole.form, whole.fields, fill)
+
+
+def of_parts(candidates: Sequence[Gather | None]) -> Gather | None:
+    """None if the parts differ in form: then only `default_collate` can promote or object."""
+    parts = [part for part in candidates if part is not None]
+    if len(parts) < len(candidates) or len({(part.form, part.fields) for part in parts}) != 1:
+        return None
+    starts = np.cumsum([0, *(part.length for part in parts)])
+
+    def fill(indices: Indices, columns: Columns) -> None:
+        owners = np.searchsorted(starts, indices, "right") - 1
+        for owner in set(owners.tolist()):
+            rows = np.flatnonzero(owners == owner)
+            own = indices[rows] - starts[owner]
+            if rows[-1] - rows[0] < len(rows):
+                parts[owner].fill(own, [column[rows[0] : rows[-1] + 1] for column in columns])
+                continue
+            pieces = [np.empty((len(rows), *shape), dtype) for shape, dtype in parts[0].fields]
+            parts[owner].fill(own, pieces)
+            for column, piece in zip(columns, pieces, strict=True):
+                column[rows] = piece
+
+    return Gather(int(starts[-1]), parts[0].form, parts[0].fields, fill)
+
+
+def in_range(keys: Any, length: int) -> Indices:
+    """The keys as indices from 0 to `length`, negative ones counting from the end."""
+    given = np.asarray(keys)
+    if given.ndim != 1 or (given.dtype.kind not in "iu" and len(given)):
+        raise TypeError(f"arrays are indexed by integers, not by {keys!r:.80}")
+    indices = given.astype(np.int64, copy=False)
+    if not len(indices) or indices.view(np.uint64).max() < length:  # negatives look huge
+        return indices
+    for index in (int(given.min()), int(given.max())):
+        position(index, length)
+    return indices % length
+
+
+def position(index: Any, length: int) -> int:
+    """The same for one index."""
+    if not hasattr(index, "__index__"):
+        raise TypeError(f"this dataset is indexed by integers, not by {index!r:.80}")
+    at: int = index.__index__()
+    if not -length <= at < length:
+        raise IndexError(f"index {at} is out of range for a dataset of {length} samples")
+    return at + length if at < 0 else at
+
+
+def _is_plain(array: NDArray[Any]) -> bool:
+    plain = type(array) in (np.ndarray, np.memmap) and array.ndim > 0
+    return plain and array.dtype.isnative and is_numeric(array.dtype)

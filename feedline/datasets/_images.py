@@ -1,0 +1,131 @@
+"""Image files, with a folder for each class."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+
+from feedline._checks import require
+from feedline.datasets._gather import position
+from feedline.datasets._shared_list import SharedList
+from feedline.datasets._traits import PLAIN, Builtin, Traits
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_FORMATS = "avif bmp gif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
+_EXTENSIONS = tuple(f".{extension}" for extension in _FORMATS.split())
+_ORIENTATION = 0x0112
+
+
+class ImageFolder(Builtin):
+    """`(image, label)` for each image file at any depth under `root/<class>/`.
+
+    `transform` gets an upright RGB PIL image; without one, the image is a uint8 array of shape
+    (height, width, 3). Labels number the sorted `classes`. `paths` and `targets` list the files
+    and their labels. Hidden files and folders are ignored.
+    """
+
+    def __init__(
+        self, root: str | os.PathLike[str], transform: Callable[[Image], Any] | None = None
+    ) -> None:
+        require("PIL", "images")
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function, got {transform!r}")
+        self.root = os.path.abspath(os.path.expanduser(root))
+        self.transform = transform
+        entries = _visible(self.root)
+        self.classes = [entry.name for entry in entries if entry.is_dir()]
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        counts = dict.fromkeys(self.classes, 0)
+
+        def paths() -> Iterator[str]:
+            for name in self.classes:
+                for path in _images(os.path.join(self.root, name), (os.path.realpath(self.root),)):
+                    counts[name] += 1
+                    yield path
+
+        self.paths = SharedList(paths())
+        self.targets = np.repeat(np.arange(len(counts), dtype=np.int64), list(counts.values()))
+        if not self.paths:
+            raise FileNotFoundError(
+                f"found no images in {os.path.join(self.root, '<class>')}, where each class has "
+                f"its own folder of {_FORMATS.replace(' ', ', ')} files"
+            )
+        if empty := [name for name, count in counts.items() if not count]:
+            warnings.warn(f"classes with no images in {self.root}: {empty!r:.300}", stacklevel=2)
+        if loose := [e.name for e in entries if _is_image(e) and not e.is_dir()]:
+            warnings.warn(f"images in no class folder are left out: {loose!r:.300}", stacklevel=2)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, index: Any) -> tuple[Any, int]:
+        at = position(index, len(self.targets))
+        path = self.paths[at]
+        with open(path, "rb") as file:
+            image = decode_rgb(file, path)
+        sample = np.array(image) if self.transform is None else self.transform(image)
+        return sample, self.targets.item(at)
+
+    def _traits(self) -> Traits:
+        if self.transform is None:
+            return PLAIN
+        return Traits(getattr(self.transform, "thread_safe", None) is True, inline_safe=True)
+
+
+def decode_rgb(file: BinaryIO, name: str) -> Image:
+    """The picture as a viewer shows it, in 8-bit RGB. Transparency is dropped."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    try:
+        image: Image = PIL.Image.open(file)
+        image.load()
+        with suppress(Exception):  # broken metadata doesn't spoil the pixels
+            if image.getexif().get(_ORIENTATION, 1) != 1:
+                PIL.ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these rather than scale them
+            image = PIL.Image.fromarray(_to_8_bits(np.asarray(image)))
+        elif image.mode == "P" and "transparency" in image.info:
+            image = image.convert("RGBA")  # straight to RGB, Pillow warns
+        return image if image.mode == "RGB" else image.convert("RGB")
+    except PIL.UnidentifiedImageError:
+        cause = "it is in no known image format" if file.seek(0, os.SEEK_END) else "it is empty"
+        raise OSError(f"can't read the image {name}: {cause}") from None
+    except (OSError, ValueError, SyntaxError, EOFError, PIL.Image.DecompressionBombError) as error:
+        raise OSError(f"can't read the image {name}: {error}") from error
+
+
+def _to_8_bits(grey: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    white = 1 if grey.dtype.kind == "f" else 65535
+    if not (grey.min() >= 0 and grey.max() <= white):
+        raise ValueError(f"its values run from {grey.min()} to {grey.max()}, not 0 to {white}")
+    scaled: np.ndarray[Any, Any] = np.rint(grey * (255 / white)).astype(np.uint8)
+    return scaled
+
+
+def _visible(folder: str) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        shown = [e for e in entries if e.name[0] != "." and e.name not in ("__MACOSX", "@eaDir")]
+    return sorted(shown, key=lambda entry: entry.name)
+
+
+def _images(folder: str, above: tuple[str, ...]) -> Iterator[str]:
+    """Follows links, except back to a folder that it is already in."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for entry in _visible(folder):
+        if entry.is_dir():
+            yield from _images(entry.path, (*above, real))
+        elif _is_image(entry):
+            yield entry.path
+
+
+def _is_image(entry: os.DirEntry[str]) -> bool:
+    return entry.name.lower().endswith(_EXTENSIONS)
