@@ -1,0 +1,1 @@
+"""Benchmarks: feedline against its peers. docs/benchmarks.md gives the method."""
