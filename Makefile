@@ -1,0 +1,41 @@
+# Each target installs what it needs into .venv, and runs feedline from this checkout.
+# ARGS goes to the command: make test ARGS=tests/samplers, make bench ARGS="-w tiny".
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+export PYTHONPATH := $(CURDIR)
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/train_torch.py $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m bench.race $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo: | $(BIN)/pip
+	$(INSTALL) $(shell grep '^torch==' requirements-dev.txt) scikit-learn \
+		cloudpickle numpy psutil threadpoolctl tqdm
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt | $(BIN)/pip
+	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "The tools need Python 3.11 or newer: remove $(VENV) and set PYTHON."; exit 1; }
+	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.bench: bench/requirements.txt $(VENV)/.dev
+	$(INSTALL) -r requirements-dev.txt -r bench/requirements.txt
+	touch $@
