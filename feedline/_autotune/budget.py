@@ -1,0 +1,74 @@
+"""How many workers and prefetched bytes the machine, and the user, allow."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from feedline._autotune.measures import Choices, Kind
+
+MB = 1 << 20
+
+# A loop with no step would take workers without end. `max_workers` replaces these.
+_MOST = {"inline": 0, "thread": 256, "process": 128}
+_UNMEASURED_WORKER = 32 * MB
+
+
+class Cap(NamedTuple):
+    workers: int
+    why: str
+
+
+@dataclass
+class Budget:
+    """One rank's share of the machine. The tuner keeps the figures fresh."""
+
+    choices: Choices
+    cores: float
+    steps: int | None = None  # batches in an epoch
+    spare: float = math.inf  # bytes free above a safety margin; negative once inside the margin
+    used: int = 0  # bytes in workers and slots when `spare` was read
+    worker_bytes: int | None = None
+    batch_bytes: float = 0.0
+
+    def cap(self, kind: Kind, cpu_share: float) -> Cap:
+        """The most workers to grow to, if each spends `cpu_share` of its time on a core."""
+        # Workers that wait may outnumber the cores. Their bursts of CPU collide, the more so on
+        # few cores, so it takes some extra to keep the cores busy.
+        waiting = self.cores * (1 / cpu_share - 1) * (1 + 2 / math.sqrt(max(1, self.cores)))
+        cores = Cap(math.ceil(self.cores) + int(waiting), "cores")
+        return min(cores, self.hard_cap(kind, growing=True), key=lambda cap: cap.workers)
+
+    def hard_cap(self, kind: Kind, growing: bool = False) -> Cap:
+        """The most workers that may run at all. Growth stops short of it, so as not to bounce."""
+        choices = self.choices
+        if choices.max_workers is not None:
+            caps = [Cap(choices.max_workers, "max_workers")]
+        else:
+            caps = [Cap(max(_MOST[kind], math.ceil(self.cores)), "the default max_workers")]
+        if choices.lanes is not None:
+            caps.insert(0, Cap(choices.lanes, "lanes"))
+        if self.steps:
+            caps.append(Cap(self.steps, "batches in an epoch"))
+        each = max(1.0, self._worker(kind) + (choices.prefetch_factor or 2) * self.batch_bytes)
+        caps += [
+            Cap(int(size / each), why) for size, why in self._memory(growing) if size < math.inf
+        ]
+        workers, why = min(caps, key=lambda cap: cap.workers)
+        return Cap(max(1, workers), why)
+
+    def prefetch_bytes(self, kind: Kind, workers: int) -> float:
+        """The memory left for batches once the workers have theirs."""
+        return min(size for size, _ in self._memory(growing=True)) - workers * self._worker(kind)
+
+    def _worker(self, kind: Kind) -> int:
+        return (self.worker_bytes or _UNMEASURED_WORKER) if kind == "process" else 0
+
+    def _memory(self, growing: bool) -> list[tuple[float, str]]:
+        # A forked worker keeps growing as it touches its parent's pages: spend half at a time.
+        spare = min(self.spare, self.spare / 2) if growing else self.spare
+        sizes = [(self.used + spare, "memory")]
+        if self.choices.memory_limit is not None:
+            sizes.append((self.choices.memory_limit * (0.9 if growing else 1), "memory_limit"))
+        return sizes

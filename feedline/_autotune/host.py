@@ -1,0 +1,40 @@
+"""The tuner's only contact with the operating system. Simulations replace it."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+
+from feedline import _machine
+from feedline._autotune.budget import MB
+from feedline._ranks import local_ranks
+
+
+class Host:
+    """This rank's share of the cores and of free memory, and what a worker process costs."""
+
+    def __init__(self) -> None:
+        self._sizes: deque[int] = deque(maxlen=4)
+        self._turn = 0
+        self._weigh_at = 0.0
+        self._margin = min(max(_machine.memory_limit() // 10, 64 * MB), 4096 * MB)
+
+    def cores(self) -> float:
+        return _machine.cpu_budget() / local_ranks()
+
+    def spare_memory(self) -> float:
+        """Bytes that this rank may still take, or must give back if negative."""
+        return (_machine.available_memory() - self._margin) / local_ranks()
+
+    def worker_bytes(self, pids: tuple[int, ...]) -> int | None:
+        """The largest private memory among the last few workers weighed, one per call."""
+        start = time.perf_counter()
+        if pids and start >= self._weigh_at:
+            # The oldest has touched the most of its parent's pages, and shows what the rest will.
+            self._turn += 1
+            pid = pids[0] if self._turn % 2 else pids[self._turn // 2 % len(pids)]
+            if size := _machine.private_memory(pid):
+                self._sizes.append(size)
+            # The kernel walks the page tables to answer, which is slow for a big process.
+            self._weigh_at = start + 300 * (time.perf_counter() - start)
+        return max(self._sizes, default=None)

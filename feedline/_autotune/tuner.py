@@ -1,0 +1,163 @@
+"""The online tuner: takes windows of timings from the meter, and asks the policy about each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from feedline._autotune.budget import Budget
+from feedline._autotune.host import Host
+from feedline._autotune.measures import Choices, Kind, LoopTiming, PoolState, Settings, TaskTiming
+from feedline._autotune.meter import Meter
+from feedline._autotune.policy import Move, Policy, pool_of
+from feedline._autotune.prefetch import Prefetch
+from feedline._autotune.window import Window
+
+_QUICK = 0.03  # seconds between reviews just after a change
+_SLOW = 0.25  # and otherwise
+
+
+class Tuner:
+    """Chooses one loader's settings while it runs, and keeps what it learns across epochs.
+
+    It has no thread: the scheduler reports timings, calls `review` once `due` has passed, and
+    follows `settings` after that and after `begin_epoch`.
+    """
+
+    def __init__(
+        self,
+        choices: Choices,
+        on_decision: Callable[[Settings, str], None],
+        host: Host | None = None,
+    ) -> None:
+        self.due = 0.0
+        self._on_decision = on_decision
+        self._host = host or Host()
+        self._budget = Budget(choices, self._host.cores())
+        self._policy = Policy(self._budget)
+        self._prefetch = Prefetch(self._budget)
+        self._meter = Meter()
+        self._changed_at = self._memory_at = -math.inf
+
+        kind, workers, reason = self._opening()
+        self.settings = self._prefetch.fit(kind, workers, None)[0]
+        on_decision(self.settings, reason)
+
+    @property
+    def limit(self) -> str | None:
+        """What stops the pool from growing right now, in a few words."""
+        return "num_workers" if self._budget.choices.workers is not None else self._policy.limit
+
+    @property
+    def worker_bytes(self) -> int | None:
+        """The private memory of one worker process, as last measured."""
+        return self._budget.worker_bytes
+
+    def begin_epoch(self, now: float, steps: int | None) -> None:
+        self._budget.steps, self._budget.cores = steps, self._host.cores()
+        if self._changed_at == -math.inf:
+            self._changed_at = now
+        if epochs := self._meter.next_epoch(stream=self._stream):
+            self._observe(epochs)
+            self._apply(now, self._decide(epochs))
+        self._enforce(now)
+        self._meter.begin()
+        self.due = now + _QUICK
+
+    def task_done(self, timing: TaskTiming) -> None:
+        self._meter.task_done(timing)
+
+    def delivered(self, timing: LoopTiming) -> None:
+        self._meter.delivered(timing)
+
+    def review(self, now: float, pool: PoolState) -> None:
+        if now >= self._memory_at:
+            self._read_memory(now, pool)
+            if not self._stream:
+                self._enforce(now)
+        if pool.starting:
+            self._meter.skip(pool.workers if self._policy.trying else 0)
+        elif window := self._meter.take(self.settings.workers):
+            self._observe(window)
+            self._apply(now, None if self._meter.by_epoch else self._decide(window))
+        self.due = now + (_QUICK if now < self._changed_at + 1 or pool.starting else _SLOW)
+
+    def restrict(self, choices: Choices, reason: str) -> None:
+        """Carries on under different choices."""
+        self._budget.choices = choices
+        self._policy = Policy(self._budget)
+        kind, workers = self.settings[:2]
+        if choices.workers is not None or kind not in choices.kinds or choices.max_workers == 0:
+            kind, workers, _ = self._opening()
+        workers = workers if choices.workers else min(workers, self._budget.hard_cap(kind).workers)
+        self.settings = self._prefetch.fit(kind, workers, self.settings)[0]
+        self._meter.changed(self.settings.depth)
+        self._on_decision(self.settings, reason)
+
+    @property
+    def _stream(self) -> bool:
+        return self._budget.choices.lanes is not None
+
+    def _opening(self) -> Move:
+        choices, cores = self._budget.choices, math.ceil(self._budget.cores)
+        pooled: list[Kind] = [kind for kind in ("process", "thread") if kind in choices.kinds]
+        if (
+            choices.workers == 0
+            or not pooled
+            or (choices.workers, choices.max_workers) == (None, 0)
+        ):
+            return Move("inline", 0, "loading inline, with no workers")
+        kind = pooled[0]
+        if choices.workers is not None:
+            return Move(kind, choices.workers, f"{pool_of(kind, choices.workers)}, as asked")
+        if choices.lanes is not None:
+            # It may never get to change: err towards enough for lanes that wait on storage.
+            workers = min(choices.lanes, 4 * cores)
+        elif "inline" in choices.kinds:
+            return Move("inline", 0, "starting inline, to see what a batch costs")
+        else:
+            workers = min(2, cores)
+        workers = min(workers, self._budget.hard_cap(kind, growing=True).workers)
+        return Move(kind, workers, f"starting with {pool_of(kind, workers)}")
+
+    def _observe(self, window: Window) -> None:
+        self._budget.batch_bytes = window.batch_bytes
+        self._prefetch.observe(window, self.settings.kind == "inline")
+
+    def _decide(self, window: Window) -> Move | None:
+        choices, current = self._budget.choices, self.settings
+        if choices.workers is not None or choices.max_workers == 0:
+            return None
+        # Timings from tasks of the wrong size say little about the workers that are needed.
+        if self._prefetch.fit(current.kind, current.workers, current)[0].group >= 4 * current.group:
+            return None
+        return self._policy.decide(current, window)
+
+    def _enforce(self, now: float) -> None:
+        """Backs off at once from a limit that has been passed."""
+        kind, workers = self.settings[:2]
+        if self._budget.choices.workers is None and workers > self._budget.hard_cap(kind).workers:
+            workers, why = self._budget.hard_cap(kind, growing=True)
+            self._policy.interrupt()
+            self._policy.limit = why
+            self._apply(now, Move(kind, workers, f"limited by {why} to {pool_of(kind, workers)}"))
+
+    def _apply(self, now: float, move: Move | None) -> None:
+        old = self.settings
+        kind, workers = (move or old)[:2]
+        self.settings, reason = self._prefetch.fit(kind, workers, old)
+        if self.settings == old:
+            return
+        if move or not old.group / 2 < self.settings.group < old.group * 2:
+            self._changed_at = now
+            # Workers on their way out crowd the rest until they have finished their queues.
+            leaving = kind != old.kind or workers < old.workers
+            self._meter.changed(workers + (2 * old.workers if leaving else 0))
+        self._on_decision(self.settings, move.reason if move else reason)
+
+    def _read_memory(self, now: float, pool: PoolState) -> None:
+        budget = self._budget
+        budget.worker_bytes = self._host.worker_bytes(pool.pids)
+        budget.spare = self._host.spare_memory()
+        budget.used = len(pool.pids) * (budget.worker_bytes or 0) + pool.slot_bytes
+        self._memory_at = now + _SLOW

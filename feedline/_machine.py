@@ -1,0 +1,142 @@
+"""How much CPU and memory this process may use, inside a container or not."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from pathlib import Path, PurePosixPath
+
+_ROOT = Path("/")
+
+# A cgroup's limit, its usage, and the lines of memory.stat that count its page cache.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file", "active_file"),
+    ("memory.high", "memory.current", "inactive_file", "active_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file", "total_active_file"),
+)
+_UNLIMITED = 1 << 60  # cgroup v1 writes "no limit" as a number near 2**63
+
+
+def cpu_budget(root: Path = _ROOT) -> float:
+    """Cores that this process may keep busy: its affinity, or a cgroup quota if that is less."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    return min(len(affinity(0)) if affinity else os.cpu_count() or 1, cpu_quota(root))
+
+
+def cpu_quota(root: Path = _ROOT) -> float:
+    """The tightest quota on this process's cgroup and its ancestors, in cores; else infinity."""
+    cores = float("inf")
+    for group in _cgroups(root, "cpu"):
+        match _numbers(group / "cpu.max") or (
+            _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        ):
+            case [quota, period] if quota > 0 and period > 0:
+                cores = min(cores, quota / period)
+    return cores
+
+
+def memory_limit(root: Path = _ROOT) -> int:
+    """Bytes of memory in the machine, or in the container if that is less."""
+    return min([_system_memory(root)[0], *(limit for limit, _ in _cgroup_memory(root))])
+
+
+def available_memory(root: Path = _ROOT) -> int:
+    """Bytes that can still be allocated without swapping or meeting a cgroup's limit."""
+    return min([_system_memory(root)[1], *(free for _, free in _cgroup_memory(root))])
+
+
+def private_memory(pid: int, root: Path = _ROOT) -> int | None:
+    """Bytes that ending this process would free. None if it has gone or may not be read."""
+    fields = _table(root / f"proc/{pid}/smaps_rollup")
+    if "Private_Dirty" in fields:
+        # Shared memory that only this process has touched counts as private, but not as anonymous.
+        dirty = fields["Private_Dirty"]
+        return 1024 * (min(dirty, fields.get("Pss_Anon", dirty)) + fields.get("SwapPss", 0))
+
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        try:
+            return int(process.memory_full_info().uss) or None
+        except psutil.AccessDenied:  # macOS shows only the resident size without privileges
+            return int(process.memory_info().rss) or None
+    except psutil.Error:
+        return None
+
+
+def _system_memory(root: Path) -> tuple[int, int]:
+    fields = _table(root / "proc/meminfo")
+    if "MemAvailable" in fields:
+        return 1024 * fields["MemTotal"], 1024 * fields["MemAvailable"]
+
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return memory.total, memory.available
+
+
+def _cgroup_memory(root: Path) -> list[tuple[int, int]]:
+    """Each memory limit over this process, and what is free under it."""
+    found = []
+    for group in _cgroups(root, "memory"):
+        for limit_file, usage_file, *cache in _MEMORY_FILES:
+            match _numbers(group / limit_file):
+                case [limit] if 0 <= limit < _UNLIMITED:
+                    # Reading a dataset fills the limit with page cache, which the kernel gives up.
+                    stat = _table(group / "memory.stat")
+                    used = sum(_numbers(group / usage_file)) - sum(stat.get(k, 0) for k in cache)
+                    found.append((limit, max(0, limit - max(0, used))))
+    return found
+
+
+@functools.lru_cache(maxsize=8)
+def _cgroups(root: Path, controller: str) -> tuple[Path, ...]:
+    """The folders of this process's cgroup and of its visible ancestors, whose limits bind too."""
+    paths = {}
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if controller in controllers.split(","):
+            paths["cgroup"] = path
+        elif not controllers:
+            paths["cgroup2"] = path
+
+    folders: list[Path] = []
+    for line in _text(root / "proc/self/mountinfo").splitlines():
+        mount, _, system = line.partition(" - ")
+        match mount.split(), system.split():
+            case [_, _, _, top, point, *_], [kind, *_, options] if kind in paths:
+                if kind == "cgroup" and controller not in options.split(","):
+                    continue
+                own, top = PurePosixPath(paths[kind]), _unescape(top)
+                # A container may mount its own group as the top, under a name that it can't see.
+                below = own.relative_to(top) if own.is_relative_to(top) else PurePosixPath()
+                base = root / _unescape(point).lstrip("/")
+                folders += [base / part for part in (below, *below.parents)]
+    return tuple(folders)
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+
+def _text(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
+
+
+def _numbers(path: Path) -> list[int]:
+    """The integers in a file; none if it is missing or says "max"."""
+    try:
+        return [int(word) for word in _text(path).split()]
+    except ValueError:
+        return []
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = re.findall(r"^(\w+):? +(\d+)", _text(path), re.MULTILINE)
+    return {name: int(value) for name, value in rows}
