@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 import os
+
+from feedline._checks import integer
 
 DEFAULT_STEPS = 500
 
@@ -26,11 +27,7 @@ def set_autotune_config(use_autotune: bool, tuning_steps: int = DEFAULT_STEPS) -
     global _configured
     if use_autotune not in (True, False):
         raise TypeError(f"use_autotune must be True or False, not {use_autotune!r}")
-    if isinstance(tuning_steps, bool) or not hasattr(tuning_steps, "__index__"):
-        raise TypeError(f"tuning_steps must be an integer, not {tuning_steps!r}")
-    if tuning_steps < 1:
-        raise ValueError(f"tuning_steps must be at least 1, not {tuning_steps}")
-    _configured = bool(use_autotune), operator.index(tuning_steps)
+    _configured = bool(use_autotune), integer("tuning_steps", tuning_steps, 1)
 
 
 def subset_steps() -> int | None:
