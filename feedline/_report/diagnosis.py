@@ -28,6 +28,15 @@ BUSY = 0.6  # workers occupied for less than this share are not what is short
 CROWDED = 0.2  # workers that queue for a core for this share have run out of cores
 GROWTH = 32 << 20
 
+# What to do about each thing that can stop the tuner from adding workers.
+_LIFT = {
+    "cores": "every core is in use, so it takes more cores",
+    "memory": "memory is too short for more workers, so it takes more memory",
+    "memory_limit": "more workers would pass memory_limit, so it takes a higher one",
+    "max_workers": "the pool is at max_workers, so it takes a higher one",
+    "the default max_workers": "the pool is at its default cap, so it takes a higher max_workers",
+}
+
 
 def diagnose(run: Run) -> tuple[Bottleneck, str]:
     """The bottleneck's name and one sentence on it, judged on the later half of the run."""
@@ -107,8 +116,8 @@ def _idle(run: Run, totals: Totals) -> Finding | None:
         return None
     if run.choices.prefetch_factor is not None:
         deeper = "a larger prefetch_factor, or None to have it tuned, would help"
-    elif run.limit:
-        deeper = f"deeper prefetching would help, within the tuner's limit ({run.limit})"
+    elif run.limit in ("memory", "memory_limit"):
+        deeper = "more memory, or a higher memory_limit, would allow deeper prefetching"
     else:
         deeper = "deeper prefetching would help"
     slowest = next((sample for sample in run.slowest if not sample.warming_up), None)
@@ -153,8 +162,10 @@ def _busy(run: Run, totals: Totals) -> Finding:
         remedy = (
             f'num_workers={choices.workers} is fixed, so try num_workers="auto", or else {cheaper}'
         )
+    elif run.limit in _LIFT:
+        remedy = f"{_LIFT[run.limit]}, or {cheaper}"
     elif run.limit:
-        remedy = f"the tuner is at its limit ({run.limit}), so lift that or try {cheaper}"
+        remedy = f"the tuner has stopped ({run.limit}), so try {cheaper}"
     else:
         remedy = f"{cheaper} would help"
     return name, f"because {cause}", remedy

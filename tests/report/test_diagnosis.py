@@ -46,9 +46,9 @@ def test_it_names_the_bottleneck_and_what_would_help(setup, work, turn, name, wo
     assert ". " not in report.advice
 
 
-def test_it_passes_on_what_stops_the_tuner():
-    report = Script().play(100, READING, STARVED).review(limit="max_workers=2").report()
-    assert "max_workers=2" in report.advice
+@pytest.mark.parametrize("limit", ["cores", "memory_limit", "max_workers", "they were no faster"])
+def test_it_passes_on_what_stops_the_tuner(limit):
+    assert limit in Script().play(100, READING, STARVED).review(limit=limit).report().advice
 
 
 def test_it_points_at_a_straggler():
