@@ -25,7 +25,7 @@ class Meter:
         self._window = Window()
         self._stale = 0  # tasks to pass over before the window opens
         self._taken = 0  # windows in this epoch
-        self._filling = True  # the epoch's first batch, whose wait no worker count shortens
+        self._filling = 0  # deliveries left in an epoch's first wave, which no count speeds up
 
         self._epoch = Window()
         self._firsts = Window()  # workers' first tasks, used only if there are no others
@@ -47,7 +47,7 @@ class Meter:
             self._epoch.add_loop(loop)
             if not self._filling:
                 self._window.add_loop(loop)
-        self._filling = False
+        self._filling = max(0, self._filling - 1)
 
     def skip(self, tasks: int) -> None:
         """Starts the window afresh, after this many more tasks."""
@@ -63,7 +63,7 @@ class Meter:
         if self._epoch.seconds > self._overrun:
             self.by_epoch = False
         window = self._window
-        if self._stale or window.tasks < min(max(2, workers), 16) or window.delivered < 2:
+        if self._stale or window.tasks < min(max(2, workers), 8) or window.delivered < 2:
             return None
         if window.seconds < (_WINDOW if window.tasks < 100 else _WINDOW / 5):
             return None
@@ -86,8 +86,8 @@ class Meter:
         self._epochs, epochs.whole_epochs = Window(), True
         return epochs
 
-    def begin(self) -> None:
-        self._epoch, self._firsts, self._taken, self._filling = Window(), Window(), 0, True
+    def begin(self, workers: int) -> None:
+        self._epoch, self._firsts, self._taken, self._filling = Window(), Window(), 0, workers
 
 
 class _Pauses:

@@ -70,8 +70,9 @@ class Policy:
             self._uncrowded = w.cost
             return self._leave_inline(current, w)
         self._uncrowded = min(self._uncrowded, w.cost * (1 + 2 * w.error))
-        self._evidence.append(w)
-        short = self._need(w) > current.workers * (1 + min(0.5, w.error))
+        if not trial:  # which includes the wait for the new workers to catch up
+            self._evidence.append(w)
+        short = self._need(w) > current.workers * (1 + min(0.5, w.error + 2 * w.step_error))
         if w.blocked_share <= STARVED:
             self.limit = None
         elif short and (move := self._speed_up(current, w)):
@@ -89,8 +90,8 @@ class Policy:
         self.interrupt()
         if move := self._go_inline(current, w):
             return move
-        starved = sum(window.blocked_share > STARVED for window in windows)
-        if w.blocked_share <= STARVED or starved < min(2, len(windows)):  # once is a hiccup
+        hiccup = max(window.blocked for window in windows) if len(windows) > 1 else 0
+        if w.blocked - hiccup <= STARVED * w.seconds:
             return self._shrink(current, w)
         return self._speed_up(current, w) or self._trim(current, w)
 
@@ -179,7 +180,7 @@ class Policy:
         if self._lessons.recall("trim", load):
             return None
         could = self._need(w) * w.pace() / period(w, current) * min(1, self._uncrowded / w.cost)
-        wanted = self._even(max(_enough(could, w.spread, 2 * w.error), now // 2))
+        wanted = self._even(max(_enough(could, w.spread, 2 * w.error), now // 4))
         if wanted > 0.75 * now:
             return None
         reason = f"{pool_of(kind, now)} get in the way of each other or of the step"
@@ -193,7 +194,8 @@ class Policy:
 
     def _size(self, kind: Kind, need: float, cpu_share: float, w: Window, now: int) -> int:
         """The count for a need, within the budget and one leap of the present count."""
-        wanted = self._even(min(_enough(need, w.spread), max(32, 8 * now)))
+        doubt = min(0.25, 2 * (w.error + w.step_error))
+        wanted = self._even(min(_enough(need, w.spread, doubt), max(64, 16 * now)))
         return min(wanted, self._budget.cap(kind, cpu_share).workers)
 
     def _even(self, workers: int) -> int:

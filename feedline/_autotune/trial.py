@@ -44,7 +44,10 @@ class Trial:
         if new.kind == "inline" or (new.kind == old.kind and new.workers < old.workers):
             return gain > 0.98
         if after.blocked_share <= STARVED:  # fed, unless only by slowing the step
-            return gain > 0.97 - 2 * math.hypot(self.before.step_error, after.step_error)
+            noise = 2 * math.hypot(self.before.step_error, after.step_error)
+            if abs(gain - 0.98) < noise and after.seconds < 4 * _LONGEST:
+                return None
+            return gain > 0.98 - noise
         return gain > GAIN - doubt / 2
 
 

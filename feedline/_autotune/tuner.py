@@ -11,6 +11,7 @@ from feedline._autotune.measures import Choices, Kind, LoopTiming, PoolState, Se
 from feedline._autotune.meter import Meter
 from feedline._autotune.policy import Move, Policy, pool_of
 from feedline._autotune.prefetch import Prefetch
+from feedline._autotune.trial import STARVED
 from feedline._autotune.window import Window
 
 _QUICK = 0.03  # seconds between reviews just after a change
@@ -37,6 +38,7 @@ class Tuner:
         self._policy = Policy(self._budget)
         self._prefetch = Prefetch(self._budget)
         self._meter = Meter()
+        self._starved = False
         self._changed_at = self._memory_at = -math.inf
 
         kind, workers, reason = self._opening()
@@ -61,7 +63,7 @@ class Tuner:
             self._observe(epochs)
             self._apply(now, self._decide(epochs))
         self._enforce(now)
-        self._meter.begin()
+        self._meter.begin(self.settings.workers)
         self.due = now + _QUICK
 
     def task_done(self, timing: TaskTiming) -> None:
@@ -122,6 +124,7 @@ class Tuner:
 
     def _observe(self, window: Window) -> None:
         self._budget.batch_bytes = window.batch_bytes
+        self._starved = window.blocked_share > STARVED
         self._prefetch.observe(window, self.settings.kind == "inline")
 
     def _decide(self, window: Window) -> Move | None:
@@ -150,10 +153,16 @@ class Tuner:
             return
         if move or not old.group / 2 < self.settings.group < old.group * 2:
             self._changed_at = now
-            # Workers on their way out crowd the rest until they have finished their queues.
-            leaving = kind != old.kind or workers < old.workers
-            self._meter.changed(workers + (2 * old.workers if leaving else 0))
+            self._meter.changed(self._aftermath(old))
         self._on_decision(self.settings, move.reason if move else reason)
+
+    def _aftermath(self, old: Settings) -> int:
+        """How many tasks will still be coloured by the settings just left."""
+        kind, workers = self.settings[:2]
+        if kind == old.kind and workers >= old.workers:
+            return workers
+        # Busy workers on their way out crowd the rest until they have finished their queues.
+        return workers + 2 * old.workers if kind != old.kind or self._starved else 0
 
     def _read_memory(self, now: float, pool: PoolState) -> None:
         budget = self._budget

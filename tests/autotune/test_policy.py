@@ -1,0 +1,269 @@
+"""The tuner on simulated machines. All times are simulated, so none of this depends on a clock."""
+
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.autotune.simulator import MB, Machine, Work
+
+ANY_KIND = ("inline", "thread", "process")
+MACHINES = [(2, 1), (2, 8), (8, 2), (16, 1), (64, 8), (96, 4), (256, 1), (256, 8)]
+
+
+def allowed(fewest):
+    return max(fewest + 1, int(1.25 * fewest))
+
+
+def fewest_that_feed(cost, step):
+    return math.ceil(0.98 * cost / step)
+
+
+def rate_with(workers, work, seconds=4, **machine):
+    fixed = Machine(work, workers=workers, **machine)
+    fixed.run(2)
+    return fixed.run(seconds).rate
+
+
+def changes(stretch):
+    return len(stretch.workers) - 1
+
+
+@pytest.mark.parametrize(("cores", "ranks"), MACHINES)
+def test_computing_gets_each_ranks_share_of_the_cores_and_no_more(cores, ranks):
+    machine = Machine(Work(cpu=0.2, start=0.004), cores, ranks)
+    share = math.ceil(cores / ranks)
+    machine.run(max(3, 50 * 0.2 * ranks / cores))
+    assert machine.run(3).rate > 0.9 * cores / ranks / 0.2
+    for rank in machine.ranks:
+        assert max(workers for _, workers in rank.pools) == rank.tuner.settings.workers == share
+        assert rank.tuner.limit == "cores"
+
+
+@pytest.mark.parametrize(("cores", "ranks"), MACHINES)
+def test_waiting_gets_the_fewest_workers_that_feed_the_loop_whatever_the_cores(cores, ranks):
+    machine = Machine(Work(cpu=0.001, io=0.4, step=0.02), cores, ranks, seed=cores + ranks)
+    machine.run(6)
+    assert machine.run(5).blocked < 0.02
+    for rank in machine.ranks:
+        assert 20 <= rank.tuner.settings.workers <= allowed(20)
+        assert rank.tuner.limit is None
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    need=st.floats(0.05, 30),
+    step=st.floats(0.01, 0.1),
+    waiting=st.sampled_from([0.0, 0.5, 0.99]),
+    noise=st.floats(0.01, 0.15),
+    seed=st.integers(0, 1000),
+)
+def test_any_loop_that_can_be_fed_is_fed_by_few_and_then_left_alone(
+    need, step, waiting, noise, seed
+):
+    cost = need * step
+    work = Work(cpu=cost * (1 - waiting), io=cost * waiting, step=step, noise=noise)
+    machine = Machine(work, cores=64, seed=seed)
+    machine.run(10 + 6 * cost)
+    later = machine.run(20)
+    assert later.blocked < 0.02
+    assert later.workers[-1] <= allowed(fewest_that_feed(cost, step))
+    assert changes(later) <= 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("before", "after"), [(0.03, 0.3), (0.3, 0.03)])
+def test_a_tenfold_change_in_latency_is_followed_within_ten_seconds(before, after, seed):
+    machine = Machine(Work(cpu=0.0005, io=before, step=0.01), cores=2, seed=seed)
+    machine.run(8 + seed / 3)
+    machine.run(10, io=after)
+    later = machine.run(5)
+    assert later.blocked < 0.02
+    assert max(later.workers) <= allowed(fewest_that_feed(after, 0.01))
+
+
+def test_a_cache_that_warms_gives_back_the_workers_beyond_the_cores():
+    machine = Machine(Work(cpu=0.02, io=0.3), cores=4)
+    assert machine.run(5).workers[-1] > 60
+    assert machine.run(8, io=0).workers[-1] == 4
+
+
+@pytest.mark.parametrize("kinds", [("process",), ANY_KIND])
+def test_a_slow_step_gets_one_worker(kinds):
+    machine = Machine(Work(cpu=0.01, step=0.5), cores=64, kinds=kinds)
+    machine.run(8)
+    assert machine.run(30).workers == [1]
+    assert machine.rank.tuner.settings.depth == 2
+
+
+def test_cheap_arrays_stay_inline():
+    machine = Machine(Work(cpu=8e-6, step=1e-4), kinds=ANY_KIND)
+    assert machine.run(3).workers == [0]
+
+
+def test_workers_are_let_go_when_loading_becomes_cheaper_than_handing_over():
+    machine = Machine(Work(cpu=8e-6, io=0.01, step=0.002), kinds=ANY_KIND)
+    assert machine.run(3).workers[-1] > 4
+    assert machine.run(6, io=0).workers[-1] == 0
+
+
+@pytest.mark.parametrize(
+    ("work", "kind"),
+    [
+        (Work(cpu=0.02, step=0.005), "process"),
+        (Work(cpu=0.0005, io=0.1, step=0.005), "thread"),
+        (Work(cpu=0.01, io=0.02, step=0.003), "process"),  # waits, but the GIL would cap it
+    ],
+)
+def test_a_thread_safe_dataset_gets_the_kind_that_suits_it(work, kind):
+    machine = Machine(work, kinds=ANY_KIND)
+    machine.run(4)
+    assert machine.run(4).blocked < 0.02
+    assert machine.rank.tuner.settings.kind == kind
+
+
+def test_threads_that_only_queue_for_the_gil_are_not_taken_for_slow_storage():
+    machine = Machine(Work(cpu=0.01), kinds=("thread",))
+    machine.run(8)
+    assert machine.rank.tuner.settings.workers <= 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_saturated_storage_is_not_flooded(seed):
+    machine = Machine(Work(cpu=0.001, io=0.1, storage=12), seed=seed)
+    machine.run(15)
+    assert machine.run(10).rate > 0.95 * 120
+    assert machine.rank.tuner.settings.workers <= 24
+    assert changes(machine.run(120)) <= 8
+
+
+@pytest.mark.parametrize("cores", [2, 4, 16])
+def test_a_step_that_needs_the_cores_keeps_them(cores):
+    work = Work(cpu=0.008 * cores, step=0.02, step_cores=cores, step_penalty=2 / cores)
+    machine = Machine(work, cores)
+    machine.run(8)
+    best = max(rate_with(n, work, 10, cores=cores) for n in range(1, cores + 1))
+    assert machine.run(20).rate > 0.95 * best
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_stragglers_are_hidden_by_depth_and_not_by_workers(seed):
+    machine = Machine(Work(cpu=2e-4, stragglers=0.08, step=0.005), cores=2, seed=seed)
+    machine.run(8)
+    later = machine.run(10)
+    assert later.rate > 0.95 / 0.005
+    assert later.workers[-1] <= 12
+    assert machine.rank.tuner.settings.depth >= 0.3 / 0.005
+
+
+def test_with_a_fixed_prefetch_factor_stragglers_take_more_workers():
+    work = Work(cpu=2e-4, stragglers=0.08, step=0.005)
+    machine = Machine(work, cores=2, prefetch_factor=4)
+    machine.run(5)
+    assert machine.run(5).rate > 0.9 / 0.005
+    assert all(s.depth == 4 * s.workers and s.group == 1 for _, s, _ in machine.rank.reasons)
+
+
+def test_compilation_checkpoints_and_evaluation_change_nothing():
+    pauses = {0: 30, 1: 10, 400: 5, 401: 20, 700: 2, 1000: 60}
+    machine = Machine(Work(io=0.14, step=0.02, pauses=pauses))
+    machine.run(45)
+    later = machine.run(110)
+    assert machine.rank.batches > 1100
+    assert later.workers == [8]
+
+
+def test_a_step_that_comes_in_bursts_is_not_taken_for_pauses():
+    machine = Machine(Work(io=0.1, step=0.03, burst=8))
+    machine.run(10)
+    later = machine.run(10)
+    assert later.blocked < 0.02
+    assert later.workers[-1] <= allowed(4)
+
+
+def test_a_step_that_becomes_slower_is_believed():
+    machine = Machine(Work(io=0.1, step=0.01))
+    assert machine.run(5).workers[-1] >= 10
+    assert machine.run(10, step=0.2).workers[-1] == 1
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_what_was_learned_is_kept_across_epochs(persistent):
+    machine = Machine(Work(io=0.14, step=0.02), steps=200, persistent=persistent)
+    machine.run(15)
+    assert machine.run(30).workers == [8]
+
+
+@pytest.mark.parametrize(("persistent", "cores"), [(True, 2), (True, 16), (False, 2), (False, 16)])
+def test_very_short_epochs_are_learned_across(persistent, cores):
+    work, setup = Work(cpu=0.0032), {"cores": cores, "steps": 20, "persistent": persistent}
+    machine = Machine(work, **setup)
+    machine.run(3)
+    assert machine.run(2).rate > 0.95 * max(rate_with(n, work, 1, **setup) for n in (1, 2, 4, 16))
+
+
+def test_cheap_batches_are_grouped_within_a_bound_in_bytes():
+    def group(**work):
+        machine = Machine(Work(cpu=5e-5, **work), workers=2)
+        assert machine.run(1).workers == [2]
+        return machine.rank.tuner.settings.group
+
+    assert group() >= 100
+    assert group(batch_bytes=MB) == 4
+    assert group(step=0.05) == 1
+
+
+@pytest.mark.parametrize(
+    ("cap", "most", "limit"),
+    [
+        ({"max_workers": 5}, 5, "max_workers"),
+        ({"memory_limit": 1000 * MB}, 9, "memory_limit"),
+        ({"lanes": 12, "steps": 40}, 12, "lanes"),
+        ({"steps": 6}, 6, "batches in an epoch"),
+    ],
+)
+def test_caps_are_reached_never_passed_and_named(cap, most, limit):
+    machine = Machine(Work(io=0.1, worker_bytes=100 * MB), cores=2, **cap)
+    assert most - 1 <= max(machine.run(15).workers) <= most
+    assert machine.rank.tuner.limit == limit
+
+
+def test_max_workers_of_zero_means_inline():
+    assert Machine(Work(io=0.1), kinds=ANY_KIND, max_workers=0).run(5).workers == [0]
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_ranks_together_stay_inside_memory_and_back_off_as_workers_swell(ranks):
+    memory = 16_000 * MB
+    machine = Machine(Work(io=0.2, worker_bytes=200 * MB), 64, ranks, memory)
+    before = machine.run(6).workers[-1]
+    assert before * ranks > 40
+    for size in range(205, 600, 5):
+        machine.run(0.25, worker_bytes=size * MB)
+    assert machine.peak_memory < memory
+    assert machine.rank.tuner.settings.workers < before / 2
+    assert machine.rank.tuner.limit == "memory"
+
+
+def test_prefetching_stays_inside_memory_limit_when_the_count_is_fixed():
+    work = Work(stragglers=0.08, step=0.005, batch_bytes=10 * MB)
+    machine = Machine(work, workers=8, memory_limit=500 * MB)
+    assert machine.run(10).workers == [8]
+    assert 400 * MB < machine.peak_memory <= 500 * MB
+
+
+def test_a_streams_workers_change_only_between_epochs():
+    machine = Machine(Work(io=0.05, step=0.02), lanes=8, steps=250)
+    assert machine.run(4.9).workers == [8]
+    assert machine.run(20).workers == [8, 4]  # 3 would host 3 lanes, 3 and 2
+
+
+def test_every_decision_has_a_reason_and_the_last_is_in_force():
+    machine = Machine(Work(cpu=0.001, io=0.1, step=0.01))
+    machine.run(5)
+    (_, _, first), (_, grown, why), *_ = machine.rank.reasons
+    assert first == "starting with 2 workers"
+    assert grown.workers > 2
+    assert why.startswith("the loop waited")
+    assert machine.rank.reasons[-1][1] == machine.rank.tuner.settings
