@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 from feedline._base import IterableDataset, is_stream
 from feedline._checks import optional_integer
-from feedline._context import get_worker_info
 from feedline.datasets._combine import Combined, is_indexed, listed
 from feedline.datasets._gather import position
+from feedline.datasets._mixer import StreamMixer, spread, whose_turn
 from feedline.datasets._traits import Traits, of_parts
 
 _WHOLE = 720720 * 10**6  # weights become integer shares of this, which keeps usual ratios exact
-_END = object()
 
 
 class MixedDataset(Combined):
@@ -61,8 +58,8 @@ class MixedDataset(Combined):
 
     def _locate(self, index: Any) -> tuple[int, Any]:
         length = len(self)
-        part, draw = _turn(self._shares, self.epoch * length + position(index, length))
-        return part, _spread(draw, len(self.datasets[part]))
+        part, draw = whose_turn(self._shares, self.epoch * length + position(index, length))
+        return part, spread(draw, len(self.datasets[part]))
 
     def _traits(self) -> Traits:
         return of_parts(self.datasets)._replace(gather=None)
@@ -72,10 +69,9 @@ class MixedDataset(Combined):
 
 
 class _MixedStream(MixedDataset, IterableDataset[Any]):
-    """Each lane mixes its own part of every dataset; a stream finds that part by itself."""
-
-    _place: dict[str, Any] | None = None
-    _resuming = False
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._mixer = StreamMixer(self.datasets, self._shares, self.length)
 
     def __len__(self) -> int:
         if self.length is None:
@@ -89,72 +85,22 @@ class _MixedStream(MixedDataset, IterableDataset[Any]):
         raise TypeError("a mixture of streams can't be indexed")
 
     def __iter__(self) -> Iterator[Any]:
-        if not (self._resuming and self._place):
-            count = len(self.datasets)
-            self._place = {"turn": 0, "given": 0, "draws": [0] * count, "laps": [0] * count}
-        self._resuming = False
-        return self._mix(self._place)
+        return self._mixer.run(self.epoch)
 
-    def _mix(self, place: dict[str, Any]) -> Iterator[Any]:
-        info = get_worker_info()
-        lane, lanes = (info.id, info.num_workers) if info else (0, 1)
-        quota = None if self.length is None else len(range(lane, self.length, lanes))
-        shares, draws, laps = self._shares, place["draws"], place["laps"]
-        weighted = [part for part, share in enumerate(shares) if share]
-        readers = {part: self._read(part, draws[part], lane, lanes) for part in weighted}
-        while place["given"] != quota:
-            part, _ = _turn(shares, place["turn"])
-            if (sample := next(readers[part], _END)) is _END:
-                laps[part] += 1
-                if quota is None and all(laps[other] for other in weighted):
-                    break
-                draws[part], readers[part] = 0, self._read(part, 0, lane, lanes)
-                if (sample := next(readers[part], _END)) is _END:
-                    # It can't start over, or has nothing for this lane: go on without it.
-                    shares = [0 if other == part else s for other, s in enumerate(shares)]
-                    if not any(shares):
-                        break
-                    continue
-            draws[part] += 1
-            place["turn"] += 1
-            place["given"] += 1
-            yield sample
-        self._place = None
-
-    def _read(self, part: int, start: int, lane: int, lanes: int) -> Iterator[Any]:
-        dataset = self.datasets[part]
-        if is_stream(dataset):
-            stream: Iterable[Any] = dataset
-            return iter(stream)
-        size = len(dataset)
-        draws = range(lane, size, lanes)[start:]
-        return (dataset[_spread(draw + self.epoch * (self.length or 0), size)] for draw in draws)
-
+    # These two exist only if every stream has them. Otherwise the loader replays the mixture.
     @property
     def state_dict(self) -> Callable[[], dict[str, Any]]:
-        """Present only if every stream has one. Otherwise the loader replays the mixture."""
-        streams = self._stateful_streams()
-        return lambda: {
-            "place": copy.deepcopy(self._place),
-            "streams": [stream.state_dict() for stream in streams],
-        }
+        return self._resumable().state_dict
 
     @property
     def load_state_dict(self) -> Callable[[dict[str, Any]], None]:
-        streams = self._stateful_streams()
+        return self._resumable().load_state_dict
 
-        def load(state: dict[str, Any]) -> None:
-            for stream, own in zip(streams, state["streams"], strict=True):
-                stream.load_state_dict(own)
-            self._place, self._resuming = copy.deepcopy(state["place"]), True
-
-        return load
-
-    def _stateful_streams(self) -> list[Any]:
-        streams = list(filter(is_stream, self.datasets))
+    def _resumable(self) -> StreamMixer:
+        streams = filter(is_stream, self.datasets)
         if not all(hasattr(s, "state_dict") and hasattr(s, "load_state_dict") for s in streams):
             raise AttributeError("not every stream of the mixture has a state_dict")
-        return streams
+        return self._mixer
 
 
 def _shares(weights: Sequence[float], count: int) -> list[int]:
@@ -168,30 +114,3 @@ def _shares(weights: Sequence[float], count: int) -> list[int]:
     if not (0 < total < math.inf and min(values) >= 0):
         raise ValueError(f"weights must be finite, not negative and not all zero, got {values}")
     return [round(value / total * _WHOLE) for value in values]
-
-
-def _turn(shares: list[int], turn: int) -> tuple[int, int]:
-    """Whose turn it is, and how many it has had before.
-
-    The first dataset takes evenly spaced turns, the second evenly spaced ones of the rest, etc.
-    """
-    rest = sum(shares)
-    for part, share in enumerate(shares):
-        had, carry = divmod(turn * share + rest // 2, rest)
-        if carry + share >= rest:
-            return part, had
-        turn, rest = turn - had, rest - share
-    raise AssertionError("the last dataset with a share takes every turn that is left")
-
-
-def _spread(draw: int, size: int) -> int:
-    """Visits every index once in `size` draws, with any run of draws spread over the whole range.
-
-    So part of a dataset that is sorted by class still has every class.
-    """
-    return draw * _golden_step(size) % size
-
-
-@lru_cache(maxsize=1024)
-def _golden_step(size: int) -> int:
-    return next(step for step in itertools.count(int(size * 0.618034)) if math.gcd(step, size) == 1)

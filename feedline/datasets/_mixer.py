@@ -1,0 +1,113 @@
+"""Whose turn it is in a mixture, and taking those turns from streams."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Any
+
+from feedline._base import is_stream
+from feedline._context import get_worker_info
+
+_END = object()
+
+
+def whose_turn(shares: list[int], turn: int) -> tuple[int, int]:
+    """Whose turn it is, and how many it has had before.
+
+    The first dataset takes evenly spaced turns, the second evenly spaced ones of the rest, etc.
+    """
+    rest = sum(shares)
+    for part, share in enumerate(shares):
+        had, carry = divmod(turn * share + rest // 2, rest)
+        if carry + share >= rest:
+            return part, had
+        turn, rest = turn - had, rest - share
+    raise AssertionError("the last dataset with a share takes every turn that is left")
+
+
+def spread(draw: int, size: int) -> int:
+    """Visits every index once in `size` draws, with any run of draws spread over the whole range.
+
+    So part of a dataset that is sorted by class still has every class.
+    """
+    return draw * _golden_step(size) % size
+
+
+@lru_cache(maxsize=1024)
+def _golden_step(size: int) -> int:
+    return next(step for step in itertools.count(int(size * 0.618034)) if math.gcd(step, size) == 1)
+
+
+class StreamMixer:
+    """Each lane mixes its own part of every dataset; a stream finds that part by itself."""
+
+    def __init__(self, datasets: list[Any], shares: list[int], length: int | None) -> None:
+        self._datasets, self._shares, self._length = datasets, shares, length
+        self._streams = [part for part, dataset in enumerate(datasets) if is_stream(dataset)]
+        self._place: dict[str, Any] | None = None  # None between epochs
+        self._resuming = False
+        # Loaded states of streams not read since, which may not report them back until they are.
+        self._loaded: dict[int, Any] = {}
+
+    def run(self, epoch: int) -> Iterator[Any]:
+        if not (self._resuming and self._place):
+            zeros = [0] * len(self._datasets)
+            self._place = {"turn": 0, "shares": self._shares[:], "draws": zeros, "laps": zeros[:]}
+        self._resuming = False
+        return self._mix(self._place, epoch)
+
+    def _mix(self, place: dict[str, Any], epoch: int) -> Iterator[Any]:
+        info = get_worker_info()
+        lane, lanes = (info.id, info.num_workers) if info else (0, 1)
+        quota = None if self._length is None else len(range(lane, self._length, lanes))
+        shares, draws, laps = place["shares"], place["draws"], place["laps"]
+
+        def read(part: int) -> Iterable[Any]:
+            dataset = self._datasets[part]
+            if part in self._streams:
+                return self._stream(part, fresh=not draws[part])
+            size, offset = len(dataset), epoch * (self._length or 0)
+            left = range(lane, size, lanes)[draws[part] :]
+            return (dataset[spread(offset + draw, size)] for draw in left)
+
+        readers = {part: iter(read(part)) for part, share in enumerate(shares) if share}
+        while place["turn"] != quota and any(shares):
+            part, _ = whose_turn(shares, place["turn"])
+            if (sample := next(readers[part], _END)) is _END:
+                laps[part] += 1
+                if quota is None and all(laps[other] for other in readers):
+                    break
+                draws[part] = 0
+                readers[part] = iter(read(part))
+                if (sample := next(readers[part], _END)) is _END:
+                    shares[part] = 0  # it can't start over, or has nothing for this lane
+                    continue
+            draws[part] += 1
+            place["turn"] += 1
+            yield sample
+        self._place = None
+
+    def _stream(self, part: int, fresh: bool) -> Iterator[Any]:
+        stream, restored = self._datasets[part], self._loaded.pop(part, None) is not None
+        if fresh and getattr(stream, "_starting_state_dict", None):
+            stream.load_state_dict(None)  # Hugging Face's would start there in every pass
+        samples = iter(stream)
+        if (first := next(samples, _END)) is not _END:
+            yield first
+            yield from samples
+        elif fresh and restored:  # the state was that of an earlier pass's end
+            yield from stream
+
+    def state_dict(self) -> dict[str, Any]:
+        states = [self._loaded.get(p) or self._datasets[p].state_dict() for p in self._streams]
+        return copy.deepcopy({"place": self._place, "streams": states})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._loaded = dict(zip(self._streams, state["streams"], strict=True))
+        for part, own in self._loaded.items():
+            self._datasets[part].load_state_dict(copy.deepcopy(own))
+        self._place, self._resuming = copy.deepcopy(state["place"]), True

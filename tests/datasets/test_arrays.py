@@ -1,0 +1,187 @@
+"""ArrayDataset, Subset and ConcatDataset, and the gather that must equal reading them."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils import data
+
+from feedline import default_collate
+from feedline.datasets import ArrayDataset, ConcatDataset, MixedDataset, SharedList, Subset
+from feedline.datasets._traits import Traits, traits
+
+X, Y = np.arange(60, dtype=np.float32).reshape(10, 3, 2), np.arange(10)
+PAIRS = ArrayDataset(X, Y)
+TENSORS = data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+GATHERED = {
+    "tuple": PAIRS,
+    "dict": ArrayDataset(x=X, even=Y % 2 == 0),
+    "dict argument": ArrayDataset({"x": X, 1: Y.tolist()}),
+    "strided": ArrayDataset(X[::-1, :, 1], np.asfortranarray(X)),
+    "bfloat16": ArrayDataset(torch.tensor(X).bfloat16()),
+    "bare array": X,
+    "bare tensor": torch.tensor(X),
+    "subset": Subset(Subset(PAIRS, [9, -2, 3, 3]), range(3, 0, -1)),
+    "concat": ConcatDataset([PAIRS, Subset(PAIRS, []), Subset(PAIRS, [4, 2]), TENSORS]),
+    "torch": TENSORS,
+    "torch split": data.random_split(TENSORS + TENSORS, [12, 8], torch.Generator())[0],
+}
+
+
+@pytest.mark.parametrize("name", GATHERED)
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(st.data())
+def test_a_gather_equals_the_collated_samples(name, drawn):
+    dataset = GATHERED[name]
+    indices = drawn.draw(st.lists(st.integers(-len(dataset), len(dataset) - 1), min_size=1))
+    allocated = []
+
+    def allocate(shape, dtype):
+        allocated.append(np.empty(shape, dtype))
+        return allocated[-1]
+
+    batch = traits(dataset).gather(np.array(indices), allocate)
+    expected = default_collate([dataset[index] for index in indices])
+    assert type(batch) is type(expected)
+    if isinstance(batch, dict):
+        assert list(batch) == list(expected)
+        batch, expected = tuple(batch.values()), tuple(expected.values())
+    elif isinstance(batch, np.ndarray):
+        batch, expected = [batch], [expected]
+    for column, slot, wanted in zip(batch, allocated, expected, strict=True):
+        assert column is slot
+        np.testing.assert_array_equal(column, wanted, strict=True)
+
+
+@pytest.mark.parametrize("name", GATHERED)
+def test_a_gather_checks_its_indices(name):
+    gather, length = traits(GATHERED[name]).gather, len(GATHERED[name])
+    for index in (length, -length - 1):
+        with pytest.raises(IndexError, match=f"index {index} is out of range"):
+            gather([0, index], np.empty)
+    with pytest.raises(TypeError, match="integers"):
+        gather([0.5], np.empty)
+
+
+def test_a_subset_that_points_outside_is_not_clipped():
+    with pytest.raises(IndexError, match="index 10"):
+        traits(Subset(PAIRS, [10])).gather([0], np.empty)
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(0, 2)])
+def test_gathering_from_a_memory_map_reads_only_those_rows(tmp_path, columns):
+    np.save(tmp_path / "x.npy", np.arange(4_000_000).reshape(-1, 4))
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")[:, columns]
+    tracemalloc.start()
+    (batch,) = traits(ArrayDataset(mapped)).gather([999_999, 0], np.empty)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert batch[:, 0].tolist() == [3_999_996, 0]
+    assert peak < 100_000
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        ArrayDataset(X, list("abcdefghij")),
+        ArrayDataset(np.ma.masked_less(X, 3)),
+        ArrayDataset(X.astype(">f4")),
+        ConcatDataset([PAIRS, ArrayDataset(X.astype(float), Y)]),
+        ConcatDataset([X, [X[0]]]),
+        MixedDataset([X, X], [1, 1]),
+        SharedList("ab"),
+    ],
+)
+def test_what_collates_its_own_way_is_not_gathered(dataset):
+    assert traits(dataset) == Traits(thread_safe=True, inline_safe=True, draws=False, gather=None)
+
+
+@pytest.mark.parametrize(
+    ("base", "arguments"),
+    [
+        (ArrayDataset, [X]),
+        (Subset, [X, [0]]),
+        (ConcatDataset, [[X]]),
+        (data.TensorDataset, [torch.ones(2)]),
+        (data.ConcatDataset, [[X]]),
+        (list, [[1]]),
+    ],
+)
+def test_nothing_is_assumed_of_a_subclass_that_reads_its_own_way(base, arguments):
+    dataset = type("Own", (base,), {"__getitem__": lambda self, index: 0})(*arguments)
+    assert traits(dataset) == traits(Subset(dataset, [0])) == Traits()
+    dataset.thread_safe = True
+    assert traits(Subset(dataset, [0])) == Traits(thread_safe=True, inline_safe=True)
+
+
+class Batched:
+    def __init__(self, name):
+        self.name, self.calls, self.epoch = name, [], 0
+
+    def __len__(self):
+        return 3 + self.epoch
+
+    def __getitem__(self, index):
+        return f"{self.name}{index}"
+
+    def __getitems__(self, indices):
+        self.calls.append(indices)
+        return [self[index] for index in indices]
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+def test_wrappers_read_each_part_in_one_call():
+    a, b = Batched("a"), Batched("b")
+    dataset = Subset(ConcatDataset([a, ["x"], b]), [6, 0, 3, 4, 2])
+    assert dataset.__getitems__(range(5)) == list(dataset) == ["b2", "a0", "x", "b0", "a2"]
+    assert (a.calls, b.calls) == ([[0, 2]], [[2, 0]])
+    assert not hasattr(Subset(["x"], [0]), "__getitems__")
+
+
+def test_a_subclasss_own_getitem_is_never_bypassed():
+    class Upper(Subset):
+        def __getitem__(self, index):
+            return super().__getitem__(index).upper()
+
+    assert not hasattr(Upper(Batched("a"), [0]), "__getitems__")
+
+
+def test_wrappers_pass_on_the_epoch_and_thread_safety():
+    part = Batched("a")
+    dataset = ConcatDataset([part, ["x"]])
+    Subset(dataset, [0]).set_epoch(1)
+    assert list(dataset) == ["a0", "a1", "a2", "a3", "x"]
+    assert dataset.thread_safe is False
+    part.thread_safe = True
+    assert dataset.thread_safe is True
+    dataset.thread_safe = False
+    assert not traits(dataset).thread_safe
+
+
+def test_a_subset_takes_keys_of_any_type():
+    assert list(Subset({"a": 1, ("b", 0): 2, "c": 3}, ["c", ("b", 0)])) == [3, 2]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: ArrayDataset(), "one or more"),
+        (lambda: ArrayDataset(X, y=Y), "all by position or all by name"),
+        (lambda: ArrayDataset(x=X, y=Y[:4]), "'x' has 10 rows and array 'y' has 4"),
+        (lambda: ArrayDataset(X, 3), "array 1 must have rows"),
+        (lambda: ArrayDataset([[1], [1, 2]]), "array 0 has rows of unequal"),
+        (lambda: Subset(iter(X), [0]), "read by index"),
+        (lambda: Subset(X, Y > 3), "flatnonzero"),
+        (lambda: ConcatDataset([]), "empty"),
+        (lambda: ConcatDataset(PAIRS), "list of datasets"),
+        (lambda: ConcatDataset([X, iter(X)]), r"datasets\[1\]"),
+    ],
+)
+def test_wrong_arguments_are_named(build, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        build()

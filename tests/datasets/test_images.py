@@ -1,0 +1,118 @@
+import pickle
+import re
+import warnings
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from feedline.datasets import ImageFolder
+from feedline.datasets._traits import traits
+
+RED, GREY = (200, 30, 30), (128, 128, 128)
+
+
+def save(path, image=None, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (image or Image.new("RGB", (6, 4), RED)).save(path, **options)
+    return path
+
+
+def grey(value, dtype):
+    return Image.fromarray(np.full((4, 6), value, dtype))
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "options", "colour"),
+    [
+        ("rgb.JPG", None, {}, RED),
+        ("lossless.webp", None, {"lossless": True}, RED),
+        ("misnamed.jpeg", None, {"format": "PNG"}, RED),
+        ("cmyk.jpg", Image.new("RGB", (6, 4), RED).convert("CMYK"), {}, RED),
+        ("rgba.png", Image.new("RGBA", (6, 4), (*RED, 100)), {}, RED),
+        ("palette.gif", Image.new("P", (6, 4), RED), {}, RED),
+        ("see-through.png", Image.new("P", (6, 4), RED), {"transparency": b"\x80"}, RED),
+        ("grey.Png", grey(128, "u1"), {}, GREY),
+        ("grey-alpha.png", grey(128, "u1").convert("LA"), {}, GREY),
+        ("grey16.png", grey(128 * 257, "u2"), {}, GREY),
+        ("grey16.pgm", grey(128 * 257, "u2"), {}, GREY),
+        ("grey16.tif", grey(128 * 257, ">u2"), {}, GREY),
+        ("float.tiff", grey(0.5, "f4"), {}, GREY),
+        ("bits.bmp", grey(True, bool), {}, (255, 255, 255)),
+    ],
+)
+def test_every_kind_of_file_comes_out_as_rgb(tmp_path, name, image, options, colour):
+    save(tmp_path / "only" / name, image, **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        array, label = ImageFolder(tmp_path)[0]
+    assert (array.shape, array.dtype, label) == ((4, 6, 3), np.uint8, 0)
+    assert array.flags.writeable
+    np.testing.assert_allclose(array, np.broadcast_to(colour, (4, 6, 3)), atol=3)
+    assert ImageFolder(tmp_path, lambda picture: picture.mode)[0] == ("RGB", 0)
+
+
+@pytest.mark.parametrize("name", ["photo.jpg", "scan.tif"])
+def test_a_photo_taken_sideways_is_turned_upright(tmp_path, name):
+    stored, exif = Image.new("RGB", (32, 16)), Image.Exif()
+    stored.paste((255, 255, 255), (0, 0, 16, 16))
+    exif[0x0112] = 6  # the stored left edge is the top
+    save(tmp_path / "a" / name, stored, exif=exif)
+    array, _ = ImageFolder(tmp_path)[0]
+    assert array.shape == (32, 16, 3)
+    assert array[:8].min() > 200 > 50 > array[-8:].max()
+
+
+def test_files_are_found_at_any_depth_in_sorted_order(tmp_path):
+    wanted = ["cat/b.png", "cat/deep/er/a.png", "chien é/1.png", "dog.png/a.png"]
+    for name in [*reversed(wanted), "cat/._b.png", "cat/.cache/x.png", ".git/x.png"]:
+        save(tmp_path / name)
+    save(tmp_path / "__MACOSX/cat/._b.png")
+    (tmp_path / "cat/notes.txt").write_text("not an image")
+    (tmp_path / "cat/deep/loop").symlink_to(tmp_path / "cat")
+    (tmp_path / "cat/top").symlink_to(tmp_path)
+    (tmp_path / "linked").symlink_to(tmp_path / "dog.png")
+    folder = pickle.loads(pickle.dumps(ImageFolder(tmp_path)))
+    assert list(folder.paths) == [str(tmp_path / name) for name in [*wanted, "linked/a.png"]]
+    assert folder.classes == ["cat", "chien é", "dog.png", "linked"]
+    assert [label for _, label in folder] == [0, 0, 1, 2, 3]
+
+
+def test_an_empty_class_keeps_its_label_and_loose_images_are_reported(tmp_path):
+    (tmp_path / "a").mkdir()
+    save(tmp_path / "b/1.png")
+    save(tmp_path / "loose.png")
+    with pytest.warns(UserWarning, match=r"\['a'\]|\['loose.png'\]") as caught:
+        assert ImageFolder(tmp_path)[0][1] == 1
+    assert len(caught) == 2
+
+
+@pytest.mark.parametrize(("keep", "cause"), [(0, "empty"), (2, "no known"), (2000, "truncated")])
+def test_an_unreadable_file_is_named_with_the_cause(tmp_path, keep, cause):
+    path = save(tmp_path / "a/bad.jpg", Image.effect_noise((128, 128), 50))
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(OSError, match=f"{re.escape(str(path))}.*{cause}"):
+        ImageFolder(tmp_path)[0]
+
+
+def test_values_that_have_no_8_bit_meaning_are_refused(tmp_path):
+    save(tmp_path / "a/depth.tif", grey(-3.5, "f4"))
+    with pytest.raises(OSError, match=r"depth\.tif.*-3\.5"):
+        ImageFolder(tmp_path)[0]
+
+
+def test_a_folder_without_classes_explains_the_layout(tmp_path):
+    save(tmp_path / "1.png")
+    with pytest.raises(FileNotFoundError, match="its own folder"):
+        ImageFolder(tmp_path)
+
+
+def test_a_transform_decides_about_threads(tmp_path):
+    def transform(image):
+        return image
+
+    save(tmp_path / "a/1.png")
+    assert traits(ImageFolder(tmp_path))[:3] == (True, True, False)
+    assert traits(ImageFolder(tmp_path, transform))[:3] == (False, True, True)
+    transform.thread_safe = True
+    assert ImageFolder(tmp_path, transform).thread_safe
