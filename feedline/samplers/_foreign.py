@@ -44,7 +44,7 @@ class ForeignPlan(Plan):
     dataset: Any
     own_globals: bool
     pulled: int = field(default=0, init=False)  # steps taken from a one-shot iterator, ever
-    restored: bool = field(default=False, init=False)  # state loaded, and not yet iterated
+    loaded: Any = field(default=None, init=False)  # a state that no pass has started from yet
 
     def __post_init__(self) -> None:
         self.guest = Guest(self.sampler)
@@ -78,8 +78,8 @@ class ForeignPlan(Plan):
         return self._start()._asdict()
 
     def _start(self) -> _Place:
-        generators = self.guest.generator_states()
-        return _Place(sampler=state_of(self.sampler), generators=generators, earlier=self.pulled)
+        state = state_of(self.sampler) if self.loaded is None else self.loaded
+        return _Place(sampler=state, generators=self.guest.generator_states(), earlier=self.pulled)
 
     def _checked(self, cursor: Any) -> _Place:
         if isinstance(cursor, dict) and cursor.keys() == set(_Place._fields):
@@ -124,12 +124,18 @@ class _ForeignOrder(Order):
         )
         stateful = place.sampler is not None or place.iterator is not None
         with self._globals:
-            guest.begin(seed, epoch)
             if resumed:
                 guest.restore_generators(place.generators)
-            if resumed and place.sampler is not None:
+            # set_epoch and load_state_dict may undo each other: keep the order they first had.
+            if place.step:
+                guest.begin(seed, epoch)
+            # After a pass cut short, a sampler may go on if restored but start over if not.
+            # So with steps_per_epoch it is always restored, and both runs agree.
+            if place.sampler is not None and (resumed or limit is not None):
                 plan.sampler.load_state_dict(copy.deepcopy(place.sampler))
-                plan.restored = True
+                plan.loaded = place.sampler
+            if not place.step:
+                guest.begin(seed, epoch)
         plan.known_epoch = guest.epoch()
         if not stateful and (place.step or place.earlier > plan.pulled):
             warnings.warn(
@@ -184,7 +190,7 @@ class _ForeignOrder(Order):
         while place.step != limit:
             before = place.step
             # Restored from the end of a pass, a sampler may first finish that pass, with nothing.
-            may_be_spent, plan.restored = plan.restored, False
+            may_be_spent, plan.loaded = plan.loaded is not None, None
             for batch in self._pass(place, place.iterator if midway else None):
                 place = batch[2]
                 yield batch
