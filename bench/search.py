@@ -93,9 +93,9 @@ def search(space: Space, timer: Timer, patience: int = 2) -> Options:
     for tweak in space.tweaks:
         best = max(best, {**best, **tweak}, key=rate)
 
-    # One short run can be lucky, so the closest contenders are timed again.
+    # Short runs vary by a quarter, so the closest contenders are timed again.
     ranked = sorted(tried, key=rate, reverse=True)
-    finalists = [options for options in ranked[:3] if rate(options) > 0.9 * rate(ranked[0])]
+    finalists = [options for options in ranked[:3] if rate(options) > 0.75 * rate(ranked[0])]
     return max(finalists, key=lambda options: timer(options, min(len(finalists), 2)))
 
 
