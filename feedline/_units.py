@@ -14,7 +14,7 @@ def duration(seconds: float) -> str:
 def size(nbytes: float) -> str:
     """Such as ``640 B`` or ``1.5 GiB``."""
     for unit in ("B", "KiB", "MiB"):
-        if nbytes < 999.5:
+        if nbytes < 1023.5:
             return f"{number(nbytes)} {unit}"
         nbytes /= 1024
     return f"{number(nbytes)} GiB"
@@ -32,5 +32,5 @@ def percent(share: float) -> str:
 
 def count(n: int, noun: str) -> str:
     """Such as ``1 worker`` or ``1,024 batches``."""
-    ending = "" if n == 1 else "es" if noun.endswith(("ch", "ss")) else "s"
+    ending = "" if n == 1 else "es" if noun.endswith(("tch", "ss")) else "s"
     return f"{n:,} {noun}{ending}"

@@ -30,11 +30,11 @@ GROWTH = 32 << 20
 
 # What to do about each thing that can stop the tuner from adding workers.
 _LIFT = {
-    "cores": "every core is in use, so it takes more cores",
-    "memory": "memory is too short for more workers, so it takes more memory",
-    "memory_limit": "more workers would pass memory_limit, so it takes a higher one",
-    "max_workers": "the pool is at max_workers, so it takes a higher one",
-    "the default max_workers": "the pool is at its default cap, so it takes a higher max_workers",
+    "cores": "every core is in use, so more cores",
+    "memory": "no more workers fit in memory, so more memory",
+    "memory_limit": "no more workers fit, so a higher memory_limit",
+    "max_workers": "the pool is at its cap, so a higher max_workers",
+    "the default max_workers": "the pool is at its default cap, so a higher max_workers",
 }
 
 
@@ -137,10 +137,10 @@ def _busy(run: Run, totals: Totals) -> Finding:
     name: Bottleneck
     if totals.collate + totals.pack > totals.read:
         name, cause = "collate", f"collating takes most of the {each} that a batch costs"
-        cheaper = "smaller samples or a cheaper collate_fn"
+        cheaper = "smaller samples (or a cheaper collate_fn)"
     elif totals.asleep > totals.cpu:
         name, cause = "storage", f"a batch takes {each} to read, mostly waiting on storage"
-        cheaper = "faster storage or a local cache"
+        cheaper = "faster storage"
         if run.settings and run.settings.kind == "thread":
             cause += " or the GIL"
     else:
@@ -163,7 +163,7 @@ def _busy(run: Run, totals: Totals) -> Finding:
             f'num_workers={choices.workers} is fixed, so try num_workers="auto", or else {cheaper}'
         )
     elif run.limit in _LIFT:
-        remedy = f"{_LIFT[run.limit]}, or {cheaper}"
+        remedy = f"{_LIFT[run.limit]} or {cheaper} would help"
     elif run.limit:
         remedy = f"the tuner has stopped ({run.limit}), so try {cheaper}"
     else:

@@ -81,8 +81,11 @@ class Timeline:
         """Extend the last period, or start another once that has run its length."""
         periods = self.periods
         if periods and periods[-1].totals.seconds < self.length:
-            periods[-1] = merge(periods[-1], period)
-            return
+            # A pause between epochs stays a gap, if it is long enough to see.
+            visible = 4 * (period.end - periods[0].start) / MAX_PERIODS
+            if period.start - periods[-1].end <= visible:
+                periods[-1] = merge(periods[-1], period)
+                return
         if len(periods) == MAX_PERIODS:
             periods[:] = map(merge, periods[::2], periods[1::2])
             self.length = sum(each.totals.seconds for each in periods) / len(periods)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from html import escape
 
 from feedline._report.chart import Mark, Step, chart
@@ -68,7 +68,8 @@ def _table(rows: list[tuple[str, str]]) -> str:
 
 
 def _charts(run: Run) -> Iterator[str]:
-    periods = _coarsen(run)
+    shortest = run.totals.seconds / POINTS
+    periods = [each for stretch in _stretches(run.periods) for each in _coarsen(stretch, shortest)]
     if not periods or not (length := run.since(periods[-1].end)):
         return
 
@@ -102,9 +103,19 @@ def _charts(run: Run) -> Iterator[str]:
     )
 
 
-def _coarsen(run: Run) -> list[Period]:
+def _stretches(periods: Sequence[Period]) -> list[list[Period]]:
+    """The periods, split wherever the loop paused for long enough to see."""
+    stretches: list[list[Period]] = []
+    for period in periods:
+        visible = (periods[-1].end - periods[0].start) / POINTS
+        if not stretches or period.start - stretches[-1][-1].end > visible:
+            stretches.append([])
+        stretches[-1].append(period)
+    return stretches
+
+
+def _coarsen(periods: list[Period], shortest: float) -> list[Period]:
     """Merge periods until each is long enough to read, and holds a whole round of the workers."""
-    shortest = run.totals.seconds / POINTS
 
     def full(period: Period) -> bool:
         totals = period.totals
@@ -112,7 +123,7 @@ def _coarsen(run: Run) -> list[Period]:
         return totals.seconds >= shortest and totals.batches >= max(workers, 1)
 
     merged: list[Period] = []
-    for period in run.periods:
+    for period in periods:
         merged.append(merge(merged.pop(), period) if merged and not full(merged[-1]) else period)
     if len(merged) > 1 and not full(merged[-1]):
         merged[-2:] = [merge(*merged[-2:])]

@@ -59,7 +59,7 @@ def figures(run: Run) -> list[tuple[str, str]]:
         }
         whole = sum(states.values())
         shares = (f"{percent(ratio(time, whole))} {name}" for name, time in states.items())
-        rows += [("Loading", per_batch(totals.loaded, stages)), ("CPU", ", ".join(shares))]
+        rows += [("Loading", per_batch(totals.loaded, stages)), ("Loading time", ", ".join(shares))]
     sizes = []
     if memory.worker:
         sizes.append(f"{size(memory.worker)} per worker (peak {size(memory.worker_peak)})")
@@ -75,7 +75,7 @@ def figures(run: Run) -> list[tuple[str, str]]:
 def lists(run: Run) -> list[tuple[str, int, list[tuple[str, str]]]]:
     """Each list that has entries: its title, its full length, and its rows in order of note."""
     slowest = [
-        (repr(index), duration(seconds) + " (as its worker warmed up)" * warming_up)
+        (f"index {index!r}", duration(seconds) + " (as its worker warmed up)" * warming_up)
         for seconds, index, warming_up in run.slowest
     ]
     decisions = [
@@ -83,11 +83,11 @@ def lists(run: Run) -> list[tuple[str, int, list[tuple[str, str]]]]:
         for time, settings, reason in reversed(run.decisions)
     ]
     faults = [(duration(run.since(time)), message) for time, message in reversed(run.faults)]
-    skipped = [(repr(index), error) for index, error in run.skipped]
+    skipped = [(f"index {index!r}", error) for index, error in run.skipped]
     every = [
         ("Slowest samples", len(slowest), slowest),
-        ("Decisions", run.decision_count, decisions),
-        ("Faults", run.fault_count, faults),
+        ("Decisions, latest first", run.decision_count, decisions),
+        ("Faults, latest first", run.fault_count, faults),
         ("Skipped samples", run.skipped_count, skipped),
     ]
     return [each for each in every if each[1]]

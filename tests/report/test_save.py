@@ -1,4 +1,5 @@
 import json
+import re
 import time
 from collections import defaultdict
 from html.parser import HTMLParser
@@ -41,6 +42,16 @@ def test_the_page_plots_the_run_and_needs_no_other_file(tmp_path):
     assert any(text.startswith("3,200 at 4.") for text in page.texts)
     assert not page.attributes & {"src", "href"}
     assert not {"script", "link"} & set(page.tags)
+
+
+def test_a_pause_between_epochs_is_a_gap_in_the_plot(tmp_path):
+    script = Script().play(101, task(), loop(0.01))
+    script.now += 10
+    script.recorder.begin_epoch(script.now, 1)
+    page = saved(script.play(100, task(), loop(0.02)).report(), tmp_path / "run.html")
+    rates = {text.split(" at ")[0] for text in page.texts if re.match(r"\d,\d+ at ", text)}
+    assert rates == {"3,200", "1,600"}  # and no point that blends the two
+    assert "1,600 at 11 s" in page.texts
 
 
 def test_users_text_stays_text(tmp_path):
@@ -120,4 +131,4 @@ def test_workers_are_plotted_after_early_decisions_are_forgotten(tmp_path, monke
         script.play(1, task(), loop())
     page = saved(script.report(), tmp_path / "run.html")
     assert "7 at 0 s" in page.texts
-    assert "Decisions (1,000 of 1,501)" in page.texts
+    assert "Decisions, latest first (1,000 of 1,501)" in page.texts
