@@ -18,6 +18,7 @@ Allocate = Callable[[tuple[int, ...], np.dtype[Any]], np.ndarray[Any, Any]]
 Rule = Callable[[Sequence[Any]], Any]
 
 _SCALARS = (bool, int, float, complex, np.generic)
+_PLAIN_ARRAYS = (np.ndarray, np.memmap)
 _LISTED = (str, bytes, bytearray, memoryview, os.PathLike, type(None))
 
 
@@ -123,16 +124,10 @@ class Collator:
 
 def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate) -> Any:
     """`numpy.stack` for arrays, tensors and numbers, whose types are `kinds`."""
-    first = values[0]
-    if len(kinds) == 1 and type(first) is np.ndarray:
-        if first.ndim and (batch := _stack_alike_arrays(values, allocate)) is not None:
-            return batch
-    elif all(issubclass(kind, _SCALARS) for kind in kinds):
+    if len(kinds) == 1 and (batch := _stack_alike(values, allocate)) is not None:
+        return batch
+    if all(issubclass(kind, _SCALARS) for kind in kinds):
         return np.array(values)
-    elif len(kinds) == 1 and framework_of(first) == "torch":
-        if (batch := _stack_alike_tensors(values, allocate)) is not None:
-            return batch
-
     if not all(map(_is_array_like, kinds)):
         raise _differing(values, _describe_type, lambda value: _is_array_like(type(value)))
     arrays = [as_array(value) for value in values]
@@ -147,8 +142,17 @@ def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate) -> Any:
     return np.stack(arrays, out=allocate((len(arrays), *arrays[0].shape), dtype))
 
 
+def _stack_alike(values: Sequence[Any], allocate: Allocate) -> Any:
+    """The usual cases, with the checks done in C. None if the values differ after all."""
+    first = values[0]
+    if isinstance(first, np.ndarray):
+        return _stack_alike_arrays(values, allocate) if type(first) in _PLAIN_ARRAYS else None
+    if isinstance(first, _SCALARS):
+        return np.array(values)
+    return _stack_alike_tensors(values, allocate) if framework_of(first) == "torch" else None
+
+
 def _stack_alike_arrays(arrays: Sequence[Any], allocate: Allocate) -> Any:
-    """The usual case, with NumPy doing the checks in C. None if the arrays differ after all."""
     first = arrays[0]
     with suppress(TypeError, ValueError):
         if len(set(map(len, arrays))) == 1 and first.dtype.isnative:

@@ -140,7 +140,7 @@ class GlobalState:
             _NUMPY.set_state({**self._bits.state, "has_gauss": 1, "gauss": self._numpy["gauss"]})
 
 
-use_bits: Callable[[np.random.BitGenerator], None] = np.random.set_bit_generator
+use_bits: Callable[[np.random.BitGenerator], None] = np.random.mtrand.set_bit_generator
 
 
 class PrivateGlobals:

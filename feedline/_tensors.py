@@ -76,16 +76,14 @@ def _is_wrappable(array: np.ndarray[Any, Any]) -> bool:
 
 
 def _from_torch(tensor: Any) -> np.ndarray[Any, Any]:
-    array: np.ndarray[Any, Any]
     try:
-        array = tensor.numpy(force=True)
+        return np.asarray(tensor.numpy(force=True))
     except TypeError:
         name, size = str(tensor.dtype).removeprefix("torch."), tensor.element_size()
         if not name.startswith(("bfloat16", "float8_")):
             raise
         bits = tensor.detach().view(getattr(sys.modules["torch"], f"int{8 * size}"))
-        array = bits.numpy(force=True).view(_extended_dtype(name, size))
-    return array
+        return np.asarray(bits.numpy(force=True)).view(_extended_dtype(name, size))
 
 
 @functools.cache

@@ -1,0 +1,1 @@
+"""Hands batches to a framework and its device."""

@@ -1,0 +1,53 @@
+"""A dataset's exceptions, made to say where they happened."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+
+class WorkerTraceback(Exception):
+    """Shown as the cause of an exception that was raised in another process."""
+
+
+class LoaderTimeout(TimeoutError, RuntimeError):
+    """No batch came in time. torch's loader raises a RuntimeError, so this is one too."""
+
+
+class Unsendable(TypeError):
+    """The dataset, or something that goes with it, can't be rebuilt in a fresh interpreter."""
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return f"<unprintable {type(error).__name__}>"
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {message_of(error)}"
+
+
+def located(error: BaseException, where: str) -> BaseException:
+    """The error to raise in the loop, saying `where` in its message if that can be changed."""
+    if isinstance(error, (StopIteration, SystemExit, GeneratorExit)):
+        # Raised as they are, these would end the epoch or the program without a word.
+        wrapper = RuntimeError(f"{error!r} was raised {where}")
+        wrapper.__cause__ = error
+        return wrapper
+    message = message_of(error)
+    if error.args in ((), (message,)):
+        error.args = (f"{message} ({where})" if message else where,)
+    if where not in message_of(error):
+        vars(error).setdefault("__notes__", []).append(f"Raised {where}")
+    return error
+
+
+def name_samples(keys: Sequence[Any]) -> str:
+    if len(keys) == 1:
+        return f"sample {keys[0]!r}"
+    brief = reprlib.Repr()
+    brief.maxlist = 64
+    return f"samples {brief.repr(list(keys))}"

@@ -1,0 +1,1 @@
+"""Checks arguments, schedules tasks, delivers in order and keeps the position."""

@@ -1,0 +1,178 @@
+"""The iterator that the training loop holds."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+from feedline._autotune.measures import LoopTiming
+from feedline._devices.handover import Handover
+from feedline._errors import located
+from feedline._loader.feed import Feed
+from feedline._loader.pilot import Pilot
+from feedline._loader.scheduler import Scheduler
+from feedline._loader.skips import SkipBudget
+from feedline._workers.pool import Ticket
+
+# What `Handover.begin` returned or the error to raise, then samples, padding, and the feed's mark.
+_Staged = tuple[Any, BaseException | None, int, int, Any]
+
+
+class Epoch:
+    """Takes batches from the feed, hands them over, and times the loop."""
+
+    def __init__(
+        self,
+        feed: Feed,
+        scheduler: Scheduler,
+        pilot: Pilot,
+        handover: Handover,
+        skips: SkipBudget,
+        on_end: Callable[[Epoch, bool], None],
+    ) -> None:
+        self.feed, self.scheduler = feed, scheduler
+        self.progress: Any = None
+        self.padding = self.samples = 0
+        self._pilot, self._handover, self._skips, self._on_end = pilot, handover, skips, on_end
+        self._staged: deque[_Staged] = deque()
+        self._ended: type[BaseException] | None = None  # What next() raises from now on.
+        self._pid = os.getpid()
+        self._left: float | None = None  # when the loop last got a batch
+        self._batches = self._reported_samples = 0
+        self._step = self._longest_step = self._wait = self._unpacking = self._copying = 0.0
+
+    def next(self) -> Any:
+        entered = perf_counter()
+        if self._ended is not None:
+            raise self._ended() if self._ended is StopIteration else RuntimeError(_CLOSED)
+        if self._left is not None:
+            step = entered - self._left
+            self._step += step
+            if step > self._longest_step:
+                self._longest_step = step
+        staged = self._next_staged(entered)
+        if staged is None:
+            self._wait += perf_counter() - entered
+            self.close(complete=True)
+            raise StopIteration
+        begun, error, samples, self.padding, mark = staged
+        if error is not None:
+            self._left = None
+            raise error
+        before = perf_counter()
+        batch = self._handover.finish(begun)
+        self.feed.commit(mark)
+        if self.progress is not None:
+            self.progress.update()
+        self._batches += 1
+        self.samples += samples
+        self._left = now = perf_counter()
+        self._copying += now - before
+        self._wait += now - entered
+        return batch
+
+    def is_spent(self) -> bool:
+        """Whether no batch is left. It may have to wait for the next one to find out."""
+        if self._ended is None and (staged := self._next_staged(perf_counter())) is not None:
+            self._staged.appendleft(staged)
+            return False
+        return True
+
+    def close(self, complete: bool = False) -> None:
+        if self._ended is not None or os.getpid() != self._pid:
+            return
+        self._ended = StopIteration if complete else RuntimeError
+        self._report_loop(perf_counter())
+        self._staged.clear()
+        if self.progress is not None:
+            self.progress.close()
+        self.scheduler.end(complete)
+        self._on_end(self, complete)
+
+    def _next_staged(self, now: float) -> _Staged | None:
+        feed, staged = self.feed, self._staged
+        try:
+            while not staged:
+                ticket = feed.ready()
+                if (
+                    ticket is None or not ticket.taken
+                ):  # Within a task there is nothing to schedule.
+                    self._report_loop(now)
+                    if (ticket := self.scheduler.next_ticket()) is None:
+                        self._skips.finish()
+                        return None
+                self._stage(ticket)
+            while len(staged) <= self._handover.ahead and (
+                ticket := feed.ready() or self.scheduler.poll()
+            ):
+                self._stage(ticket)
+        except BaseException:
+            # A timeout or an interrupt may have struck anywhere. Trust nothing that was under way.
+            self.scheduler.close()
+            self.close()
+            raise
+        return staged.popleft()
+
+    def _stage(self, ticket: Ticket) -> None:
+        (packed, samples, note), padding, mark = self.feed.take(ticket)
+        if ticket.taken == 1:
+            self.scheduler.refill()
+        self._skips.loaded += samples
+        if note is not None:
+            if note.skipped:
+                self._skips.add(note.skipped)
+            if note.error is not None or not samples:
+                if (error := note.error) is not None:
+                    note.error = None  # Its traceback will hold this frame, and so the note.
+                    self._staged.append((None, error, 0, 0, None))
+                return
+        start = perf_counter()
+        try:
+            begun = self._handover.begin(ticket.parcel.open(packed))
+        except Exception as error:
+            where = f"while handing over batch {ticket.task.start + ticket.taken - 1}"
+            self._staged.append((None, located(error, where), 0, 0, None))
+        else:
+            self._staged.append((begun, None, samples, padding, mark))
+        self._unpacking += perf_counter() - start
+
+    def _report_loop(self, now: float) -> None:
+        if not self._batches:
+            return
+        unpacking, copying = self._unpacking, self._copying
+        on_device = self._handover.ahead > 0
+        timing = LoopTiming(
+            self._batches,
+            self.samples - self._reported_samples,
+            self._step,
+            self._longest_step,
+            self._wait,
+            self.scheduler.blocked,
+            0.0 if on_device else unpacking + copying,
+            unpacking + copying if on_device else 0.0,
+        )
+        self._batches, self._reported_samples = 0, self.samples
+        self._step = self._longest_step = self._wait = self._unpacking = self._copying = 0.0
+        self.scheduler.blocked = 0.0
+        self._pilot.delivered(now, timing)
+
+
+_CLOSED = "This iterator was closed or interrupted before its end. Iterate the loader again."
+
+
+class BatchIterator(Iterator[Any]):
+    """Closes its epoch when the loop lets go of it, as `break` does."""
+
+    def __init__(self, epoch: Epoch) -> None:
+        self._epoch = epoch
+
+    def __next__(self) -> Any:
+        epoch = self._epoch
+        del self  # Or an exception's traceback would keep the workers alive.
+        return epoch.next()
+
+    def __del__(self) -> None:
+        self._epoch.close()

@@ -1,0 +1,217 @@
+"""An epoch of a stream: its lanes give a batch each in turn, until all have ended."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from feedline._loader.feed import Feed, Pass, task_ids
+from feedline._workers.pool import Ticket
+from feedline._workers.tasks import Item, Note, Result, Resume, StreamShape, Task
+
+
+class _LanePlace(NamedTuple):
+    batches: int = 0
+    state: bytes | None = None  # the dataset's, pickled by our own worker
+    ended: bool = False
+
+
+class _Place(NamedTuple):
+    step: int
+    lap: int
+    turn: int
+    lanes: tuple[_LanePlace, ...]
+
+
+@dataclass
+class _Lane:
+    number: int
+    taken: _LanePlace
+    issued: int
+    opened: bool = False
+    tickets: deque[Ticket] = field(default_factory=deque)
+
+
+class LaneFeed(Feed):
+    _turn: int  # Whose it is, among the lanes that are still open.
+
+    def __init__(
+        self,
+        shape: StreamShape,
+        which: Pass,
+        cursor: Any,
+        steps_per_epoch: int | None,
+        in_order: bool,
+        replayable: bool,
+    ) -> None:
+        super().__init__(which)
+        self.replayable, self._in_order, self._limit = replayable, in_order, steps_per_epoch
+        self._committed = place = _decode(cursor) if cursor else _start(shape.lanes, 0, 0)
+        self.steps = None if steps_per_epoch is None else steps_per_epoch - place.step
+        self._go_to(place)
+        if any(lane.batches and lane.state is None and not lane.ended for lane in place.lanes):
+            why = "is shuffled in a buffer" if shape.shuffle_buffer else "has no state_dict()"
+            warnings.warn(
+                f"The stream {why}, so it is replayed up to batch {place.step} to resume",
+                stacklevel=2,
+            )
+
+    @property
+    def starved(self) -> bool:  # type: ignore[override]
+        return not self.finished and not self._open[self._turn].tickets
+
+    def issue(self, group: int, workers: int) -> Ticket | None:
+        if self.finished:
+            return None
+        waiting = [lane for lane in self._in_turn() if not _has_run_out(lane)]
+        if not waiting:
+            return None
+        lane = min(waiting, key=lambda lane: len(lane.tickets))
+        if self._limit is not None:  # Don't read what the epoch has no room for.
+            room = self._limit - self._step - (lane.issued - lane.taken.batches)
+            if (group := min(group, room)) <= 0:
+                return None
+        resume = None if lane.opened else self._resume(lane, workers)
+        task = Task(next(task_ids), *self.which, lane.issued, group)
+        ticket = Ticket(task._replace(lane=lane.number, lap=self._lap, resume=resume), lane.number)
+        lane.tickets.append(ticket)
+        lane.opened, lane.issued = True, lane.issued + group
+        self.ahead += 1
+        return ticket
+
+    def ready(self) -> Ticket | None:
+        while not self.finished:
+            if not self._in_order:
+                back = (i for i, lane in enumerate(self._open) if _is_back(lane))
+                self._turn = next(back, self._turn)
+            if not _is_back(lane := self._open[self._turn]):
+                break
+            ticket = lane.tickets[0]
+            assert ticket.result is not None
+            if ticket.taken < len(ticket.result.items):
+                return ticket
+            self._end(lane)
+        return None
+
+    def awaited(self) -> Ticket | None:
+        return None if self.finished or self.starved else self._open[self._turn].tickets[0]
+
+    def take(self, ticket: Ticket) -> tuple[Item, int, Any]:
+        assert ticket.result is not None
+        lane, item = self._open[self._turn], ticket.result.items[ticket.taken]
+        note = item[2] or Note()
+        self.ahead -= ticket.taken == 0
+        ticket.taken += 1
+        if ticket.taken == ticket.task.size:
+            lane.tickets.popleft()
+        self._step += item[1] > 0 or note.error is not None
+        self._fruitful |= item[1] > 0
+        lane.taken = _LanePlace(lane.taken.batches + 1, note.state)
+        if self._step == self._limit:
+            self.finished = True
+        if note.last:
+            self._end(lane)
+        else:
+            self._turn = (self._turn + 1) % len(self._open)
+        turn = self._open[self._turn].number if self._open else 0
+        lanes = tuple(lane.taken for lane in self._lanes)
+        return item, note.padding, _Place(self._step, self._lap, turn, lanes)
+
+    def commit(self, mark: _Place) -> None:
+        self._committed = mark
+
+    def cursor(self) -> Any:
+        lanes = [
+            lane._replace(state=lane.state and [pickle.loads(lane.state)])._asdict()  # type: ignore[arg-type]
+            for lane in self._committed.lanes
+        ]
+        return {**self._committed._asdict(), "lanes": lanes}
+
+    def tickets(self) -> list[Ticket]:
+        return [ticket for lane in self._open for ticket in lane.tickets]
+
+    def drop_tickets(self) -> None:
+        for lane in self._open:
+            lane.tickets.clear()
+
+    def rehost(self, worker: int, workers: int) -> None:
+        for lane in self._open:
+            if lane.number % workers == worker and not _has_run_out(lane):
+                lost = next((ticket for ticket in lane.tickets if ticket.result is None), None)
+                lane.opened = lost is not None
+                if lost is not None:
+                    lost.task = lost.task._replace(resume=self._resume(lane, workers))
+
+    def _resume(self, lane: _Lane, workers: int) -> Resume:
+        """Opens the lane after the last batch that has come back."""
+        state = lane.taken.state
+        for ticket in lane.tickets:
+            if ticket.result is not None:
+                state = (ticket.result.items[-1][2] or Note()).state
+        return Resume(state, own_copy=workers < len(self._lanes) > 1)
+
+    def _go_to(self, place: _Place) -> None:
+        self._step, self._lap = place.step, place.lap
+        self._lanes = [_Lane(i, lane, lane.batches) for i, lane in enumerate(place.lanes)]
+        self._open = [lane for lane in self._lanes if not lane.taken.ended]
+        self._turn = next((i for i, lane in enumerate(self._open) if lane.number >= place.turn), 0)
+        self._fruitful = any(lane.batches for lane in place.lanes)
+        self.finished = not self._open or self._step == self._limit
+
+    def _in_turn(self) -> list[_Lane]:
+        return self._open[self._turn :] + self._open[: self._turn]
+
+    def _end(self, lane: _Lane) -> None:
+        self.ahead -= sum(ticket.taken == 0 for ticket in lane.tickets)
+        lane.tickets.clear()
+        lane.taken = _LanePlace(lane.taken.batches, None, True)
+        del self._open[self._turn]
+        if self._open:
+            self._turn %= len(self._open)
+        elif self._limit in (None, self._step):
+            self.finished = True
+        elif self._fruitful and self.replayable:
+            self._go_to(_start(len(self._lanes), self._step, self._lap + 1))
+        else:
+            self._fall_short(lane)
+
+    def _fall_short(self, lane: _Lane) -> None:
+        """Make an error the epoch's last item."""
+        error = ValueError(
+            f"The stream ran out after {self._step} of steps_per_epoch={self._limit} batches, "
+            "and gives no more when restarted"
+        )
+        task = Task(next(task_ids), *self.which, 0, 1)
+        lane.tickets.append(Ticket(task, result=Result([(None, 0, Note(error, last=True))])))
+        self._open, self._turn, self._limit = [lane], 0, None
+        self.ahead += 1
+
+
+def _start(lanes: int, step: int, lap: int) -> _Place:
+    return _Place(step, lap, 0, (_LanePlace(),) * lanes)
+
+
+def _decode(cursor: Any) -> _Place:
+    lanes = tuple(
+        _LanePlace(lane["batches"], lane["state"] and pickle.dumps(lane["state"][0]), lane["ended"])
+        for lane in cursor["lanes"]
+    )
+    return _Place(cursor["step"], cursor["lap"], cursor["turn"], lanes)
+
+
+def _is_back(lane: _Lane) -> bool:
+    return bool(lane.tickets) and lane.tickets[0].result is not None
+
+
+def _ends_its_lane(ticket: Ticket) -> bool:
+    if ticket.result is None:
+        return False
+    items = ticket.result.items
+    return len(items) < ticket.task.size or (items[-1][2] or Note()).last
+
+
+def _has_run_out(lane: _Lane) -> bool:
+    return any(map(_ends_its_lane, lane.tickets))

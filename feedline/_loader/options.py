@@ -1,0 +1,152 @@
+"""The loader's arguments, checked."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from feedline._base import is_stream
+from feedline._checks import choice, integer, optional_integer
+from feedline._workers.cells import MAX_WORKERS
+
+_UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
+
+
+@dataclass(frozen=True)
+class Options:
+    batch_size: int | None = 1
+    shuffle: bool = False
+    sampler: Any = None
+    batch_sampler: Any = None
+    collate_fn: Callable[[Any], Any] | None = None
+    drop_last: bool = False
+    num_workers: Any = "auto"
+    worker_mode: str = "auto"
+    prefetch_factor: int | None = None
+    max_workers: int | None = None
+    memory_limit: Any = None
+    lanes: int | None = None
+    shuffle_buffer: int | None = None
+    steps_per_epoch: int | None = None
+    persistent_workers: bool = False
+    worker_init_fn: Callable[[int], Any] | None = None
+    timeout: float = 0
+    seed: int | None = None
+    shard: Any = None
+    on_error: str = "raise"
+    progress: bool = False
+
+    # For the facades, which follow their frameworks' rules.
+    in_order: bool = True
+    in_turn: bool = False  # Batch n goes to worker n modulo their count.
+    spawn: bool = False  # Fresh interpreters even where a fork would do.
+    own_globals: bool = True  # Other people's samplers draw from generators that we seed.
+    announce_epochs: bool = True  # Call the dataset's set_epoch even if ours wasn't called.
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {
+            name: optional_integer(name, getattr(self, name), minimum)
+            for name, minimum in _MINIMUMS.items()
+        }
+        for name in ("shuffle", "drop_last", "persistent_workers", "progress"):
+            checked[name] = flag(name, getattr(self, name))
+        checked["num_workers"] = _worker_count(self.num_workers)
+        checked["memory_limit"] = _byte_count("memory_limit", self.memory_limit)
+        vars(self).update(checked)
+
+        choice("worker_mode", self.worker_mode, ("auto", "process", "thread"))
+        choice("on_error", self.on_error, ("raise", "skip"))
+        if not isinstance(self.timeout, Real) or not 0 <= float(self.timeout) < math.inf:
+            raise ValueError(f"timeout must be 0 or more seconds, got {self.timeout!r}")
+        for name in ("collate_fn", "worker_init_fn"):
+            if not (getattr(self, name) is None or callable(getattr(self, name))):
+                raise TypeError(f"{name} must be callable, got {getattr(self, name)!r}")
+        self._check_conflicts()
+
+    @property
+    def fixed_workers(self) -> int | None:
+        return None if self.num_workers == "auto" else int(self.num_workers)
+
+    @property
+    def batched(self) -> bool:
+        return self.batch_size is not None or self.batch_sampler is not None
+
+    def check_dataset(self, dataset: Any) -> None:
+        if isinstance(dataset, (str, bytes, type)) or not (
+            hasattr(type(dataset), "__getitem__") or hasattr(type(dataset), "__iter__")
+        ):
+            raise TypeError(
+                f"dataset must be an object with __getitem__ or __iter__, got {dataset!r:.80}"
+            )
+        stream = is_stream(dataset)
+        for name in ("sampler", "batch_sampler") if stream else ("lanes", "shuffle_buffer"):
+            if getattr(self, name) is not None:
+                needed = "a map-style" if stream else "an iterable"
+                raise ValueError(f"{name} needs {needed} dataset, not a {type(dataset).__name__}")
+
+    def _check_conflicts(self) -> None:
+        for name in ("sampler", "batch_sampler"):
+            if (sampler := getattr(self, name)) is None:
+                continue
+            if not (hasattr(sampler, "__iter__") or hasattr(sampler, "__getitem__")):
+                raise TypeError(f"{name} must be iterable, got {sampler!r:.80}")
+            if self.shuffle:
+                raise ValueError(f"{name} decides the order, so it excludes shuffle=True")
+        if self.batch_sampler is not None and (
+            self.batch_size not in (1, None) or self.sampler is not None or self.drop_last
+        ):
+            raise ValueError("batch_sampler excludes batch_size, sampler and drop_last")
+        if self.drop_last and not self.batched:
+            raise ValueError("drop_last needs batches, but batch_size is None")
+        if self.shuffle_buffer is not None and not self.shuffle:
+            raise ValueError("shuffle_buffer needs shuffle=True")
+        if self.timeout and 0 in (self.num_workers, self.max_workers):
+            raise ValueError("timeout needs workers: the trainer can't interrupt its own loading")
+        if self.max_workers is not None and (self.fixed_workers or 0) > self.max_workers:
+            raise ValueError(
+                f"num_workers={self.num_workers} exceeds max_workers={self.max_workers}"
+            )
+
+
+_MINIMUMS = {
+    "batch_size": 1,
+    "prefetch_factor": 1,
+    "max_workers": 0,
+    "lanes": 1,
+    "shuffle_buffer": 1,
+    "steps_per_epoch": 1,
+    "seed": 0,
+}
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is not None and not (isinstance(value, (int, np.bool_)) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def _worker_count(value: Any) -> Any:
+    if isinstance(value, str):
+        if value != "auto":
+            raise ValueError(f'num_workers must be "auto" or an integer, got {value!r}')
+        return value
+    if (count := integer("num_workers", value)) > MAX_WORKERS:
+        raise ValueError(f"num_workers must be at most {MAX_WORKERS}, got {count}")
+    return count
+
+
+def _byte_count(name: str, value: Any) -> int | None:
+    """Bytes, or text such as "512 MB" or "1.5GiB"."""
+    if isinstance(value, str):
+        if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(i?)b?", value.strip().lower())):
+            raise ValueError(f'{name} must be bytes, or a size such as "4 GB", got {value!r}')
+        value = float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2]]
+    if isinstance(value, float) and 1 <= value < math.inf:
+        value = int(value)
+    return optional_integer(name, value, 1)

@@ -1,0 +1,111 @@
+"""Connects a loader to its tuner and its report, and decides what the tuner may choose."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from feedline._attributes import reachable
+from feedline._autotune.measures import Choices, Kind, LoopTiming, PoolState
+from feedline._autotune.tuner import Tuner
+from feedline._loader.options import Options
+from feedline._loader.streams import is_one_shot
+from feedline._report import Recorder
+from feedline._tensors import on_accelerator
+from feedline._workers.tasks import Result, StreamShape
+from feedline.datasets._traits import traits
+
+
+class Pilot:
+    def __init__(self, dataset: Any, options: Options, stream: StreamShape | None) -> None:
+        self._dataset, self._options, self._stream = dataset, options, stream
+        self.choices, reason = _choices(dataset, options, stream)
+        self.recorder = Recorder(self.choices)
+        self.tuner = Tuner(self.choices, self.recorder.decided)
+        if reason:
+            self.tuner.restrict(self.choices, reason)
+
+    def begin_epoch(self, now: float, epoch: int, steps: int | None) -> None:
+        self.recorder.begin_epoch(now, epoch)
+        self.tuner.begin_epoch(now, steps)
+
+    def task_done(self, worker: int, result: Result) -> None:
+        assert result.timing is not None
+        self.tuner.task_done(result.timing)
+        self.recorder.task_done(result.finished, worker, result.timing)
+
+    def delivered(self, now: float, timing: LoopTiming) -> None:
+        self.tuner.delivered(timing)
+        self.recorder.delivered(now, timing)
+
+    def review(self, now: float, pool: PoolState) -> None:
+        self.tuner.review(now, pool)
+        self.recorder.reviewed(now, pool, self.tuner.worker_bytes, self.tuner.limit)
+
+    def restrict(self, reason: str, **changes: Any) -> None:
+        self.choices = replace(self.choices, **changes)
+        self.tuner.restrict(self.choices, reason)
+
+    def fix_workers(self, workers: int, reason: str) -> None:
+        options = replace(self._options, num_workers=workers)
+        self.choices = _choices(self._dataset, options, self._stream)[0]
+        self.tuner.restrict(self.choices, reason)
+
+    def do_without_processes(self, why: str) -> bool:
+        """The dataset can't run in one. False if the user asked for what needs them."""
+        kinds = tuple(kind for kind in self.choices.kinds if kind != "process")
+        if not kinds and _may_force_inline(self._options):
+            kinds = ("inline",)
+        if kinds:
+            self.restrict(f"loading without worker processes. {why}", kinds=kinds)
+        return bool(kinds)
+
+
+def _choices(dataset: Any, options: Options, stream: StreamShape | None) -> tuple[Choices, str]:
+    """And the reason, if loading has to be inline though the user didn't ask for that."""
+    known, workers = traits(dataset), options.fixed_workers
+    reason = _why_only_inline(dataset) if _may_force_inline(options) else ""
+    kinds: list[Kind] = []
+    if reason or 0 in (workers, options.max_workers):
+        kinds = ["inline"]
+    else:
+        # Without a worker there would be no timeout, and nothing for worker_init_fn to set up.
+        if (
+            workers is None
+            and known.inline_safe
+            and not (options.timeout or options.worker_init_fn)
+        ):
+            kinds.append("inline")
+        # A collate_fn may draw from the global generators, and lanes show through a global.
+        suits_threads = (
+            known.thread_safe and not options.collate_fn and not (stream and stream.lanes > 1)
+        )
+        if options.worker_mode == "thread" or (options.worker_mode == "auto" and suits_threads):
+            kinds.append("thread")
+        if options.worker_mode != "thread":
+            kinds.append("process")
+    # Loading inline is expected to be lazy, wherever anyone could tell.
+    lazy = kinds == ["inline"] and (known.draws or options.collate_fn is not None)
+    choices = Choices(
+        kinds=tuple(kinds),
+        workers=workers,
+        prefetch_factor=options.prefetch_factor,
+        max_workers=options.max_workers,
+        memory_limit=options.memory_limit,
+        max_group=1 if lazy or options.in_turn or not options.in_order else None,
+        lanes=stream.lanes if stream else None,
+    )
+    return choices, reason and f"loading inline: {reason}"
+
+
+def _may_force_inline(options: Options) -> bool:
+    return options.fixed_workers is None and options.worker_mode == "auto" and not options.timeout
+
+
+def _why_only_inline(dataset: Any) -> str:
+    if is_one_shot(dataset):
+        return "the dataset is an iterator, and a worker would only advance its own copy"
+    for path, value in reachable(dataset):
+        if on_accelerator(value):
+            return f"{path} is on an accelerator, which workers stay off"
+    return ""

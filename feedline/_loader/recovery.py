@@ -1,0 +1,70 @@
+"""What to do when a worker dies, and what to say when one is stuck."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from feedline._errors import name_samples
+from feedline._workers.cells import POSITION, ROW, TASK
+from feedline._workers.pool import Death, Pool, Ticket
+from feedline._workers.tasks import Task
+
+MOST_DEATHS_IN_A_SAMPLE = 3
+MOST_DEATHS_IN_A_BATCH = 8  # Running out of memory strikes a different sample each time.
+_MOST_UNEXPLAINED_DEATHS = 8  # in a row, under one worker's number
+
+
+class Coroner:
+    """Tells bad luck from a sample that kills whoever loads it."""
+
+    def __init__(self) -> None:
+        self._strikes: Counter[tuple[int, ...]] = Counter()
+        self._unexplained: Counter[int] = Counter()
+
+    def survived(self, worker: int) -> None:
+        self._unexplained.pop(worker, None)
+
+    def examine(self, death: Death) -> str:
+        """Amend the task that the worker died in, and describe the death."""
+        story = f"Worker {death.worker} {death.cause}"
+        position, row = death.cell[POSITION], death.cell[ROW]
+        ticket = next((t for t in death.tickets if t.task.id == death.cell[TASK]), None)
+        if ticket is None:
+            self._unexplained[death.worker] += 1
+            if self._unexplained[death.worker] >= _MOST_UNEXPLAINED_DEATHS:
+                raise RuntimeError(f"{story}, and so did each that replaced it, before loading")
+            return story
+
+        task = ticket.task = ticket.task._replace(suspect=position)
+        batch = task.id, position, len(task.fatal)
+        self._strikes.update([batch, (*batch, row)])
+        deaths = self._strikes[batch]
+        if (
+            self._strikes[(*batch, row)] >= MOST_DEATHS_IN_A_SAMPLE
+            or deaths >= MOST_DEATHS_IN_A_BATCH
+        ):
+            why = f"{deaths} workers in a row died; the last {death.cause}"
+            ticket.task = task._replace(fatal=(*task.fatal, (position, row, why)))
+        return f"{story} while loading {_sample_at(task, position, row)}"
+
+
+def describe_stall(pool: Pool[Any], ticket: Ticket | None) -> str:
+    """Who has the batch that the loop is waiting for, and what they are doing."""
+    if ticket is None or (worker := pool.workers.get(ticket.worker)) is None:
+        return "No worker has the next batch"
+    cell = pool.cells.of(worker.number).tolist()
+    doing = "is idle or stopped" if worker.ready else "is still starting"
+    for current in worker.tickets:
+        if current.task.id == cell[TASK]:
+            doing = f"is loading {_sample_at(current.task, cell[POSITION], cell[ROW])}"
+    process = f" (process {worker.pid})" if worker.pid else ""
+    return f"Worker {worker.number}{process} {doing}\n{pool.stack_of(worker.number)}".rstrip()
+
+
+def _sample_at(task: Task, position: int, row: int) -> str:
+    if not len(task.keys):
+        return f"{f'sample {row}' if row >= 0 else f'batch {position}'} of lane {task.lane}"
+    keys: Any = task.keys[min(max(position - task.start, 0), task.size - 1)]
+    keys = keys.tolist() if hasattr(keys, "tolist") else keys
+    return name_samples(keys[row : row + 1] if 0 <= row < len(keys) else keys)

@@ -1,0 +1,214 @@
+"""Keeps the workers supplied with a feed's tasks, as the tuner says.
+
+It has no thread of its own. It runs inside `next()`, and leaves enough tasks queued for the workers
+to be busy throughout the trainer's step.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import warnings
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from feedline._autotune.measures import PoolState
+from feedline._errors import LoaderTimeout, Unsendable
+from feedline._loader.crew import Crew
+from feedline._loader.feed import Feed, task_ids
+from feedline._loader.options import Options
+from feedline._loader.pilot import Pilot
+from feedline._loader.recovery import Coroner, describe_stall
+from feedline._workers.pool import Death, Pool, Ticket
+from feedline._workers.tasks import Job
+
+STALL = 60.0  # Seconds of waiting for one batch after which we say what is holding it up.
+
+_log = logging.getLogger("feedline")
+
+
+class OutOfTime(Exception):
+    """The scheduler's `give_up_at` has passed."""
+
+
+class Scheduler:
+    _pool: Pool[Any]
+
+    def __init__(self, options: Options, pilot: Pilot) -> None:
+        self._options, self._pilot, self._tuner = options, pilot, pilot.tuner
+        self._crew, self._coroner = Crew(options), Coroner()
+        self._open_following: Callable[[], Feed | None] | None = None
+        self.following: Feed | None = None  # The next epoch, if it was started early.
+        self.blocked = 0.0  # Seconds asleep, for the caller to read and reset.
+        self.give_up_at = math.inf
+
+    def begin(self, job: Job, feed: Feed, open_following: Callable[[], Feed | None] | None) -> None:
+        if self.following not in (None, feed):
+            self._cancel()
+        self._feed, self._is_stream = feed, job.stream is not None
+        self.following, self._open_following = None, open_following
+        try:
+            self._crew.begin_epoch(job, self._tuner.settings)
+        except Unsendable as error:
+            self._fall_back(error)
+        self._follow_settings()
+        self.refill()
+
+    def next_ticket(self) -> Ticket | None:
+        """Wait until the feed has a batch to take. None at its end."""
+        feed, tuner = self._feed, self._tuner
+        patience = self._options.timeout or STALL
+        since = now = perf_counter()
+        self._collect(0.0)
+        while True:
+            if now >= tuner.due:
+                self._review(now)
+            if (ticket := feed.ready()) is not None or feed.finished:
+                return ticket
+            if now >= self.give_up_at:
+                raise OutOfTime
+            if now >= since + patience and self._pool.kind != "inline":
+                self._report_stall(now - since)
+                patience = math.inf
+            self._top_up()
+            if self._pool.busy and feed.ready() is None:
+                wake = min(since + patience, tuner.due, self.give_up_at)
+                before = perf_counter()
+                self._collect(min(max(wake - before, 1e-3), STALL))
+                now = perf_counter()
+                self.blocked += now - before
+            else:
+                self._collect(0.0)
+
+    def poll(self) -> Ticket | None:
+        """Like `next_ticket`, but None rather than wait."""
+        self._collect(0.0)
+        return self._feed.ready()
+
+    def refill(self) -> None:
+        """Hand out what there is room for. Inline loading waits until a batch is asked for."""
+        if self._pool.kind != "inline":
+            self._top_up(eager=True)
+
+    def end(self, complete: bool) -> None:
+        """Leave the epoch, keeping what the next one can use."""
+        self._open_following = None
+        if not complete or self._is_stream:
+            self._feed.drop_tickets()
+            self._cancel()
+        self._crew.end_epoch(complete)
+
+    def close(self) -> None:
+        self._open_following = None
+        self._cancel()
+        self._crew.close()
+
+    def pool_state(self) -> PoolState:
+        workers = [] if self._pool.kind == "inline" else list(self._pool.workers.values())
+        results = [(t.result, t.taken) for t in self._feed.tickets() if t.result is not None]
+        return PoolState(
+            workers=self._pool.size if workers else 0,
+            starting=sum(not worker.ready for worker in workers),
+            pids=tuple(worker.pid for worker in workers if worker.pid),
+            ready=sum(len(result.items) - taken for result, taken in results),
+            slot_bytes=self._crew.arena.nbytes if self._crew.arena else 0,
+        )
+
+    def _top_up(self, eager: bool = False) -> None:
+        feed, (kind, _, depth, group) = self._feed, self._tuner.settings
+        if kind != self._pool.kind and not self._is_stream:
+            if self._pool.busy:
+                return
+            self._follow_settings()
+        pool = self._pool
+        if pool.kind == "inline":
+            if feed.starved and not eager and (ticket := feed.issue(group, 0)):
+                self._submit(ticket, 0)
+            return
+
+        # A long queue would wait behind a straggler while other workers had nothing to do.
+        queue = self._options.prefetch_factor or 2
+        pinned = self._options.in_turn or self._is_stream
+        while feed.starved or self._ahead() < depth:
+            if (worker := 0 if pinned else pool.least_loaded(queue)) is None:
+                return
+            ticket = feed.issue(group, pool.size) or self._issue_following(group)
+            if ticket is None:
+                return
+            self._submit(ticket, worker if ticket.pin is None else ticket.pin % pool.size)
+
+    def _submit(self, ticket: Ticket, worker: int) -> None:
+        if ticket.result is None:  # The feed answers some itself, with an error.
+            self._pool.submit(ticket, worker)
+
+    def _ahead(self) -> int:
+        return self._feed.ahead + (self.following.ahead if self.following else 0)
+
+    def _issue_following(self, group: int) -> Ticket | None:
+        if self._open_following is not None and self._pool.kind == "process":
+            self.following, self._open_following = self._open_following(), None
+        return self.following.issue(group, self._pool.size) if self.following else None
+
+    def _collect(self, timeout: float) -> None:
+        try:
+            events = self._pool.collect(timeout)
+        except Unsendable as error:
+            self._fall_back(error)
+            return
+        for event in events:
+            if isinstance(event, Ticket) and event.result and event.result.items:
+                self._coroner.survived(event.worker)
+                self._pilot.task_done(event.worker, event.result)
+        stories = [self._recover(event) for event in events if isinstance(event, Death)]
+        for story in stories:
+            self._pilot.recorder.fault(story)
+            warnings.warn(f"{story}, and was replaced", RuntimeWarning, stacklevel=2)
+
+    def _review(self, now: float) -> None:
+        self._pilot.review(now, self.pool_state())
+        if not self._is_stream:
+            self._follow_settings()
+        if self._crew.arena is not None:
+            self._crew.arena.trim(max(0, self._tuner.settings.depth - self._ahead()) + 3)
+
+    def _follow_settings(self) -> None:
+        try:
+            self._pool = self._crew.follow(self._tuner.settings)
+        except Unsendable as error:
+            self._fall_back(error)
+
+    def _fall_back(self, error: Unsendable) -> None:
+        if not self._pilot.do_without_processes(str(error)):
+            raise error
+        self._crew.dismiss()
+        self._follow_settings()
+        for worker in range(self._pool.size):
+            self._feed.rehost(worker, self._pool.size)
+        for ticket in self._feed.tickets():
+            self._submit(ticket, (ticket.pin or 0) % self._pool.size)
+
+    def _recover(self, death: Death) -> str:
+        story = self._coroner.examine(death)
+        if not self._feed.replayable:
+            raise RuntimeError(f"{story}. The dataset is an iterator, so it can't be replayed.")
+        self._feed.rehost(death.worker, self._pool.size)
+        for ticket in death.tickets:
+            if not self._pool.cells.is_cancelled(ticket.task.id):
+                self._submit(ticket, death.worker)
+        return story
+
+    def _report_stall(self, seconds: float) -> None:
+        story = describe_stall(self._pool, self._feed.awaited())
+        self._pilot.recorder.fault(f"No batch for {seconds:.3g} s. {story.splitlines()[0]}")
+        if timeout := self._options.timeout:
+            raise LoaderTimeout(f"DataLoader timed out after {timeout} seconds. {story}")
+        _log.warning("No batch for %.3g s, and still waiting. %s", seconds, story)
+
+    def _cancel(self) -> None:
+        """Workers skip whatever they have been given so far."""
+        if self.following is not None:
+            self.following.drop_tickets()
+        self.following = None
+        if self._crew.pool is not None:
+            self._crew.pool.cells.cancel_through(next(task_ids))

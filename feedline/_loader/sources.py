@@ -1,0 +1,117 @@
+"""The two ways to read a dataset, behind one interface: by index, or as a stream."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
+
+from feedline._base import is_stream
+from feedline._loader import streams
+from feedline._loader.feed import Feed, Pass
+from feedline._loader.index_feed import IndexFeed
+from feedline._loader.lane_feed import LaneFeed
+from feedline._loader.options import Options
+from feedline._ranks import ALONE, Shard, detect, resolve
+from feedline._workers.tasks import StreamShape
+from feedline.samplers._plan import make_plan
+
+
+class Source(ABC):
+    shard: Shard
+    seed: int | None = None  # A sampler's own.
+    stream: StreamShape | None = None
+    rank = 0  # For seeding, where the order doesn't tell ranks apart.
+    predictable = False  # The next epoch can be opened early, with no side effects.
+
+    @abstractmethod
+    def open(self, which: Pass, cursor: Any) -> Feed: ...
+
+    @abstractmethod
+    def length(self) -> int | None: ...
+
+    @abstractmethod
+    def fingerprint(self) -> dict[str, Any]:
+        """All that must be equal for a cursor to mean the same."""
+
+    def initial_cursor(self) -> Any:
+        return None
+
+    def requested_epoch(self) -> int | None:
+        """The epoch that the user has set on the sampler rather than on the loader."""
+        return None
+
+
+class IndexSource(Source):
+    def __init__(self, dataset: Any, options: Options) -> None:
+        self._options = options
+        self._plan = plan = make_plan(
+            dataset,
+            batch_size=options.batch_size or 1,
+            shuffle=options.shuffle,
+            sampler=options.sampler,
+            batch_sampler=options.batch_sampler,
+            drop_last=options.drop_last,
+            shard=resolve(options.shard),
+            steps_per_epoch=options.steps_per_epoch,
+            own_globals=options.own_globals,
+        )
+        self.shard, self.seed = plan.shard, plan.seed
+        self.predictable = plan.indexed and not hasattr(dataset, "set_epoch")
+
+    def open(self, which: Pass, cursor: Any) -> Feed:
+        return IndexFeed(self._plan, which, cursor, self._options.in_order, self._options.in_turn)
+
+    def length(self) -> int | None:
+        return self._plan.length()
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self._plan.fingerprint()
+
+    def initial_cursor(self) -> Any:
+        cursor = self._plan.initial_cursor()
+        return None if cursor is None else {"order": cursor}
+
+    def requested_epoch(self) -> int | None:
+        return self._plan.requested_epoch()
+
+
+class StreamSource(Source):
+    stream: StreamShape
+
+    def __init__(self, dataset: Any, options: Options) -> None:
+        self._dataset, self._options = dataset, options
+        self.shard = resolve(options.shard)
+        self.stream = streams.shape_of(dataset, options, self.shard)
+        if self.stream.split == ALONE:  # Any other ranks have streams of their own.
+            self.rank = (detect() if options.shard is None else self.shard).rank
+
+    def open(self, which: Pass, cursor: Any) -> Feed:
+        options, replayable = self._options, not streams.is_one_shot(self._dataset)
+        steps = options.steps_per_epoch
+        return LaneFeed(self.stream, which, cursor, steps, options.in_order, replayable)
+
+    def length(self) -> int | None:
+        return self._options.steps_per_epoch or streams.length_of(self._dataset, self.stream)
+
+    def fingerprint(self) -> dict[str, Any]:
+        shape = self.stream
+        one_by_one = replace(shape, lanes=1, batch_size=1, split=ALONE)
+        own_stream = shape.stateful and shape.split == ALONE
+        return {
+            "order": "stream",
+            "dataset_length": streams.length_of(self._dataset, one_by_one),
+            "lanes": shape.lanes,
+            "batch_size": shape.batch_size,
+            "drop_last": shape.drop_last,
+            "shuffle_buffer": shape.shuffle_buffer,
+            "steps_per_epoch": self._options.steps_per_epoch,
+            "world_size": self.shard.world,
+            # One rank's state would put another in the wrong place of its own stream.
+            "rank": self.rank if own_stream else None,
+        }
+
+
+def make_source(dataset: Any, options: Options) -> Source:
+    options.check_dataset(dataset)
+    return (StreamSource if is_stream(dataset) else IndexSource)(dataset, options)

@@ -1,0 +1,94 @@
+"""Decides a stream's shape, with what we know of Hugging Face's and webdataset's."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from feedline._checks import require
+from feedline._loader.options import Options
+from feedline._ranks import ALONE, Shard, detect
+from feedline._workers.tasks import StreamShape
+
+DEFAULT_LANES = 4
+DEFAULT_SHUFFLE_BUFFER = 1000
+
+
+class _Habits(NamedTuple):
+    """The defaults are those of a stream that we know nothing about."""
+
+    known: bool = False  # It asks torch for its lane, and looks after its own generators.
+    lanes: int = 1  # the most that it can divide itself over
+    splits_ranks: bool = False
+
+
+def is_one_shot(dataset: Any) -> bool:
+    """Whether it is an iterator with no way back to its start."""
+    restarts = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
+    return isinstance(dataset, Iterator) and not restarts
+
+
+def shape_of(dataset: Any, options: Options, shard: Shard) -> StreamShape:
+    habits = _habits(dataset, shard.world)
+    lanes = options.lanes or min(DEFAULT_LANES, habits.lanes)
+    if lanes > 1 and is_one_shot(dataset):
+        raise ValueError(f"lanes={lanes} needs a copy of the dataset each, but it is an iterator")
+    if lanes > 1 and habits.known:
+        require("torch.utils.data", "torch")
+    buffer = (options.shuffle_buffer or DEFAULT_SHUFFLE_BUFFER) if options.shuffle else 0
+    # Ranks that divide a stream themselves rely on its generators agreeing, and our seeds may not.
+    ours_to_seed = not habits.known and (shard != ALONE or detect() == ALONE)
+    return StreamShape(
+        lanes=lanes,
+        batch_size=options.batch_size or 1,
+        drop_last=options.drop_last,
+        shuffle_buffer=buffer,
+        split=ALONE if habits.splits_ranks else shard,
+        stateful=not buffer and all(hasattr(dataset, m) for m in ("state_dict", "load_state_dict")),
+        seed_held=ours_to_seed and options.own_globals,
+        imports=tuple(m for m in ("torch", "paddle") if lanes > 1 and m in sys.modules),
+    )
+
+
+def length_of(dataset: Any, shape: StreamShape) -> int | None:
+    """Batches per epoch. With several lanes it depends on how the dataset divides itself."""
+    if shape.lanes > 1:
+        return None
+    try:
+        full, rest = divmod(len(dataset), shape.batch_size * shape.split.world)
+    except (TypeError, NotImplementedError, RuntimeError):  # Paddle's base raises the last.
+        return None
+    return full + bool(rest and not shape.drop_last)
+
+
+def _habits(dataset: Any, world: int) -> _Habits:
+    if _is_a(dataset, "datasets", "IterableDataset"):
+        split = dataset._distributed
+        ranks = split.world_size if split and not dataset.num_shards % split.world_size else 1
+        return _known(dataset.num_shards // ranks, split is not None)
+    if _is_a(dataset, "webdataset", "DataPipeline"):
+        stages = {getattr(stage, "__name__", "") for stage in dataset.pipeline}
+        source = dataset.pipeline[0] if dataset.pipeline else None
+        resampled = type(source).__name__ == "ResampledShards"  # Each rank draws its own.
+        by_node = "split_by_node" in stages
+        # with_epoch counts samples per lane.
+        by_lane = "split_by_worker" in stages and dataset.nsamples <= 0
+        shards = len(getattr(source, "urls", ())) // (max(world, detect().world) if by_node else 1)
+        return _known(shards if by_lane else 1, by_node or resampled)
+    if type(dataset).__module__.startswith("feedline.") and hasattr(dataset, "datasets"):
+        parts = [_habits(part, world) for part in dataset.datasets]
+        if len({part.splits_ranks for part in parts}) > 1 and world > 1:
+            raise ValueError("shard= can't split a mixture in which only some streams are split")
+        known, splits_ranks = any(part.known for part in parts), parts[0].splits_ranks
+        return _Habits(known, min(part.lanes for part in parts), splits_ranks)
+    return _Habits()
+
+
+def _known(lanes: int, splits_ranks: bool) -> _Habits:
+    return _Habits(True, max(1, lanes) if importlib.util.find_spec("torch") else 1, splits_ranks)
+
+
+def _is_a(dataset: Any, module: str, name: str) -> bool:
+    return isinstance(dataset, getattr(sys.modules.get(module), name, ()))

@@ -1,0 +1,109 @@
+"""Throwaway loaders on a random subset, for timing worker counts before training."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from feedline._loader.epoch import BatchIterator
+from feedline._loader.scheduler import OutOfTime
+from feedline._loader.streams import is_one_shot
+from feedline._seeding import HeldGenerators, PrivateGlobals, fresh_seed
+
+if TYPE_CHECKING:
+    from feedline._loader.engine import Engine
+
+_ENDLESS = 1 << 40
+
+
+class TrialBatches(Iterator[Any]):
+    def __init__(self, batches: BatchIterator, deadline: float) -> None:
+        self._batches, self._epoch = batches, batches._epoch
+        self._epoch.scheduler.give_up_at = deadline
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._batches)
+        except OutOfTime:
+            raise StopIteration from None
+
+    @property
+    def samples(self) -> int:
+        return self._epoch.samples
+
+    def pids(self) -> tuple[int, ...]:
+        return self._epoch.scheduler.pool_state().pids
+
+
+@contextmanager
+def trial(engine: Engine, workers: int, seconds: float) -> Iterator[TrialBatches]:
+    deadline, dataset, options = perf_counter() + seconds, engine.dataset, engine.options
+    if consumed := _one_shot(engine):
+        raise TypeError(f"{consumed} is a one-shot iterator, which timing would use up")
+    memo = {id(dataset): dataset}
+    sampler, batch_sampler = copy.deepcopy((options.sampler, options.batch_sampler), memo)
+    stream = engine.source.stream
+    options = replace(
+        options,
+        shuffle=options.shuffle if stream else sampler is None and batch_sampler is None,
+        sampler=sampler,
+        batch_sampler=batch_sampler,
+        num_workers=workers,
+        max_workers=None,
+        steps_per_epoch=_ENDLESS,
+        persistent_workers=False,
+        timeout=0,
+        seed=fresh_seed(),
+        progress=False,
+        own_globals=True,
+        announce_epochs=False,
+    )
+    restores = HeldGenerators(dataset).snapshot()
+    throwaway = type(engine)(dataset, options, engine.handover)
+    throwaway._started = True  # So that it times no subset of its own.
+    try:
+        with PrivateGlobals(throwaway.seed):
+            batches = throwaway.start()
+        yield TrialBatches(batches, deadline)
+    finally:
+        throwaway.close()
+        for restore in restores:
+            restore()
+
+
+def choose_workers(engine: Engine, steps: int, seconds: float) -> None:
+    """Replace a fixed worker count with the one that subset timing picks."""
+    from feedline._autotune.subset import time_candidates
+
+    options, pilot = engine.options, engine.pilot
+    if engine.source.stream is not None and not options.own_globals:
+        pilot.restrict("keeping num_workers: it decides how this stream is divided")
+    elif consumed := _one_shot(engine):
+        pilot.restrict(f"keeping num_workers: timing would use up {consumed}, an iterator")
+    else:
+        caps = [cap for cap in (options.max_workers, pilot.choices.lanes) if cap is not None]
+        tuning = time_candidates(
+            engine.trial,
+            steps=steps,
+            seconds=seconds,
+            current=options.fixed_workers,
+            max_workers=min(caps, default=None),
+            memory_limit=options.memory_limit,
+            allow_inline=options.fixed_workers == 0
+            or (engine.inline_safe and not (options.timeout or options.worker_init_fn)),
+        )
+        pilot.fix_workers(tuning.num_workers, tuning.reason)
+
+
+def _one_shot(engine: Engine) -> str | None:
+    options = engine.options
+    parts = {
+        "the dataset": engine.dataset,
+        "the sampler": getattr(options.batch_sampler, "sampler", options.sampler),
+        "the batch sampler": options.batch_sampler,
+    }
+    return next((name for name, part in parts.items() if is_one_shot(part)), None)

@@ -1,0 +1,160 @@
+"""Where a worker puts the batches of one task."""
+
+from __future__ import annotations
+
+import functools
+import math
+import mmap
+import os
+from abc import ABC, abstractmethod
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from feedline import _machine, _units
+from feedline._transport.arena import SLOT_SPAN
+from feedline._transport.regions import Bytes, HeapRegion, Lease, MappedRegion, aligned
+from feedline._transport.wire import Packer
+
+Array = np.ndarray[Any, Any]
+
+_MIB = 1 << 20
+
+
+class Sink(ABC):
+    used = 0  # bytes, in this task
+
+    @abstractmethod
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Memory for one of a batch's arrays, which `pack` won't have to copy."""
+
+    @abstractmethod
+    def pack(self, batch: Any) -> Any:
+        """The batch in the form in which it travels to the trainer."""
+
+
+class LocalSink(Sink):
+    """For the trainer's own process. Recycles large arrays, whose page faults outweigh a copy."""
+
+    def __init__(self) -> None:
+        self._free: deque[HeapRegion] = deque(maxlen=16)
+
+    def sibling(self) -> LocalSink:
+        """A sink for another thread, which recycles the same memory."""
+        sibling = LocalSink()
+        sibling._free = self._free
+        return sibling
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        self.used += size
+        if size < _MIB // 8 or dtype.hasobject:
+            return np.empty(shape, dtype)
+        region = self._take(size)
+        lease = Lease(region, size, functools.partial(self._free.append, region))
+        return np.ndarray(shape, dtype, np.asarray(lease))
+
+    def pack(self, batch: Any) -> Any:
+        return batch
+
+    def _take(self, size: int) -> HeapRegion:
+        for region in reversed(list(self._free)):
+            if size <= region.size <= 2 * size:
+                with suppress(ValueError):  # Another thread's return may have pushed it out.
+                    self._free.remove(region)
+                    return region
+        _check_room(size)
+        return HeapRegion(size)
+
+
+class SlotSink(Sink):
+    """A worker process's view of the trainer's arena."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._views: dict[int, Bytes] = {}
+        self._offsets: dict[int, tuple[int, Array]] = {}  # Holds the array, so its id stays taken.
+        self._packer = Packer(self.place)
+
+    def open(self, slot: int, capacity: int) -> None:
+        self._slot, self.capacity, self.used = slot, capacity, 0
+        self._view = self._views.get(slot, _NO_BYTES)[:capacity]
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        if dtype.hasobject:
+            return np.empty(shape, dtype)
+        offset = self.used
+        end = aligned(offset + max(1, math.prod(shape) * dtype.itemsize))
+        if end > len(self._view):
+            self._grow(end)
+        self.used = end
+        array: Array = np.ndarray(shape, dtype, self._view, offset)
+        self._offsets[id(array)] = offset, array
+        return array
+
+    def pack(self, batch: Any) -> Any:
+        try:
+            return self._packer.pack(batch)
+        finally:
+            self._offsets.clear()
+
+    def place(self, array: Array) -> int:
+        """The array's offset in the slot. It is copied in unless it was allocated here."""
+        if id(array) not in self._offsets:
+            copy = self.allocate(array.shape, array.dtype)
+            copy[...] = array
+            array = copy
+        return self._offsets[id(array)][0]
+
+    def _grow(self, size: int) -> None:
+        start = self._slot * SLOT_SPAN
+        if size > self.capacity:
+            capacity = aligned(size + min(size, max(_MIB, size // 16)), _MIB // 16)
+            _check_room(capacity - self.capacity, total=capacity)
+            # Reserved now, a shortage is an exception here rather than a bus error later.
+            os.posix_fallocate(self._fd, start, capacity)
+            self.capacity = capacity
+        region = MappedRegion(self._fd, start, self.capacity, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self._view = self._views[self._slot] = np.asarray(Lease(region, region.size))
+
+
+class MessageSink(Sink):
+    """Where there is no arena, the bytes that a slot would hold travel in the reply."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+        self._packer = Packer(self._place)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        _check_room(2 * math.prod(shape) * dtype.itemsize)
+        return np.empty(shape, dtype)
+
+    def pack(self, batch: Any) -> Any:
+        return self._packer.pack(batch)
+
+    def take(self) -> bytearray:
+        data, self._data, self.used = self._data, bytearray(), 0
+        return data
+
+    def _place(self, array: Array) -> int:
+        offset = self.used
+        self._data += np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        self.used = aligned(len(self._data))
+        self._data += bytes(self.used - len(self._data))
+        return offset
+
+
+_NO_BYTES: Bytes = np.empty(0, np.uint8)
+
+
+def _check_room(extra: int, total: int = 0) -> None:
+    """Refuse now what the kernel would otherwise answer by killing some process."""
+    total = max(total, extra)
+    if extra > 64 * _MIB and (total > SLOT_SPAN or extra > _machine.available_memory()):
+        room = min(SLOT_SPAN, _machine.available_memory())
+        raise MemoryError(
+            f"A batch needs {_units.size(total)}, but only {_units.size(room)} of memory is "
+            "available. Use a smaller batch_size or smaller samples."
+        )

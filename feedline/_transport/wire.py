@@ -1,0 +1,116 @@
+"""The wire form of a batch: a small pickle, and a table of arrays that lie in a slot."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline._tensors import as_array, framework_of, from_array
+from feedline._transport.classes import reduce_class
+from feedline._transport.regions import Bytes, aligned_bytes
+
+Array = np.ndarray[Any, Any]
+Entry = tuple[tuple[int, ...], Any, int]  # shape, dtype, offset
+Packed = tuple[bytes | slice, list[Entry]]  # The pickle or its place in the slot, and the table.
+
+_LONGEST_PICKLE_IN_A_MESSAGE = 1024  # A worker that fills its socket has to wait for the trainer.
+_LARGE_ARRAY, _SMALL_ARRAY = 1 << 20, 1 << 12
+
+# Protocol 5 lets the reader supply any object for an out-of-band buffer. We supply the array.
+_PLACEHOLDER = pickle.PickleBuffer(bytearray())
+
+
+class Packer(pickle.Pickler):
+    """`place` puts an array's bytes where the trainer can see them, and returns their offset."""
+
+    def __init__(self, place: Callable[[Array], int]) -> None:
+        self._place = place
+        self._file = _Chunks()
+        self._table: list[Entry] = []
+        super().__init__(self._file, 5, buffer_callback=lambda buffer: buffer is not _PLACEHOLDER)
+
+    def pack(self, batch: Any) -> Packed:
+        try:
+            self.dump(batch)
+            data = b"".join(self._file)
+            if len(data) <= _LONGEST_PICKLE_IN_A_MESSAGE:
+                return data, self._table
+            offset = self._place(np.frombuffer(data, np.uint8))
+            return slice(offset, offset + len(data)), self._table
+        finally:
+            self._table = []
+            self._file.clear()
+            self.clear_memo()
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is np.ndarray or kind is np.memmap:
+            return self._reduce_array(value)
+        if value is _supplied:
+            return NotImplemented
+        if isinstance(value, type):
+            return reduce_class(value)
+        if kind is memoryview:
+            return bytes, (value.tobytes(),)
+        return reduce_tensor(value)
+
+    def _reduce_array(self, array: Array) -> Any:
+        dtype = array.dtype
+        if dtype.hasobject or not dtype.itemsize:
+            return NotImplemented
+        if not array.flags.c_contiguous:
+            axes = np.argsort(array.strides)[::-1]
+            if (dense := array.transpose(axes)).flags.c_contiguous:  # Channels-last stays so.
+                return np.transpose, (dense, np.argsort(axes).tolist())
+        name = dtype.char if dtype.isbuiltin == 1 else dtype
+        self._table.append((array.shape, name, self._place(array)))
+        return _supplied, (_PLACEHOLDER,)
+
+
+def reduce_tensor(value: Any) -> Any:
+    """Send a plain CPU tensor as an array. Any other pickles itself."""
+    framework = framework_of(value)
+    if framework is None:
+        return NotImplemented
+    if framework == "torch" and (
+        type(value).__name__ != "Tensor"
+        or not value.is_cpu
+        or value.requires_grad
+        or value.is_quantized
+        or value.is_nested
+        or str(value.layout) != "torch.strided"
+    ):
+        return NotImplemented
+    try:
+        return from_array, (as_array(value), framework)
+    except TypeError:  # A dtype with no counterpart in NumPy.
+        return NotImplemented
+
+
+def unpack(packed: Packed, contents: Bytes, copy: bool) -> Any:
+    """The batch, as views of `contents` unless `copy` is set."""
+    data, table = packed
+    arrays = [np.ndarray(shape, dtype, contents, offset) for shape, dtype, offset in table]
+    if copy:
+        arrays = [_copy(array) for array in arrays]
+    elif any(array.nbytes > _LARGE_ARRAY for array in arrays):
+        # People keep labels and ids, which shouldn't hold on to the images beside them.
+        arrays = [_copy(array) if array.nbytes <= _SMALL_ARRAY else array for array in arrays]
+    return pickle.loads(data if isinstance(data, bytes) else contents[data].data, buffers=arrays)
+
+
+def _copy(array: Array) -> Array:
+    copy: Array = np.ndarray(array.shape, array.dtype, aligned_bytes(array.nbytes))
+    copy[...] = array
+    return copy
+
+
+def _supplied(array: Array) -> Array:
+    return array
+
+
+class _Chunks(list[bytes]):
+    write = list.append

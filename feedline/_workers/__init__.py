@@ -1,0 +1,1 @@
+"""Runs tasks: inline, in threads or in processes."""

@@ -1,0 +1,102 @@
+"""The life of a worker process, forked or fresh."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import traceback
+from typing import Any, NamedTuple, NoReturn
+
+from feedline import _forks
+from feedline._transport.channel import Channel, frame
+from feedline._transport.failures import Failure
+from feedline._transport.sinks import MessageSink, SlotSink
+from feedline._workers import hygiene
+from feedline._workers.cells import SharedCells
+from feedline._workers.clock import runnable_clock
+from feedline._workers.identity import keep_torch_out_of_dev_shm
+from feedline._workers.pool import make_reader
+from feedline._workers.reader import Reader
+from feedline._workers.tasks import Broken, Hello, Job, Reply, Request
+
+STACK_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
+
+
+class Handles(NamedTuple):
+    """What all of a pool's workers inherit."""
+
+    arena: int | None
+    cells: int | str
+    stacks: int | None  # Where a worker writes its stack on STACK_SIGNAL.
+
+
+def main(connection: socket.socket, number: int, handles: Handles, job: Job | None) -> NoReturn:
+    """Serve until the trainer hangs up. A fresh interpreter gets its job as a message."""
+    status = 1
+    try:
+        # Unwinding releases any lock that the dataset shares with other processes.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if STACK_SIGNAL is not None and handles.stacks is not None:
+            faulthandler.register(STACK_SIGNAL, handles.stacks, all_threads=False)
+        hygiene.keep_freed_memory()
+        _Server(_forks.private(connection), number, handles).serve(job)
+    except EOFError:
+        status = 0
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGTERM
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            hygiene.finish_multiprocessing()
+            hygiene.flush_output()
+        finally:
+            os._exit(status)  # The exit handlers in this process are the trainer's.
+
+
+class _Server:
+    def __init__(self, connection: socket.socket, number: int, handles: Handles) -> None:
+        self._channel, self._number, self._handles = Channel(connection), number, handles
+        self._cells = SharedCells(handles.cells)
+        self._sink = MessageSink() if handles.arena is None else SlotSink(handles.arena)
+        self._origin = f"worker {number} (process {os.getpid()})"
+
+    def serve(self, job: Job | None) -> None:
+        self._channel.send(frame(Hello(os.getpid(), ready=job is not None)))
+        reader = None if job is None else self._adopt(job)
+        with runnable_clock() as runnable:
+            while True:
+                for message in self._channel.receive():
+                    try:
+                        if not isinstance(message, Request):
+                            reader = None
+                            reader = self._adopt(message.open(self._handles.arena))
+                            self._channel.send(frame(Hello(os.getpid(), ready=True)))
+                        elif reader is not None:
+                            self._channel.send(frame(self._run(reader, message, runnable)))
+                    except Exception as error:
+                        self._channel.send(frame(Broken(Failure(error, self._origin))))
+
+    def _adopt(self, job: Job) -> Reader:
+        hygiene.keep_off_accelerators()
+        reader = make_reader(job, "process", self._number, self._cells)
+        keep_torch_out_of_dev_shm()
+        return reader
+
+    def _run(self, reader: Reader, request: Request, runnable: Any) -> Reply:
+        sink, reader.workers = self._sink, request.workers
+        if isinstance(sink, SlotSink):
+            sink.open(request.slot, request.capacity)
+        result = reader.run(request.task, sink, runnable)
+        for _, _, note in result.items:
+            if note is not None and note.error is not None:
+                note.error = Failure(note.error, self._origin)
+        if sys.stdout is sys.__stdout__:  # What the dataset printed survives a kill.
+            hygiene.flush_output()
+        if isinstance(sink, SlotSink):
+            return Reply(result, sink.used, sink.capacity, None)
+        return Reply(result, 0, 0, sink.take())

@@ -1,0 +1,185 @@
+"""Starts workers by forking a template, which is forked from the trainer once.
+
+So every worker sees the dataset as it was at the epoch's start, and growing the pool or replacing
+a worker never forks a trainer in mid-step. The template is also the one that cleans up: when its
+socket closes, because the pool did or because the trainer was killed, it ends all workers.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import select
+import signal
+import socket
+import struct
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from feedline import _forks
+from feedline._workers import child, hygiene
+from feedline._workers.pool import GRACE
+from feedline._workers.tasks import Job
+
+# To the template: (token, worker number) with a socket to start one, or without to kill it.
+# From the template: (token, exit code).
+_MESSAGE = struct.Struct("qq")
+_PR_SET_PDEATHSIG = 1
+
+
+class ForkLauncher:
+    def __init__(self, job: Job, handles: child.Handles) -> None:
+        files, pools = hygiene.files_being_read(job.dataset), hygiene.thread_pools()
+        hygiene.flush_output()  # Or each child would print it again.
+        self._exits: dict[int, int] = {}
+        self._tokens = 0
+
+        def run_worker(connection: socket.socket, number: int) -> None:
+            hygiene.reopen(files)
+            hygiene.adopt_multiprocessing()
+            child.main(connection, number, inherited, job)
+
+        with _forks.lock:
+            # A child closes the originals, as it does those of every other loader.
+            copies = [None if fd is None else os.dup(int(fd)) for fd in handles]
+            inherited = child.Handles(*copies)  # type: ignore[arg-type]
+            self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            _forks.private(self._control).setblocking(True)
+            try:
+                self._pid = os.fork()
+                if self._pid == 0:
+                    _Template(theirs, run_worker).run(lambda: hygiene.cap_threads(pools))
+            finally:
+                theirs.close()
+                for fd in copies:
+                    if fd is not None:
+                        os.close(fd)
+
+    def start(self, connection: socket.socket, number: int) -> int:
+        """Returns a token for the worker. ConnectionError if the template is gone."""
+        self._tokens += 1
+        with suppress(BlockingIOError):
+            while self._receive(socket.MSG_DONTWAIT):
+                pass
+        socket.send_fds(self._control, [_MESSAGE.pack(self._tokens, number)], [connection.fileno()])
+        return self._tokens
+
+    def reap(self, token: int) -> int:
+        """Make sure that the worker is dead, and return its exit code."""
+        with suppress(ConnectionError):
+            self._control.send(_MESSAGE.pack(token, 0))
+            while token not in self._exits and self._receive():
+                pass
+        return self._exits.pop(token, -signal.SIGKILL)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+        self._control.close()
+        with suppress(ProcessLookupError, ChildProcessError):
+            os.kill(self._pid, signal.SIGCONT)
+            os.waitpid(self._pid, 0)
+
+    def _receive(self, flags: int = 0) -> bool:
+        if data := self._control.recv(_MESSAGE.size, flags):
+            token, code = _MESSAGE.unpack(data)
+            self._exits[token] = code
+        return bool(data)
+
+
+class _Template:
+    def __init__(
+        self, control: socket.socket, run_worker: Callable[[socket.socket, int], None]
+    ) -> None:
+        self._control, self._run_worker = control, run_worker
+        self._tokens: dict[int, int] = {}  # by process id
+
+    def run(self, prepare: Callable[[], None]) -> NoReturn:
+        try:
+            # Collections would write to every inherited object, and finalise the trainer's.
+            gc.freeze()
+            os.setpgid(0, 0)  # Ctrl-C is for the trainer.
+            hygiene.drop_signal_handlers()
+            hygiene.detach_stdin()
+            prepare()
+            self._control.setblocking(True)
+            self._woken, self._waker = _forks.socket_pair()
+            self._waker.setblocking(False)
+            signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+            signal.signal(signal.SIGCHLD, lambda *_: None)
+            _forks.private(self._control)
+            with suppress(ConnectionError):
+                self._serve()
+            self._end_workers()
+        except Exception:
+            traceback.print_exc()
+        finally:
+            if os.getpgrp() == os.getpid():  # Ourselves, and whatever the dataset started.
+                os.killpg(0, signal.SIGKILL)
+            os._exit(1)
+
+    def _serve(self) -> None:
+        while True:
+            if self._control.fileno() in self._wait([self._control, self._woken], None):
+                data, fds, _, _ = socket.recv_fds(self._control, _MESSAGE.size, 1)
+                if not data:
+                    return
+                token, number = _MESSAGE.unpack(data)
+                if fds:
+                    self._fork(token, number, fds[0])
+                else:
+                    self._signal(signal.SIGKILL, token)
+            for token, code in self._reap():
+                self._control.send(_MESSAGE.pack(token, code))
+
+    def _fork(self, token: int, number: int, fd: int) -> None:
+        template = os.getpid()
+        if (pid := os.fork()) == 0:
+            try:
+                hygiene.drop_signal_handlers()
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+                if os.getppid() == template:
+                    os.set_inheritable(fd, False)
+                    connection = socket.socket(fileno=fd)
+                    connection.setblocking(True)
+                    self._run_worker(connection, number)
+            except Exception:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        os.close(fd)
+        self._tokens[pid] = token
+
+    def _end_workers(self) -> None:
+        self._signal(signal.SIGTERM)
+        deadline = time.monotonic() + GRACE
+        while self._tokens and (left := deadline - time.monotonic()) > 0:
+            if not self._reap():
+                self._wait([self._woken], left)
+        self._signal(signal.SIGKILL)
+        for pid in self._tokens:
+            os.waitpid(pid, 0)
+
+    def _signal(self, number: int, only: int | None = None) -> None:
+        for pid, token in self._tokens.items():
+            if only in (None, token):
+                os.kill(pid, number)
+
+    def _reap(self) -> list[tuple[int, int]]:
+        exits = []
+        while self._tokens and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            exits.append((self._tokens.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])))
+        return exits
+
+    def _wait(self, sockets: list[socket.socket], seconds: float | None) -> list[int]:
+        poller = select.poll()
+        for each in sockets:
+            poller.register(each, select.POLLIN)
+        ready = [fd for fd, _ in poller.poll(None if seconds is None else seconds * 1000)]
+        if self._woken.fileno() in ready:
+            self._woken.recv(4096)
+        return ready

@@ -1,0 +1,136 @@
+"""Makes a process fit to be a worker, whatever the trainer it was forked from had going on."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import io
+import os
+import signal
+import stat
+import sys
+from contextlib import suppress
+from typing import Any
+
+from feedline._attributes import reachable
+
+# Workers run side by side, so each gets one thread. It also keeps OpenMP from waiting, after a
+# fork, for threads that stayed behind in the parent.
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "OPENCV_FOR_THREADS_NUM": "1",
+    "VECLIB_MAXIMUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "JAX_PLATFORMS": "cpu",  # JAX would claim most of a GPU's memory.
+}
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def thread_pools() -> Any:
+    """The loaded BLAS and OpenMP libraries. Finding them is slow, so the trainer does it once."""
+    return _thread_pools(len(sys.modules))
+
+
+@functools.lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> Any:
+    import warnings
+
+    import threadpoolctl
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About which libraries the user has mixed.
+        return threadpoolctl.ThreadpoolController()
+
+
+def cap_threads(pools: Any) -> None:
+    os.environ.update(ENVIRONMENT)
+    pools.limit(limits=1)
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.set_num_threads(1)
+    if (cv2 := sys.modules.get("cv2")) is not None:
+        cv2.setNumThreads(0)
+
+
+def keep_off_accelerators() -> None:
+    if (paddle := sys.modules.get("paddle")) is not None and paddle.get_device() != "cpu":
+        paddle.set_device("cpu")
+    if (jax := sys.modules.get("jax")) is not None:
+        jax.config.update("jax_platforms", "cpu")
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each batch's samples to the kernel, and then faults them back page by page."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def drop_signal_handlers() -> None:
+    """A handler that saves a checkpoint on SIGTERM is for the trainer alone."""
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def detach_stdin() -> None:
+    if (null := os.open(os.devnull, os.O_RDONLY)) != 0:
+        os.dup2(null, 0)
+        os.close(null)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def adopt_multiprocessing() -> None:
+    """What `multiprocessing` does in its own children, for the queues and proxies of a dataset."""
+    if (process := sys.modules.get("multiprocessing.process")) is not None:
+        process._children.clear()
+        process.current_process()._config.pop("daemon", None)  # A dataset may start processes.
+    if (util := sys.modules.get("multiprocessing.util")) is not None:
+        util._finalizer_registry.clear()
+        util._run_after_forkers()
+
+
+def finish_multiprocessing() -> None:
+    if (util := sys.modules.get("multiprocessing.util")) is not None:
+        util._exit_function()
+
+
+def files_being_read(dataset: Any) -> list[tuple[int, int, int]]:
+    """(descriptor, flags, offset) of files open read-only, and of those that the dataset holds."""
+    import fcntl
+
+    held = set()
+    for _, value in reachable(dataset):
+        if issubclass(type(value), io.IOBase):
+            with suppress(OSError, ValueError):
+                if value.readable():
+                    held.add(value.fileno())
+    found = []
+    with suppress(FileNotFoundError):
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):
+                flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+                reads = flags & os.O_ACCMODE == os.O_RDONLY or fd in held
+                if fd > 2 and reads and stat.S_ISREG(os.fstat(fd).st_mode):
+                    flags &= os.O_ACCMODE | os.O_APPEND | os.O_DIRECT
+                    found.append((fd, flags, os.lseek(fd, 0, os.SEEK_CUR)))
+    return found
+
+
+def reopen(files: list[tuple[int, int, int]]) -> None:
+    """Forked processes share a file's offset, so that one's seek would move another's read."""
+    for fd, flags, offset in files:
+        with suppress(OSError):
+            own = os.open(f"/proc/self/fd/{fd}", flags)
+            os.lseek(own, offset, os.SEEK_SET)
+            os.dup2(own, fd, os.get_inheritable(fd))
+            os.close(own)

@@ -1,0 +1,176 @@
+"""Reads batches of a map-style dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from feedline._autotune.measures import Kind
+from feedline._collate import default_collate
+from feedline._context import WorkerInfo, current
+from feedline._errors import name_samples, summary
+from feedline._seeding import batch_entropy
+from feedline._transport.sinks import Sink
+from feedline._workers.cells import NO_ROW, ROW, Cells
+from feedline._workers.identity import FrameworkIdentity
+from feedline._workers.reader import USER_ERRORS, BatchFailed, Reader
+from feedline._workers.tasks import Item, Job, Note, Task
+
+_WORTH_TIMING = 20e-6  # A sample this slow makes the 0.1 µs of timing it negligible.
+_TIMED_BATCHES = 256  # Long enough to catch the next of some rare stragglers.
+_MOST_STAND_INS = 100
+
+
+class IndexReader(Reader):
+    def __init__(self, job: Job, kind: Kind, worker: int, cells: Cells) -> None:
+        super().__init__(job, kind, worker, cells)
+        collates_plainly = job.batched and job.collate is default_collate and not self._draws
+        self._gather = self._traits.gather if collates_plainly else None
+        self._get_many = getattr(job.dataset, "__getitems__", None) if job.batched else None
+        self._info: WorkerInfo | None = None
+        self._epoch: int | None = None
+        self._timed_batches = 1
+
+    def _load(self, task: Task, position: int, sink: Sink) -> Item:
+        number = position - task.start
+        if number == 0 and self._kind != "inline":
+            self._introduce(task)
+        keys = task.keys[number]
+        if self._gather is not None and isinstance(keys, np.ndarray) and not task.fatal:
+            with suppress(IndexError):  # Reading one by one will name the index.
+                return self._load_in_one_gather(keys, sink)
+
+        keys = keys.tolist() if isinstance(keys, np.ndarray) else keys
+        key = self._key(task.seed, "batch", self._job.rank)
+        entropy = batch_entropy(key, task.epoch, task.serials[number])
+        if position == task.suspect and self._get_many is not None and not task.fatal:
+            self._try_each(keys)  # If it crashes again, the cell will say in which sample.
+        fatal = {row: why for at, row, why in task.fatal if at == position} if task.fatal else {}
+        self._seed(entropy)
+        start = perf_counter()
+        samples, note = self._read_batch(keys, fatal)
+        if self._seeds_globals and self._found_new_framework():  # Its draws were not seeded.
+            self._seed(entropy)
+            samples, note = self._read_batch(keys, fatal)
+        self._count_reading(perf_counter() - start, len(keys))
+
+        if note is not None:
+            bad = {row for row, _, _ in note.skipped}
+            keys = [key for row, key in enumerate(keys) if row not in bad]
+            if not keys and not self._job.keep_step:
+                return None, 0, note
+            if not keys:
+                keys, samples = self._stand_in(note.skipped[-1][1])
+                note.padding = 1
+        return self._collate(samples, keys, sink), len(keys), note
+
+    def _introduce(self, task: Task) -> None:
+        """Tell the dataset which worker and which epoch it is in."""
+        before, dataset = self._info, self._job.dataset
+        if before is None or before.num_workers != self.workers:
+            seed = self._own_seed(task, self._worker) if before is None else before.seed
+            current.info = info = WorkerInfo(self._worker, self.workers, seed, dataset)
+            if self._kind == "process":
+                FrameworkIdentity(info).show()
+            if before is None:
+                self._initialise(info)
+            self._info = info
+        # Threads share the trainer's dataset, which has been told.
+        if task.announce and task.epoch != self._epoch and self._kind == "process":
+            try:
+                dataset.set_epoch(task.epoch)
+            except USER_ERRORS as error:
+                raise BatchFailed(error, f"in the dataset's set_epoch({task.epoch})") from None
+            self._epoch = task.epoch
+
+    def _load_in_one_gather(self, keys: np.ndarray[Any, Any], sink: Sink) -> Item:
+        assert self._gather is not None
+        start = perf_counter()
+        try:
+            batch = self._gather(keys, sink.allocate)
+        except MemoryError as error:
+            raise BatchFailed(error, f"while loading {name_samples(keys.tolist())}") from None
+        self._read += perf_counter() - start
+        return self._pack(batch, keys, sink), len(keys), None  # type: ignore[arg-type]
+
+    def _read_batch(self, keys: Sequence[Any], fatal: dict[int, str]) -> tuple[Any, Note | None]:
+        if fatal and (NO_ROW in fatal or not self._job.skip_errors):
+            row, why = min(fatal.items())
+            culprits = keys if row == NO_ROW else [keys[row]]
+            raise BatchFailed(RuntimeError(why), f"while loading {name_samples(culprits)}")
+        if self._get_many is not None and not fatal:
+            try:
+                return self._get_many(keys), None
+            except USER_ERRORS as error:
+                if not self._job.skip_errors:
+                    culprits = self._try_each(keys) or keys
+                    raise BatchFailed(error, f"while loading {name_samples(culprits)}") from None
+        elif not (self._job.skip_errors or self._timed_batches):
+            return self._read_quickly(keys), None
+        return self._read_closely(keys, fatal)
+
+    def _read_quickly(self, keys: Sequence[Any]) -> list[Any]:
+        dataset, cell = self._job.dataset, self._cell
+        try:
+            # The loop variable is the shared cell: the cheapest way there is to keep it current.
+            samples = [dataset[key] for cell[0], key in enumerate(keys)]
+        except USER_ERRORS as error:
+            raise BatchFailed(error, f"while loading sample {keys[cell[ROW]]!r}") from None
+        cell[ROW] = NO_ROW
+        return samples
+
+    def _read_closely(self, keys: Sequence[Any], fatal: dict[int, str]) -> tuple[Any, Note | None]:
+        """One at a time, timing each and skipping bad ones if that was asked for."""
+        samples, skipped, cell = [], [], self._cell
+        read = self._job.dataset.__getitem__ if self._get_many is None else self._read_one
+        slowest, before = self._slowest or (0.0, None), perf_counter()
+        for row, key in enumerate(keys):
+            cell[ROW] = row
+            try:
+                if row in fatal:
+                    raise RuntimeError(fatal[row])
+                samples.append(read(key))
+            except USER_ERRORS as error:
+                if not self._job.skip_errors:
+                    raise BatchFailed(error, f"while loading sample {key!r}") from None
+                skipped.append((row, key, summary(error)))
+            now = perf_counter()
+            if now - before > slowest[0]:
+                self._slowest = slowest = now - before, key
+            before = now
+        cell[ROW] = NO_ROW
+        return samples, Note(skipped=skipped) if skipped else None
+
+    def _read_one(self, key: Any) -> Any:
+        return self._job.dataset[key] if self._get_many is None else self._get_many([key])[0]
+
+    def _try_each(self, keys: Sequence[Any]) -> list[Any]:
+        """The first key that fails by itself, if any does."""
+        try:
+            for self._cell[ROW], key in enumerate(keys):
+                self._read_one(key)
+        except USER_ERRORS:
+            return [key]
+        finally:
+            self._cell[ROW] = NO_ROW
+        return []
+
+    def _stand_in(self, bad: Any) -> tuple[list[Any], list[Any]]:
+        """The next sample that loads, as padding for a batch that has none left."""
+        for offset in range(1, _MOST_STAND_INS + 1):
+            with suppress(*USER_ERRORS):
+                key = (bad + offset) % len(self._job.dataset)
+                return [key], [self._read_one(key)]
+        error = RuntimeError("A whole batch was skipped, and no stand-in keeps the ranks in step")
+        raise BatchFailed(error, f"after sample {bad!r}")
+
+    def _count_reading(self, seconds: float, samples: int) -> None:
+        self._read += seconds
+        if seconds > samples * _WORTH_TIMING:
+            self._timed_batches = _TIMED_BATCHES
+        elif self._timed_batches:
+            self._timed_batches -= 1

@@ -1,0 +1,138 @@
+"""What all kinds of worker have in common: submit, collect, resize, close."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from feedline._autotune.measures import Kind
+from feedline._transport.parcels import Parcel
+from feedline._workers.cells import MAX_WORKERS, Cells
+from feedline._workers.indexed import IndexReader
+from feedline._workers.lanes import LaneReader
+from feedline._workers.reader import Reader
+from feedline._workers.tasks import Job, Result, Task
+
+GRACE = 1.0  # Seconds that a busy worker gets to unwind when its pool closes.
+
+_LOCAL = Parcel()
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A task, from when it is issued until its batches have been delivered."""
+
+    task: Task
+    pin: int | None = None  # Only the worker with this number, modulo their count, may run it.
+    worker: int = -1
+    slot: Any = None
+    result: Result | None = None
+    parcel: Parcel = _LOCAL
+    taken: int = 0
+
+
+class Death(NamedTuple):
+    """A worker was lost. Its tickets are the scheduler's to submit again."""
+
+    worker: int
+    cause: str
+    tickets: list[Ticket]
+    cell: list[int]
+
+
+class Worker:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.tickets: deque[Ticket] = deque()
+        self.ready = False
+        self.pid: int | None = None
+
+
+W = TypeVar("W", bound=Worker)
+
+
+class Pool(ABC, Generic[W]):
+    """Workers 0 to `size` - 1 take tasks. Any with a higher number is finishing its last ones."""
+
+    kind: ClassVar[Kind]
+    reusable = False  # Renewing the workers between epochs beats starting new ones.
+
+    def __init__(self, job: Job, cells: Cells) -> None:
+        self.job, self.cells = job, cells
+        self.size = 0
+        self.workers: dict[int, W] = {}
+
+    @abstractmethod
+    def _start(self, number: int) -> W: ...
+
+    @abstractmethod
+    def _send(self, worker: W, ticket: Ticket) -> None: ...
+
+    @abstractmethod
+    def _stop(self, worker: W) -> None:
+        """Let an idle worker go."""
+
+    @abstractmethod
+    def collect(self, timeout: float) -> list[Ticket | Death]:
+        """What has finished or died, waiting up to `timeout` for anything to happen."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def stack_of(self, number: int) -> str:
+        """The worker's Python stack, or nothing if it can't be had."""
+        return ""
+
+    def renew(self, job: Job) -> None:
+        """Make `reusable` workers as good as new ones."""
+        self.job = job
+
+    def resize(self, size: int) -> None:
+        self.size = min(size, MAX_WORKERS)
+        for number in range(self.size):
+            if number not in self.workers:
+                self.workers[number] = self._start(number)
+        for worker in list(self.workers.values()):
+            self._retire_if_done(worker)
+
+    def least_loaded(self, limit: int) -> int | None:
+        """The worker to give the next task to, unless all have `limit` already."""
+        best, load, any_ready = None, limit, False
+        for number in range(self.size):
+            worker = self.workers[number]
+            if worker.ready:
+                any_ready = True
+                if len(worker.tickets) < load:
+                    best, load = number, len(worker.tickets)
+                    if not load:
+                        break
+        if any_ready:  # One that is still starting may take seconds, and hold up the order.
+            return best
+        best = min(range(self.size), key=lambda number: len(self.workers[number].tickets))
+        return best if len(self.workers[best].tickets) < limit else None
+
+    def submit(self, ticket: Ticket, number: int) -> None:
+        worker = self.workers[number]
+        ticket.worker = number
+        worker.tickets.append(ticket)
+        self._send(worker, ticket)
+
+    @property
+    def busy(self) -> bool:
+        return any(worker.tickets for worker in self.workers.values())
+
+    def _finish(self, worker: W, result: Result) -> Ticket:
+        ticket = worker.tickets.popleft()
+        ticket.result = result
+        self._retire_if_done(worker)
+        return ticket
+
+    def _retire_if_done(self, worker: W) -> None:
+        if worker.number >= self.size and not worker.tickets:
+            self._stop(self.workers.pop(worker.number))
+
+
+def make_reader(job: Job, kind: Kind, number: int, cells: Cells) -> Reader:
+    return (LaneReader if job.stream else IndexReader)(job, kind, number, cells)

@@ -1,0 +1,210 @@
+"""Workers that are processes, each behind one socket."""
+
+from __future__ import annotations
+
+import os
+import select
+import selectors
+import signal
+import sys
+from contextlib import ExitStack, suppress
+
+from feedline import _forks
+from feedline._transport.arena import Arena, Slot
+from feedline._transport.channel import Channel, frame
+from feedline._transport.parcels import MessageParcel, SlotParcel
+from feedline._workers import child
+from feedline._workers.cells import IDLE, TASK, SharedCells
+from feedline._workers.forked import ForkLauncher
+from feedline._workers.pool import Death, Pool, Ticket, Worker
+from feedline._workers.spawned import SpawnLauncher
+from feedline._workers.tasks import Hello, Job, Reply, Request
+
+_KEPT_SLOTS = 8  # A user who holds on to more than these gets copies.
+
+# poll() keeps no descriptor that a fork would share.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_READ, _READ_AND_WRITE = selectors.EVENT_READ, selectors.EVENT_READ | selectors.EVENT_WRITE
+
+
+def can_fork() -> bool:
+    method = os.environ.get("FEEDLINE_START_METHOD", "")
+    if method not in ("", "fork", "spawn"):
+        raise ValueError(f"FEEDLINE_START_METHOD must be 'fork' or 'spawn', got {method!r}")
+    jax = sys.modules.get("jax._src.xla_bridge")
+    jax_is_running = jax is not None and bool(jax._backends)
+    return sys.platform == "linux" and method != "spawn" and not jax_is_running
+
+
+class ProcessWorker(Worker):
+    def __init__(self, number: int, channel: Channel, launcher: Launcher, token: int) -> None:
+        super().__init__(number)
+        self.channel, self.launcher, self.token = channel, launcher, token
+        self.sending = False
+
+
+Launcher = ForkLauncher | SpawnLauncher
+
+
+class ProcessPool(Pool[ProcessWorker]):
+    kind = "process"
+
+    def __init__(self, job: Job, arena: Arena | None, spawn: bool) -> None:
+        cells = SharedCells()
+        super().__init__(job, cells)
+        self._arena, self._spawn = arena, spawn
+        self._most_leases = _KEPT_SLOTS + (job.stream.lanes if job.stream else 0)
+        self._selector: selectors.BaseSelector = _Selector()
+        self._shipment = b""
+        self._shipment_slot: Slot | None = None
+        self._stacks, their_stacks = _forks.socket_pair()
+        self._cleanup = ExitStack()
+        for resource in (cells, self._stacks, their_stacks):
+            self._cleanup.callback(resource.close)
+        self._cleanup.callback(self._free_shipment)
+        self._handles = child.Handles(
+            None if arena is None else arena.file.fileno(),
+            cells.handle,
+            None if child.STACK_SIGNAL is None else their_stacks.fileno(),
+        )
+        try:
+            self._launcher = self._make_launcher()
+        except BaseException:
+            self._cleanup.close()
+            raise
+
+    def renew(self, job: Job) -> None:
+        self.job = job
+        self._ship()
+        for worker in self.workers.values():
+            self._post(worker, self._shipment)
+
+    def collect(self, timeout: float) -> list[Ticket | Death]:
+        events: list[Ticket | Death] = []
+        for key, mask in self._selector.select(timeout):
+            worker: ProcessWorker = key.data
+            if mask & selectors.EVENT_WRITE:
+                self._post(worker)
+            try:
+                messages = worker.channel.receive() if mask & _READ else []
+            except EOFError:  # The kernel closes a dead process's socket.
+                events.append(self._replace(worker))
+                continue
+            for message in messages:
+                if isinstance(message, Reply):
+                    events.append(self._accept(worker, message))
+                elif isinstance(message, Hello):
+                    worker.pid, worker.ready = message
+                else:
+                    raise message.error
+        return events
+
+    def stack_of(self, number: int) -> str:
+        pid, text = self.workers[number].pid, b""
+        if pid is not None and child.STACK_SIGNAL is not None:
+            with suppress(ProcessLookupError):
+                os.kill(pid, child.STACK_SIGNAL)
+            poller = select.poll()
+            poller.register(self._stacks, select.POLLIN)
+            while poller.poll(50 if text else 500):  # It comes in many small writes.
+                text += self._stacks.recv(1 << 16)
+        return text.decode(errors="replace")
+
+    def close(self) -> None:
+        self.cells.cancel_through(sys.maxsize)
+        workers = list(self.workers.values())
+        self.workers.clear()
+        for worker in workers:
+            self._stop(worker)
+        self._cleanup.close()
+        for worker in workers:  # Only now is nobody writing to their slots.
+            self._take_back(worker)
+
+    def _make_launcher(self) -> Launcher:
+        launcher: Launcher
+        if can_fork() and not self._spawn:
+            launcher = ForkLauncher(self.job, self._handles)
+        else:
+            self._ship()
+            launcher, self.reusable = SpawnLauncher(self._handles), True
+        self._cleanup.callback(launcher.close)
+        return launcher
+
+    def _ship(self) -> None:
+        from feedline._transport.shipment import ship
+
+        job = self.job
+        parts = {"dataset": job.dataset, "collate_fn": job.collate}
+        shipment, slot = ship(job, {**parts, "worker_init_fn": job.worker_init_fn}, self._arena)
+        self._free_shipment()
+        self._shipment, self._shipment_slot = frame(shipment), slot
+
+    def _free_shipment(self) -> None:
+        if self._arena is not None and self._shipment_slot is not None:
+            self._arena.empty(self._shipment_slot)
+            self._arena.release(self._shipment_slot)
+        self._shipment_slot = None
+
+    def _start(self, number: int) -> ProcessWorker:
+        self.cells.of(number)[TASK] = IDLE
+        ours, theirs = _forks.socket_pair()
+        with theirs:
+            try:
+                token = self._launcher.start(theirs, number)
+            except ConnectionError:  # The template was killed.
+                self._launcher.close()
+                self._launcher = self._make_launcher()
+                token = self._launcher.start(theirs, number)
+        ours.setblocking(False)
+        worker = ProcessWorker(number, Channel(ours), self._launcher, token)
+        self._selector.register(ours, _READ, worker)
+        if isinstance(self._launcher, SpawnLauncher):
+            self._post(worker, self._shipment)
+        return worker
+
+    def _send(self, worker: ProcessWorker, ticket: Ticket) -> None:
+        ticket.slot = slot = Slot(0) if self._arena is None else self._arena.acquire()
+        self._post(worker, frame(Request(ticket.task, self.size, slot.number, slot.capacity)))
+
+    def _post(self, worker: ProcessWorker, framed: bytes = b"") -> None:
+        worker.channel.send(framed)
+        if worker.sending != bool(worker.channel.unsent):
+            worker.sending = not worker.sending
+            events = _READ_AND_WRITE if worker.sending else _READ
+            self._selector.modify(worker.channel.socket, events, worker)
+
+    def _accept(self, worker: ProcessWorker, reply: Reply) -> Ticket:
+        ticket = self._finish(worker, reply.result)
+        if self._arena is None:
+            ticket.parcel = MessageParcel(reply.data or bytearray())
+        else:
+            ticket.slot.used, ticket.slot.capacity = reply.used, reply.capacity
+            ticket.parcel = SlotParcel(self._arena, ticket.slot, self._most_leases)
+        return ticket
+
+    def _replace(self, worker: ProcessWorker) -> Death:
+        code = worker.launcher.reap(worker.token)
+        cell = self.cells.of(worker.number).tolist()
+        self._stop(worker)
+        self._take_back(worker)
+        del self.workers[worker.number]
+        self.workers[worker.number] = self._start(worker.number)
+        return Death(worker.number, _describe_exit(code), list(worker.tickets), cell)
+
+    def _stop(self, worker: ProcessWorker) -> None:
+        self._selector.unregister(worker.channel.socket)
+        worker.channel.close()
+
+    def _take_back(self, worker: ProcessWorker) -> None:
+        for ticket in worker.tickets:
+            if self._arena is not None and ticket.slot is not None:
+                self._arena.empty(ticket.slot)  # The worker may have enlarged it.
+                self._arena.release(ticket.slot)
+            ticket.slot = None
+
+
+def _describe_exit(code: int) -> str:
+    with suppress(ValueError):
+        name = signal.Signals(-code if code < 0 else code - 128).name
+        return f"was killed by {name}" + (", perhaps for lack of memory" * (name == "SIGKILL"))
+    return f"exited with code {code}"

@@ -1,0 +1,104 @@
+"""Starts workers as fresh interpreters, where forking is unsafe or impossible.
+
+Unlike `multiprocessing`, this doesn't run the user's script again, and works in daemon processes.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from feedline import _forks
+from feedline._workers import child, hygiene
+from feedline._workers.pool import GRACE
+
+_BOOT = (
+    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    f"from {__name__} import main; main()"
+)
+
+
+class SpawnLauncher:
+    def __init__(self, handles: child.Handles) -> None:
+        self._handles = handles
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(self, connection: socket.socket, number: int) -> int:
+        """Returns a token for the worker."""
+        for pid, process in list(self._processes.items()):
+            if process.poll() == 0:  # It was let go.
+                self.reap(pid)
+        fds = [fd for fd in (connection.fileno(), *self._handles) if isinstance(fd, int)]
+        with _forks.lock:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT],
+                stdin=subprocess.PIPE,
+                env={**os.environ, **hygiene.ENVIRONMENT},
+                pass_fds=() if sys.platform == "win32" else fds,
+                start_new_session=True,  # Ctrl-C is for the trainer.
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+            assert process.stdin is not None
+            _forks.private(process.stdin)
+        self._processes[process.pid] = process
+        end = connection.share(process.pid) if hasattr(connection, "share") else connection.fileno()
+        with suppress(BrokenPipeError):  # Its socket will tell.
+            process.stdin.write(pickle.dumps(sys.path) + pickle.dumps((end, number, self._handles)))
+            process.stdin.flush()
+        return process.pid
+
+    def reap(self, token: int) -> int:
+        """Make sure that the worker is dead, and return its exit code."""
+        if (process := self._processes.pop(token, None)) is None:
+            return 0
+        if process.returncode is None and hasattr(os, "killpg"):
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(token, signal.SIGKILL)
+        process.kill()
+        assert process.stdin is not None
+        with suppress(BrokenPipeError):
+            process.stdin.close()
+        return process.wait()
+
+    def close(self) -> None:
+        for process in self._processes.values():
+            process.terminate()
+        deadline = time.monotonic() + GRACE
+        for pid, process in list(self._processes.items()):
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(0.0, deadline - time.monotonic()))
+            self.reap(pid)
+
+
+def main() -> NoReturn:
+    end, number, handles = pickle.load(sys.stdin.buffer)
+    connection = socket.socket(fileno=end) if isinstance(end, int) else socket.fromshare(end)  # type: ignore[attr-defined]
+    connection.set_inheritable(False)
+    _die_with_the_trainer(os.dup(0))
+    hygiene.detach_stdin()
+    child.main(connection, number, handles, None)
+
+
+def _die_with_the_trainer(lifeline: int) -> None:
+    """Only the trainer holds the other end of this pipe, and never writes to it again."""
+    if sys.platform == "linux":
+        import fcntl
+
+        # The kernel does it, so it works for a worker that is stuck while holding the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

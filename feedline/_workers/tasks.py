@@ -1,0 +1,112 @@
+"""What the trainer and its workers say to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from feedline._autotune.measures import TaskTiming
+from feedline._ranks import Shard
+
+
+@dataclass(frozen=True)
+class StreamShape:
+    """How a stream becomes batches. All of it shapes the data, so none of it is tuned."""
+
+    lanes: int
+    batch_size: int
+    drop_last: bool
+    shuffle_buffer: int  # 0: no shuffling
+    split: Shard  # Every rank reads the same stream, and keeps its share of the samples.
+    stateful: bool  # The dataset can say where it is, so that resuming needs no replay.
+    seed_held: bool  # Whether generators that the dataset holds are ours to seed.
+    imports: tuple[str, ...]  # Frameworks that the dataset may ask for its lane.
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all tasks have in common. A worker gets it once."""
+
+    dataset: Any
+    collate: Callable[[Any], Any] | None  # None leaves an unbatched sample as it is.
+    batched: bool
+    stream: StreamShape | None
+    worker_init_fn: Callable[[int], Any] | None
+    skip_errors: bool
+    keep_step: bool  # Other ranks count on every batch arriving, even if all of it was skipped.
+    rank: int  # Tells ranks' draws apart where the order doesn't.
+    # A framework's own rule, in place of a seed per batch: seeds a worker once, returns the seed.
+    seed_worker: Callable[[int], int] | None = None
+
+
+class Resume(NamedTuple):
+    """Opens a lane: from the dataset's pickled state if there is one, or else by replay."""
+
+    state: bytes | None
+    own_copy: bool  # Its worker hosts other lanes too.
+
+
+class Task(NamedTuple):
+    """Consecutive batches to load."""
+
+    id: int
+    seed: int
+    epoch: int
+    announce: bool  # Whether to call the dataset's set_epoch.
+    start: int  # The first batch's position: in the epoch, or in its lane.
+    size: int  # How many batches.
+    keys: Sequence[Sequence[Any]] = ()
+    serials: Sequence[int] = ()  # The batches' numbers among those of all ranks.
+    lane: int = 0
+    lap: int = 0  # How often the stream has been restarted to fill this epoch.
+    resume: Resume | None = None
+    suspect: int = -1  # The position of a batch that a worker died in.
+    fatal: tuple[tuple[int, int, str], ...] = ()  # (position, row, why) of samples that kill
+
+
+@dataclass
+class Note:
+    """What travels with a batch, when there is anything to say."""
+
+    error: Any = None
+    skipped: list[tuple[int, Any, str]] = field(default_factory=list)  # row, index, error
+    padding: int = 0
+    state: bytes | None = None  # The stream's, after this batch.
+    last: bool = False  # The lane ends with this batch.
+
+
+Item = tuple[Any, int, Note | None]  # The packed batch, its samples (0: there is none), its note.
+
+
+class Result(NamedTuple):
+    items: list[Item]  # Fewer than the task's size once a lane has ended.
+    timing: TaskTiming | None = None  # None if the trainer made it up, to carry an error.
+    finished: float = 0.0
+
+
+class Request(NamedTuple):
+    """A task on its way to a worker process."""
+
+    task: Task
+    workers: int
+    slot: int
+    capacity: int
+
+
+class Reply(NamedTuple):
+    result: Result
+    used: int
+    capacity: int
+    data: bytearray | None  # In place of a slot.
+
+
+class Hello(NamedTuple):
+    pid: int
+    ready: bool
+
+
+class Broken(NamedTuple):
+    """The worker can't do its job at all."""
+
+    error: Any
