@@ -57,8 +57,15 @@ class Combined(Builtin):
                 samples[row] = sample
         return samples
 
-    def set_epoch(self, epoch: int) -> None:
-        """Pass the epoch on to the datasets that take one."""
+    @property
+    def set_epoch(self) -> Callable[[int], None]:
+        """Passes the epoch on to the datasets that take one."""
+        # Absent if none does: the loader may then start an epoch before the last one has ended.
+        if any(hasattr(dataset, "set_epoch") for dataset in self.datasets):
+            return self._set_epoch
+        raise AttributeError("set_epoch")
+
+    def _set_epoch(self, epoch: int) -> None:
         for dataset in self.datasets:
             if hasattr(dataset, "set_epoch"):
                 dataset.set_epoch(epoch)
@@ -88,7 +95,7 @@ class Subset(Combined):
 
 
 class ConcatDataset(Combined):
-    """Several datasets, one after another. Their lengths are read again at each `set_epoch`."""
+    """Several datasets, one after another. Their lengths may change only in their `set_epoch`."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = listed(datasets)
@@ -103,9 +110,8 @@ class ConcatDataset(Combined):
     def _measure(self) -> None:
         self._starts = [0, *accumulate(map(len, self.datasets))]
 
-    def set_epoch(self, epoch: int) -> None:
-        """Pass the epoch on to the datasets that take one."""
-        super().set_epoch(epoch)
+    def _set_epoch(self, epoch: int) -> None:
+        super()._set_epoch(epoch)
         self._measure()
 
     def __len__(self) -> int:

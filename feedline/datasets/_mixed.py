@@ -51,7 +51,7 @@ class MixedDataset(Combined):
     def set_epoch(self, epoch: int) -> None:
         """Move on to that epoch's samples, and pass it on to the datasets that take one."""
         self.epoch = epoch
-        super().set_epoch(epoch)
+        self._set_epoch(epoch)
 
     def __len__(self) -> int:
         return self.length or sum(map(len, itertools.compress(self.datasets, self._shares)))

@@ -156,6 +156,7 @@ def test_wrappers_pass_on_the_epoch_and_thread_safety():
     dataset = ConcatDataset([part, ["x"]])
     Subset(dataset, [0]).set_epoch(1)
     assert list(dataset) == ["a0", "a1", "a2", "a3", "x"]
+    assert not hasattr(Subset(["x"], [0]), "set_epoch")
     assert dataset.thread_safe is False
     part.thread_safe = True
     assert dataset.thread_safe is True
