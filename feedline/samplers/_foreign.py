@@ -156,6 +156,9 @@ class _ForeignOrder(Order):
                         self._marks.append((place, padding))
             except Exception as error:
                 self._error = error
+            except BaseException:  # Ctrl-C ends the generator too, which mustn't pass for the end
+                self._error = RuntimeError("the sampler was interrupted; iterate again")
+                raise
             if untouched:  # Paddle's samplers advance their own epoch, which is no request
                 self._plan.known_epoch = self._plan.guest.epoch()
         if self._error is not None and not batches:

@@ -65,6 +65,18 @@ def test_an_error_comes_after_the_good_batches():
         order.take(1)
 
 
+def test_an_interrupted_sampler_does_not_look_finished():
+    def keys():
+        yield 0
+        raise KeyboardInterrupt
+
+    order = plan_for([], sampler=keys()).open(0, 0)
+    with pytest.raises(KeyboardInterrupt):
+        order.take(2)
+    with pytest.raises(RuntimeError, match="interrupted"):
+        order.take(1)
+
+
 def test_steps_per_epoch_restarts_a_short_sampler_if_it_can():
     plan = plan_for([], 2, sampler=[0, 1, 2], steps_per_epoch=5)
     assert drain(plan.open(0, 0)) == [[0, 1], [2], [0, 1], [2], [0, 1]]
