@@ -12,7 +12,7 @@ MB = 1 << 20
 
 # A loop with no step would take workers without end. `max_workers` replaces these.
 _MOST = {"inline": 0, "thread": 256, "process": 128}
-_UNMEASURED_WORKER = 32 * MB
+_UNMEASURED_WORKER = 512 * MB  # a fresh interpreter that has imported a framework
 
 
 class Cap(NamedTuple):
@@ -31,6 +31,8 @@ class Budget:
     used: int = 0  # bytes in workers and slots when `spare` was read
     worker_bytes: int | None = None
     batch_bytes: float = 0.0
+    share: float = math.inf  # bytes of the machine's memory that fall to this rank
+    open_files: int | None = None  # the process's limit
 
     def cap(self, kind: Kind, cpu_share: float) -> Cap:
         """The most workers to grow to, if each spends `cpu_share` of its time on a core."""
@@ -51,6 +53,8 @@ class Budget:
             caps.insert(0, Cap(choices.lanes, "lanes"))
         if self.steps:
             caps.append(Cap(self.steps, "batches in an epoch"))
+        if self.open_files:  # each worker takes one, and may open more
+            caps.append(Cap(self.open_files // 4, "open files"))
         each = max(1.0, self._worker(kind) + (choices.prefetch_factor or 2) * self.batch_bytes)
         caps += [
             Cap(int(size / each), why) for size, why in self._memory(growing) if size < math.inf
@@ -68,7 +72,7 @@ class Budget:
     def _memory(self, growing: bool) -> list[tuple[float, str]]:
         # A forked worker keeps growing as it touches its parent's pages: spend half at a time.
         spare = min(self.spare, self.spare / 2) if growing else self.spare
-        sizes = [(self.used + spare, "memory")]
+        sizes = [(min(self.used + spare, self.share * (0.9 if growing else 1)), "memory")]
         if self.choices.memory_limit is not None:
             sizes.append((self.choices.memory_limit * (0.9 if growing else 1), "memory_limit"))
         return sizes

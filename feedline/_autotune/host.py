@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import deque
 
@@ -17,7 +18,8 @@ class Host:
         self._sizes: deque[int] = deque(maxlen=4)
         self._turn = 0
         self._weigh_at = 0.0
-        self._margin = min(max(_machine.memory_limit() // 10, 64 * MB), 4096 * MB)
+        self._memory = _machine.memory_limit()
+        self._margin = min(max(self._memory // 10, 64 * MB), 4096 * MB)
 
     def cores(self) -> float:
         return _machine.cpu_budget() / local_ranks()
@@ -26,10 +28,22 @@ class Host:
         """Bytes that this rank may still take, or must give back if negative."""
         return (_machine.available_memory() - self._margin) / local_ranks()
 
-    def worker_bytes(self, pids: tuple[int, ...]) -> int | None:
+    def memory_share(self) -> float:
+        """The most that this rank may hold, however late the others come to take theirs."""
+        return max(0, self._memory - self._margin) / local_ranks()
+
+    def open_files(self) -> int | None:
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return None if soft == resource.RLIM_INFINITY else soft
+
+    def worker_bytes(self, pids: tuple[int, ...], urgent: bool = False) -> int | None:
         """The largest private memory among the last few workers weighed, one per call."""
         start = time.perf_counter()
-        if pids and start >= self._weigh_at:
+        if pids and (urgent or start >= self._weigh_at):
             # The oldest has touched the most of its parent's pages, and shows what the rest will.
             self._turn += 1
             pid = pids[0] if self._turn % 2 else pids[self._turn // 2 % len(pids)]

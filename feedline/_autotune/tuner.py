@@ -34,12 +34,13 @@ class Tuner:
         self.due = 0.0
         self._on_decision = on_decision
         self._host = host or Host()
-        self._budget = Budget(choices, self._host.cores())
+        self._budget = Budget(choices, self._host.cores(), open_files=self._host.open_files())
         self._policy = Policy(self._budget)
         self._prefetch = Prefetch(self._budget)
         self._meter = Meter()
         self._starved = False
-        self._changed_at = self._memory_at = -math.inf
+        self._changed_at = self._look_at = -math.inf
+        self._weighed = False
 
         kind, workers, reason = self._opening()
         self.settings = self._prefetch.fit(kind, workers, None)[0]
@@ -56,7 +57,7 @@ class Tuner:
         return self._budget.worker_bytes
 
     def begin_epoch(self, now: float, steps: int | None) -> None:
-        self._budget.steps, self._budget.cores = steps, self._host.cores()
+        self._budget.steps = steps
         if self._changed_at == -math.inf:
             self._changed_at = now
         if epochs := self._meter.next_epoch(stream=self._stream):
@@ -73,13 +74,16 @@ class Tuner:
         self._meter.delivered(timing)
 
     def review(self, now: float, pool: PoolState) -> None:
-        if now >= self._memory_at:
-            self._read_memory(now, pool)
-            if not self._stream:
-                self._enforce(now)
         if pool.starting:
             self._meter.skip(pool.workers if self._policy.trying else 0)
-        elif window := self._meter.take(self.settings.workers):
+        window = self._meter.take(self.settings.workers)
+        # A worker shows its true size only once it has worked, and more may be about to follow.
+        urgent = window is not None and not self._weighed
+        if urgent or now >= self._look_at:
+            self._look_at_host(now, pool, urgent)
+        if not self._stream and self._enforce(now):
+            window = None
+        if window:
             self._observe(window)
             self._apply(now, None if self._meter.by_epoch else self._decide(window))
         self.due = now + (_QUICK if now < self._changed_at + 1 or pool.starting else _SLOW)
@@ -136,14 +140,16 @@ class Tuner:
             return None
         return self._policy.decide(current, window)
 
-    def _enforce(self, now: float) -> None:
+    def _enforce(self, now: float) -> bool:
         """Backs off at once from a limit that has been passed."""
         kind, workers = self.settings[:2]
-        if self._budget.choices.workers is None and workers > self._budget.hard_cap(kind).workers:
-            workers, why = self._budget.hard_cap(kind, growing=True)
-            self._policy.interrupt()
-            self._policy.limit = why
-            self._apply(now, Move(kind, workers, f"limited by {why} to {pool_of(kind, workers)}"))
+        if self._budget.choices.workers or workers <= self._budget.hard_cap(kind).workers:
+            return False
+        workers, why = self._budget.hard_cap(kind, growing=True)
+        self._policy.interrupt()
+        self._policy.limit = why
+        self._apply(now, Move(kind, workers, f"limited by {why}"))
+        return True
 
     def _apply(self, now: float, move: Move | None) -> None:
         old = self.settings
@@ -152,7 +158,7 @@ class Tuner:
         if self.settings == old:
             return
         if move or not old.group / 2 < self.settings.group < old.group * 2:
-            self._changed_at = now
+            self._changed_at, self._weighed = now, False
             self._meter.changed(self._aftermath(old))
         self._on_decision(self.settings, move.reason if move else reason)
 
@@ -164,9 +170,10 @@ class Tuner:
         # Busy workers on their way out crowd the rest until they have finished their queues.
         return workers + 2 * old.workers if kind != old.kind or self._starved else 0
 
-    def _read_memory(self, now: float, pool: PoolState) -> None:
+    def _look_at_host(self, now: float, pool: PoolState, urgent: bool) -> None:
         budget = self._budget
-        budget.worker_bytes = self._host.worker_bytes(pool.pids)
-        budget.spare = self._host.spare_memory()
+        budget.worker_bytes = self._host.worker_bytes(pool.pids, urgent)
+        budget.cores, budget.spare = self._host.cores(), self._host.spare_memory()
+        budget.share = self._host.memory_share()
         budget.used = len(pool.pids) * (budget.worker_bytes or 0) + pool.slot_bytes
-        self._memory_at = now + _SLOW
+        self._look_at, self._weighed = now + _SLOW, self._weighed or urgent

@@ -178,7 +178,7 @@ class Rank:
         self.machine, self.clock, self.choices = machine, machine.clock, choices
         self.gil = Shared(self.clock, 1)
         self.workers, self.arrived, self.sleeper = [], [], None
-        self.batches = self.blocked = self.busy = 0
+        self.batches = self.blocked = self.busy = self.alarm = 0
         self.pools, self.reasons = [], []
         self.tuner = Tuner(choices, self._decided, self)
         self.clock.start(self._train())
@@ -189,7 +189,13 @@ class Rank:
     def spare_memory(self):
         return (0.9 * self.machine.memory - self.machine.memory_used()) / self.machine.rank_count
 
-    def worker_bytes(self, pids):
+    def memory_share(self):
+        return 0.9 * self.machine.memory / self.machine.rank_count
+
+    def open_files(self):
+        return 1024
+
+    def worker_bytes(self, pids, urgent):
         return self.machine.work.worker_bytes if pids else None
 
     def memory(self):
@@ -264,6 +270,9 @@ class Rank:
                 yield self.machine.cpu.use(TASK_OVERHEAD + batches * HANDOVER)
                 return batches
             start = self.clock.now
+            if self.alarm != self.tuner.due:
+                self.alarm = self.tuner.due
+                self.clock.after(self.alarm - start + 1e-6, self.wake)
             yield lambda resume: setattr(self, "sleeper", resume)
             self.blocked += self.clock.now - start
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.autotune.simulator import MB, Machine, Work
+from tests.autotune.simulator import MB, Machine, Rank, Work
 
 ANY_KIND = ("inline", "thread", "process")
 MACHINES = [(2, 1), (2, 8), (8, 2), (16, 1), (64, 8), (96, 4), (256, 1), (256, 8)]
@@ -267,3 +267,10 @@ def test_every_decision_has_a_reason_and_the_last_is_in_force():
     assert grown.workers > 2
     assert why.startswith("the loop waited")
     assert machine.rank.reasons[-1][1] == machine.rank.tuner.settings
+
+
+def test_a_low_limit_on_open_files_leaves_most_of_them_to_the_user(monkeypatch):
+    monkeypatch.setattr(Rank, "open_files", lambda rank: 64)
+    machine = Machine(Work(io=0.1), kinds=ANY_KIND)
+    assert max(machine.run(5).workers) == 16
+    assert machine.rank.tuner.limit == "open files"

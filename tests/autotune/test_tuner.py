@@ -19,7 +19,13 @@ class Host:
     def spare_memory(self):
         return 4096 * MB
 
-    def worker_bytes(self, pids):
+    def memory_share(self):
+        return 8192 * MB
+
+    def open_files(self):
+        return 1024
+
+    def worker_bytes(self, pids, urgent):
         return 50 * MB if pids else None
 
 
