@@ -174,7 +174,7 @@ class Policy:
         """Tries fewer workers for a loop that waits anyway, if fewer could do as much."""
         kind, now, load = current.kind, current.workers, _load(w, current)
         cap, why = self._budget.cap(kind, w.cpu / w.cost)
-        if why == "cores" and now >= 1.5 * cap:
+        if why == "cores" and now > 1.5 * cap:
             reason = f"loading is limited by the {number(self._budget.cores)} cores that it may use"
             return Move(kind, cap, reason)
         if self._lessons.recall("trim", load):

@@ -13,7 +13,7 @@ _TASK_PERIOD = 0.01  # a task costs the loop about 0.1 ms, so one per 10 ms cost
 _LONGEST_TASK = 0.03
 _TASK_BYTES = 4 * MB
 _MOST_GROUPED = 256
-_DEEP_BYTES = 1024 * MB  # for tasks beyond two per worker
+_DEEP_BYTES = 512 * MB  # for tasks beyond two per worker
 _DEEPEST = 512
 _TAIL_TASKS = 500  # a slow task is remembered for between one and two times this many
 

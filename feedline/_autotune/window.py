@@ -41,9 +41,10 @@ class Window:
         self.wall += task.wall
         self.on_cpu += task.cpu
         self.runnable += task.runnable
-        self.squares += (task.wall - task.runnable) ** 2 / task.batches
-        if task.wall > self.longest_task:
-            self.longest_task = task.wall
+        cost = task.wall - task.runnable
+        self.squares += cost**2 / task.batches
+        if cost > self.longest_task:
+            self.longest_task = cost
 
     def add_loop(self, loop: LoopTiming) -> None:
         self.delivered += loop.batches
