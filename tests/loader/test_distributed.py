@@ -1,0 +1,98 @@
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from feedline import DataLoader
+from tests.loader import two_ranks
+from tests.loader.resuming import rows
+
+ROOT = Path(__file__).parents[2]
+JOB = '"$SCRIPT" "$FRAMEWORK" "$FOLDER"'
+LAUNCHERS = {
+    "torch": f'"$PYTHON" -m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node 2 {JOB}',
+    "paddle": f'"$PYTHON" -m paddle.distributed.launch --host 127.0.0.1 --nproc_per_node 2 {JOB}',
+    "jax": f'"$PYTHON" {JOB} 1 & "$PYTHON" {JOB} 0 && wait $!',
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a network namespace")
+@pytest.mark.parametrize("framework", LAUNCHERS)
+def test_two_real_ranks_train_like_one_process(framework, tmp_path):
+    # The network has only loopback, and the ranks die with the namespace's first process.
+    unshare = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
+    job = subprocess.run(
+        [*unshare, "sh", "-ec", f"ip link set lo up; {LAUNCHERS[framework]}"],
+        env={
+            **os.environ,
+            "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
+            "PYTHONPATH": str(ROOT),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "PYTHON": sys.executable,
+            "SCRIPT": two_ranks.__file__,
+            "FRAMEWORK": framework,
+            "FOLDER": str(tmp_path),
+        },
+        cwd=tmp_path,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=120,
+    )
+    assert job.returncode == 0, job.stdout[-6000:]
+    results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
+
+    for rank, result in enumerate(results):
+        assert result["started"] == [rank, 2]
+        assert result["launcher"] == ([0, 1] if framework == "jax" else [rank, 2])
+        np.testing.assert_allclose(result["together"], result["alone"], rtol=1e-5)
+        np.testing.assert_allclose(np.ravel(result["together"]), [1, -2, 3], atol=0.6)
+    epochs = [a + b for a, b in zip(results[0]["seen"], results[1]["seen"], strict=True)]
+    orders = {tuple(index for index, _ in epoch) for epoch in epochs}
+    assert len(orders) == two_ranks.EPOCHS
+    assert all(sorted(order) == list(range(two_ranks.SAMPLES)) for order in orders)
+    draws = [draw for epoch in epochs for _, draw in epoch]
+    assert len(set(draws)) == len(draws)
+
+
+class SelfShuffling:
+    def __init__(self, length):
+        self.length = length
+
+    def __iter__(self):
+        return iter(random.sample(range(self.length), self.length))
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.sampled_from([range, SelfShuffling]),
+    st.integers(0, 30),
+    st.integers(1, 4),
+    st.integers(2, 5),
+    st.booleans(),
+    st.booleans(),
+)
+def test_ranks_without_a_seed_share_out_each_sample_once(
+    kind, length, batch_size, world, shuffle, drop_last
+):
+    options = {"drop_last": drop_last, "num_workers": 0}
+    ranks = [
+        DataLoader(kind(length), batch_size, shuffle, shard=(rank, world), **options)
+        for rank in range(world)
+    ]
+    for _ in range(2):
+        samples = rows(ranks)
+        assert len(samples) == len(set(samples))
+        assert len(samples) == length - drop_last * (length % (batch_size * world))
+
+
+def test_steps_per_epoch_keeps_ranks_with_unequal_streams_in_step():
+    ranks = [DataLoader(SelfShuffling(length), 2, steps_per_epoch=4) for length in (3, 50)]
+    assert [len(list(loader)) for loader in ranks] == [4, 4]
