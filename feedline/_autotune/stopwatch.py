@@ -65,19 +65,21 @@ def measure(trial: Trial, workers: int, steps: int, enough: float, limit: float)
     is in, which also leaves out start-up and cold caches, and stops at the end of a round.
     """
     per_round = max(1, workers)
-    opened = now = Lap(0, 0, time.perf_counter(), time.thread_time())
-    warm = steady = usage = None
+    opened = first = now = Lap(0, 0, time.perf_counter(), time.thread_time())
+    warm = rough = steady = usage = None
     batch_bytes = 0
     with trial(workers, limit) as batches:
         for batch in islice(batches, steps):
             now = Lap(now.batches + 1, batches.samples, time.perf_counter(), time.thread_time())
             if now.batches == 1:
-                batch_bytes = _nbytes(batch)
+                first, batch_bytes = now, _nbytes(batch)
             if now.batches % per_round == 0:
                 if warm is None:
                     warm, usage = now, _Usage(batches.pids())
                 elif _is_steady(now.since(warm), warm.since(opened)):
                     steady = now.since(warm)
+                elif now.seconds > first.seconds:
+                    rough = now.since(warm._replace(seconds=first.seconds))
             if (steady and steady.seconds >= enough) or now.seconds >= opened.seconds + limit:
                 break
         if not now.batches:
@@ -87,8 +89,8 @@ def measure(trial: Trial, workers: int, steps: int, enough: float, limit: float)
         sizes = [size for pid in pids[:WEIGHED] if (size := private_memory(pid))]
     took = time.perf_counter() - opened.seconds
     return Reading(
-        # Too few batches to see a steady rate: counting the start-up errs on the slow side.
-        lap=steady or now.since(opened),
+        # With too few batches for a steady rate, an earlier start errs on the slow side.
+        lap=steady or rough or now.since(opened),
         cores=cores,
         processes=bool(pids or (usage and usage.pids)),
         worker_bytes=sum(sizes) // len(sizes) if sizes else None,

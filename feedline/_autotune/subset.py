@@ -1,7 +1,4 @@
-"""Chooses a worker count before training, by timing throwaway loaders on a subset.
-
-This module imports psutil, so import it only when it is about to be used.
-"""
+"""Chooses a worker count before training, by timing throwaway loaders on a subset."""
 
 from __future__ import annotations
 
@@ -28,6 +25,7 @@ def time_candidates(
     seconds: float,
     step_time: float = 0.0,
     current: int | None = None,
+    length: int | None = None,
     max_workers: int | None = None,
     memory_limit: int | None = None,
     allow_inline: bool = False,
@@ -36,14 +34,19 @@ def time_candidates(
     """Time worker counts on up to `steps` batches each, for about `seconds` in all.
 
     `current` is the count in use. It is timed first, and stands unless another does as well, so
-    a budget too short for the data does no harm. `announce` is told each count before its timing.
+    a budget too short for the data does no harm. `length` is the batches in an epoch, which no more
+    workers than that could share. `announce` is told each count before its timing.
     """
     start, host = time.perf_counter(), Host()
     choices = Choices(kinds=(), max_workers=max_workers, memory_limit=memory_limit)
-    timings = _Timings(Budget(choices, host.cores(), steps, host.spare_memory()), step_time)
+    budget = Budget(choices, host.cores(), min(steps, length or steps), host.spare_memory())
+    timings = _Timings(budget, step_time)
     first = 1 if current is None else current
     if max_workers is not None:
         first = min(first, max_workers)
+
+    if length == 0:
+        return Tuning(first, "there are no batches to time", (), step_time, 0.0)
 
     def left() -> float:
         return seconds - (time.perf_counter() - start)
@@ -107,8 +110,6 @@ class _Timings:
         budget.batch_bytes = max(budget.batch_bytes, reading.batch_bytes)
         if reading.processes:
             self.kind = "process"
-        if reading.lap.batches < workers:  # the data ran out, so more would have nothing to do
-            budget.steps = workers
         self.cost = max(reading.least, 1e-9)
 
     def lap(self, workers: int) -> Lap:

@@ -159,9 +159,7 @@ def _busy(run: Run, totals: Totals) -> Finding:
             "more lanes= would help, if the dataset splits itself by get_worker_info()",
         )
     elif choices.workers is not None:
-        remedy = (
-            f'num_workers={choices.workers} is fixed, so try num_workers="auto", or else {cheaper}'
-        )
+        remedy = f'num_workers={run.workers} is fixed, so try num_workers="auto", or else {cheaper}'
     elif run.limit in _LIFT:
         remedy = f"{_LIFT[run.limit]} or {cheaper} would help"
     elif run.limit:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 import threading
 import time
@@ -33,6 +34,8 @@ MAX_SLOWEST = 10
 MAX_WARMING_UP = 3  # or every worker's first sample would crowd out the slow ones
 RISE = 1 << 20
 
+_logger = logging.getLogger("feedline")
+
 
 class Recorder:
     """One loader's record, across epochs. Times come from ``time.perf_counter()``.
@@ -43,6 +46,7 @@ class Recorder:
 
     def __init__(self, choices: Choices) -> None:
         self.choices = choices
+        self.quiet = False  # a throwaway loader's decisions are not worth logging
         self._lock = threading.RLock()  # a report may be asked for from any thread
         self._new_tasks: deque[tuple[float, int, TaskTiming]] = deque()
         self._new_deliveries: deque[tuple[float, LoopTiming]] = deque()
@@ -68,6 +72,8 @@ class Recorder:
             self._fold()
             if self._origin is None:
                 self._origin = now
+                for decision in self._decisions:
+                    self._log(decision)
             self._folded = now
             self._starting = True
             self._epoch_count += 1
@@ -105,14 +111,15 @@ class Recorder:
             self._memory = new
 
     def decided(self, settings: Settings, reason: str) -> None:
-        import logging
-
+        """Also logs it, though not before the loader is first iterated."""
+        decision = Decision(time.perf_counter(), settings, reason)
         with self._lock:
             self._fold()  # what came before ran under the old settings
             self._settings = settings
             self._decision_count += 1
-            self._decisions.append(Decision(time.perf_counter(), settings, reason))
-        logging.getLogger("feedline").info("%s: %s", describe(settings), reason)
+            self._decisions.append(decision)
+        if self._origin is not None:
+            self._log(decision)
 
     def fault(self, message: str) -> None:
         with self._lock:
@@ -149,6 +156,10 @@ class Recorder:
                 deliveries=tuple(self._deliveries),
             )
         return Report(run)
+
+    def _log(self, decision: Decision) -> None:
+        if not self.quiet:
+            _logger.info("%s: %s", describe(decision.settings), decision.reason)
 
     def _fold(self) -> None:
         """Move the queued measurements into the timeline."""

@@ -52,12 +52,12 @@ def _slices(run: Run) -> Iterator[Event]:
         yield _event("X", "task", start, tid=track, dur=end - start, args=args)
         yield from parts(track, start, end, read=task.read, collate=task.collate, pack=task.pack)
     for now, loop in run.deliveries:
-        start, end = span(LOOP, now - loop.wait, loop.step)
-        yield _event("X", "step", start, dur=end - start, args={"batches": loop.batches})
-        start, end = span(LOOP, now, loop.wait)
+        start, end = span(LOOP, now - loop.step, loop.wait)
         yield _event("X", "wait", start, dur=end - start, args={"batches": loop.batches})
         stages = {"blocked": loop.blocked, "handover": loop.handover, "device": loop.device}
         yield from parts(LOOP, start, end, **stages)
+        start, end = span(LOOP, now, loop.step)
+        yield _event("X", "step", start, dur=end - start, args={"batches": loop.batches})
 
 
 def _counters(run: Run) -> Iterator[Event]:

@@ -20,9 +20,9 @@ MIB = 1 << 20
 class Machine:
     """Workers that each spend `cpu` and `sleep` seconds on a batch, and deliver in bursts."""
 
-    def __init__(self, cores, cpu, sleep=0.0, *, handover=1e-5, noise=0.0, batches=10**9, **more):
+    def __init__(self, cores, cpu, sleep=0.0, *, handover=1e-5, noise=0.0, **more):
         self.n_cores, self.cpu, self.sleep, self.handover = cores, cpu, sleep, handover
-        self.noise, self.batches = noise, batches
+        self.noise = noise
         self.free, self.startup = more.get("free", 1e12), more.get("startup", 0.01)
         self.now = self.busy = self.trainer = 0.0
         self.tried = []
@@ -50,8 +50,6 @@ class Machine:
 
     def __next__(self):
         taken, burst = self.samples // 32, max(1, self.workers)
-        if taken == self.batches:
-            raise StopIteration
         if taken % burst == 0:
             self.now += self.pace * burst / self.rate(self.workers)
             self.busy += burst * self.cpu
@@ -85,6 +83,12 @@ def test_the_table_holds_true_rates_despite_bursts_and_start_up():
     for row in tuning.table:
         assert row.samples_per_second == pytest.approx(32 * machine.rate(row.num_workers))
         assert row.memory == row.num_workers * 100 * MIB
+
+
+def test_slow_start_up_is_not_held_against_a_count_that_has_few_batches_to_show():
+    machine = Machine(2, cpu=1e-4, sleep=0.02, startup=2.0)
+    for row in machine.tune(steps=24, max_workers=8).table:
+        assert row.samples_per_second == pytest.approx(32 * machine.rate(row.num_workers))
 
 
 @pytest.mark.parametrize("seconds", [3, 20])
@@ -136,7 +140,7 @@ def test_too_many_workers_are_brought_down_and_none_brought_up():
         ({}, {"max_workers": 5, "current": 9}, 5),
         ({}, {"memory_limit": 1000 * MIB}, 10),
         ({"free": 1000 * MIB}, {}, 10),
-        ({"batches": 6}, {}, 8),
+        ({}, {"length": 6}, 6),
         ({}, {"steps": 12}, 12),
     ],
 )

@@ -93,7 +93,7 @@ def test_the_trace_shows_each_task_on_its_workers_track(tmp_path):
 
     assert slices("task") == [(f"worker {n % 2}", 20_000 * n, 20_000) for n in range(4)]
     assert slices("collate")[0] == ("worker 0", 18_000, 2_000)
-    assert slices("wait")[1] == ("training loop", 30_000, 10_000)
+    assert slices("wait")[1] == ("training loop", 20_000, 10_000)
     assert {each["name"] for each in events if each["ph"] == "C"} == {
         "waiting",
         "throughput",

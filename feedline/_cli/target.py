@@ -1,0 +1,132 @@
+"""Finds the dataset that the command line names."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from feedline._cli.errors import CommandError
+
+FORMS = "FILE.py:NAME, module:NAME or a folder of images"
+
+
+def dataset(target: str, image_size: int) -> Any:
+    """The dataset that `target` names. A function or class is called, with no arguments, for it."""
+    if os.path.isdir(target):
+        return _image_folder(target, image_size)
+    found = _find(target, FORMS)
+    if inspect.isgeneratorfunction(found):
+        return _Stream(found)
+    if callable(found) and not _is_dataset(found):
+        try:
+            inspect.signature(found).bind()
+        except TypeError as error:
+            raise CommandError(f"{target} must be callable with no arguments: {error}") from None
+        found = found()
+    if not _is_dataset(found):
+        raise CommandError(f"{target} is not a dataset, but of type {type(found).__name__}")
+    if isinstance(found, Iterator):
+        raise CommandError(f"{target} can be read only once; name a function that yields instead")
+    return found
+
+
+def function(target: str) -> Any:
+    found = _find(target, "FILE.py:NAME or module:NAME")
+    if not callable(found):
+        raise CommandError(f"{target} is not a function, but of type {type(found).__name__}")
+    return found
+
+
+def _find(target: str, forms: str) -> Any:
+    source, _, name = target.rpartition(":")  # from the right, as a Windows path has a colon too
+    if not source or not _is_dotted_name(name):
+        raise CommandError(f"expected {forms}, got {target!r}")
+    found = _import_file(Path(source).resolve()) if source.endswith(".py") else _import(source)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            raise CommandError(
+                f"{source} has no {name!r}; it must be defined at the top level, outside any"
+                ' `if __name__ == "__main__":`'
+            )
+        found = getattr(found, part)
+    return found
+
+
+def _is_dotted_name(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def _is_dataset(value: Any) -> bool:
+    kind = type(value)
+    return not isinstance(value, (type, str, bytes, os.PathLike)) and (
+        hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+    )
+
+
+class _Stream:
+    """A generator function as a dataset that can be read more than once."""
+
+    def __init__(self, generate: Any) -> None:
+        self.generate = generate
+
+    def __iter__(self) -> Any:
+        return self.generate()
+
+
+@functools.cache
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise CommandError(f"there is no file {str(path)!r}")
+    sys.path.insert(0, str(path.parent))  # as `python FILE.py` does, for its own imports
+    if path.stem.isidentifier() and path.stem not in sys.modules:
+        spec = importlib.util.find_spec(path.stem)
+        if spec and spec.origin == str(path):
+            return importlib.import_module(path.stem)
+
+    # Its name is taken or unusable, so a spawned worker couldn't import it: send its code along.
+    import cloudpickle
+
+    name = f"_feedline_target_{len(sys.modules)}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    SourceFileLoader(name, str(path)).exec_module(module)
+    cloudpickle.register_pickle_by_value(module)
+    return module
+
+
+def _import(name: str) -> ModuleType:
+    if not _is_dotted_name(name):
+        raise CommandError(f"{name!r} is neither a .py file nor a module's name")
+    sys.path.insert(0, os.getcwd())  # as `python -m` does
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the module is there, but something that it imports is not
+        raise CommandError(f"there is no module {name!r}") from None
+
+
+def _image_folder(root: str, size: int) -> Any:
+    from feedline.datasets import ImageFolder
+
+    try:
+        return ImageFolder(root, transform=functools.partial(_square, size=size))
+    except (OSError, ValueError, ModuleNotFoundError) as error:
+        raise CommandError(str(error)) from None
+
+
+def _square(image: Any, size: int) -> Any:
+    """Images differ in size, and only equal ones can be batched."""
+    import numpy as np
+    from PIL import Image, ImageOps
+
+    return np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR))

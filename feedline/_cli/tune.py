@@ -1,0 +1,99 @@
+"""``feedline tune``: time worker counts from the shell."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from feedline._autotune.config import DEFAULT_STEPS
+from feedline._base import is_stream
+from feedline._cli import plot, target
+from feedline._cli.errors import CommandError
+from feedline._tune import DEFAULT_BUDGET, NothingToTime, tune
+
+
+def add_parser(subparsers: Any) -> argparse.ArgumentParser:
+    summary = "time worker counts on a subset of a dataset, and choose one"
+    parser: argparse.ArgumentParser = subparsers.add_parser(
+        "tune", help=summary, description=f"{summary.capitalize()}."
+    )
+    whole, seconds = _at_least(int, 1), _at_least(float, 0)
+
+    def option(name: str, kind: Any, default: Any, metavar: str, text: str) -> None:
+        shown = "" if default is None else f" (default: {default:g})"
+        parser.add_argument(name, type=kind, default=default, metavar=metavar, help=text + shown)
+
+    parser.add_argument(
+        "dataset", help=f"{target.FORMS}; NAME is a dataset, or a function or class that makes one"
+    )
+    option("--batch-size", whole, 32, "N", "samples in a batch")
+    option("--step-time", seconds, 0, "SECONDS", "the training step's time per batch")
+    option("--tuning-steps", whole, DEFAULT_STEPS, "N", "the most batches in one timing")
+    option("--time-budget", _at_least(float, 0.1), DEFAULT_BUDGET, "SECONDS", "for all the timings")
+    option("--max-workers", whole, None, "N", "the most workers to try")
+    option("--lanes", whole, None, "N", "the lanes that a stream splits itself into")
+    option("--collate", str, None, "FILE.py:NAME", "the collate_fn to use")
+    option("--image-size", whole, 224, "PIXELS", "the square that a folder's images are cut to")
+    option("--plot", Path, None, "OUT.png", "draw throughput and memory against workers")
+    parser.add_argument("--worker-mode", choices=("auto", "process", "thread"), default="auto")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
+    return parser
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.plot:
+        plot.check(options.plot)
+    with _stdout_to_stderr():
+        dataset = target.dataset(options.dataset, options.image_size)
+        if options.lanes and not is_stream(dataset):
+            raise CommandError(f"--lanes is for streams, and {options.dataset} is read by index")
+        try:
+            tuning = tune(
+                dataset,
+                options.batch_size,
+                step_time=options.step_time,
+                tuning_steps=options.tuning_steps,
+                time_budget=options.time_budget,
+                progress=sys.stderr.isatty(),
+                max_workers=options.max_workers,
+                lanes=options.lanes,
+                collate_fn=options.collate and target.function(options.collate),
+                worker_mode=options.worker_mode,
+            )
+        except NothingToTime as error:
+            raise CommandError(str(error)) from None
+    print(json.dumps(tuning.to_dict(), indent=2) if options.json else tuning)
+    if options.plot:
+        plot.save(tuning, options.plot)
+
+
+def _at_least(kind: type[float], least: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not least <= (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {least:g} and finite, got {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse names it when `kind` refuses the text
+    return parse
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep what the user's code prints, in workers too, out of the result."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
