@@ -152,7 +152,7 @@ def test_a_dataset_of_one_batch_can_be_timed_but_an_empty_one_cannot():
     assert feedline.tune(Waiting(3), 4).num_workers == 1
     with pytest.raises(ValueError, match="no batches"):
         feedline.tune(Waiting(0), 4)
-    with pytest.raises(ValueError, match=r"no batches|empty"):
+    with pytest.raises(ValueError, match="batches"):
         feedline.tune(Stream(0), 4)
 
 
