@@ -122,9 +122,14 @@ class Collator:
         return collated
 
 
+def is_plain(collate: Any) -> bool:
+    """Whether this collate function, or the lack of one, is known to run no code of the user's."""
+    return collate is None or (isinstance(collate, Collator) and not collate._rules)
+
+
 def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate) -> Any:
     """`numpy.stack` for arrays, tensors and numbers, whose types are `kinds`."""
-    if len(kinds) == 1 and (batch := _stack_alike(values, allocate)) is not None:
+    if len(kinds) == 1 and (batch := stack_alike(values, allocate)) is not None:
         return batch
     if all(issubclass(kind, _SCALARS) for kind in kinds):
         return np.array(values)
@@ -142,7 +147,7 @@ def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate) -> Any:
     return np.stack(arrays, out=allocate((len(arrays), *arrays[0].shape), dtype))
 
 
-def _stack_alike(values: Sequence[Any], allocate: Allocate) -> Any:
+def stack_alike(values: Sequence[Any], allocate: Allocate) -> Any:
     """The usual cases, with the checks done in C. None if the values differ after all."""
     first = values[0]
     if isinstance(first, np.ndarray):

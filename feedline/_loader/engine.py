@@ -18,7 +18,7 @@ from feedline._loader.options import Options
 from feedline._loader.pilot import Pilot
 from feedline._loader.scheduler import Scheduler
 from feedline._loader.skips import SkipBudget
-from feedline._loader.sources import make_source
+from feedline._loader.sources import Source, make_source
 from feedline._loader.staff import Staff
 from feedline._ranks import detect
 from feedline._seeding import fresh_seed
@@ -31,9 +31,11 @@ _SUBSET_SECONDS = 3.0
 class Engine:
     """What `DataLoader` and the frameworks' facades are made of."""
 
-    def __init__(self, dataset: Any, options: Options, handover: Handover) -> None:
+    def __init__(
+        self, dataset: Any, options: Options, handover: Handover, source: Source | None = None
+    ) -> None:
         self.dataset, self.options, self.handover = dataset, options, handover
-        self.source = source = make_source(dataset, options)
+        self.source = source = source or make_source(dataset, options)
         self.pilot = Pilot(dataset, options, source.stream)
         self.asked_seed = source.seed if options.seed is None else options.seed
         # Ranks have to agree on the order without talking.
@@ -104,18 +106,22 @@ class Engine:
         self.epoch, self._latest, self._epoch_was_set = epoch, None, True
         self._ignored_request = self.source.requested_epoch()
 
-    def state_dict(self) -> dict[str, Any]:
+    def position(self) -> checkpoint.Position:
         if (feed := self._latest) is not None:
             epoch, cursor = feed.which.epoch, feed.cursor()
         else:
             epoch, cursor = self._next_pass().epoch, self._cursor or self.source.initial_cursor()
-        position = checkpoint.Position(self.seed, epoch, cursor)
-        return checkpoint.save(position, self.source.fingerprint())
+        return checkpoint.Position(self.seed, epoch, cursor)
 
-    def load_state_dict(self, state: Any) -> None:
-        position = checkpoint.load(state, self.source.fingerprint(), self.asked_seed)
+    def seek(self, position: checkpoint.Position) -> None:
         self.seed, self.epoch, self._cursor = position
         self._latest, self._ignored_request = None, self.source.requested_epoch()
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint.save(self.position(), self.source.fingerprint())
+
+    def load_state_dict(self, state: Any) -> None:
+        self.seek(checkpoint.load(state, self.source.fingerprint(), self.asked_seed))
 
     def close(self) -> None:
         self._staff.close()
@@ -166,7 +172,8 @@ class Engine:
         )
 
     def _time_subset_if_asked(self) -> None:
-        if (steps := subset_steps()) is not None and self.options.fixed_workers is not None:
+        steps = self.options.tuning_steps or subset_steps()
+        if steps is not None and self.options.fixed_workers is not None:
             from feedline._loader.trial import choose_workers
 
             choose_workers(self, steps, _SUBSET_SECONDS)

@@ -105,7 +105,7 @@ class IndexFeed(Feed):
         stride = self._order.serial(start + 1) - first
         serials = range(first, first + size * stride, stride)
         task = Task(next(task_ids), *self.which, start, size, keys, serials)
-        self._tickets.append(ticket := Ticket(task, start if self._in_turn else None))
+        self._tickets.append(ticket := Ticket(task, first if self._in_turn else None))
         self._issued += size
         self.ahead += 1
         self.starved = False

@@ -48,6 +48,7 @@ class Options:
     spawn: bool = False  # Fresh interpreters even where a fork would do.
     own_globals: bool = True  # Other people's samplers draw from generators that we seed.
     announce_epochs: bool = True  # Call the dataset's set_epoch even if ours wasn't called.
+    tuning_steps: int | None = None  # Time a subset even if `set_autotune_config` doesn't say so.
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {

@@ -8,6 +8,7 @@ from typing import Any
 from feedline._attributes import reachable
 from feedline._autotune.measures import Choices, Kind, LoopTiming, PoolState
 from feedline._autotune.tuner import Tuner
+from feedline._collate import is_plain
 from feedline._loader.options import Options
 from feedline._loader.streams import is_one_shot
 from feedline._report import Recorder
@@ -65,6 +66,7 @@ def _choices(dataset: Any, options: Options, stream: StreamShape | None) -> tupl
     """And the reason, if loading has to be inline though the user didn't ask for that."""
     known, workers = traits(dataset), options.fixed_workers
     reason = _why_only_inline(dataset) if _may_force_inline(options) else ""
+    plain = is_plain(options.collate_fn)
     kinds: list[Kind] = []
     if reason or 0 in (workers, options.max_workers):
         kinds = ["inline"]
@@ -77,22 +79,21 @@ def _choices(dataset: Any, options: Options, stream: StreamShape | None) -> tupl
         ):
             kinds.append("inline")
         # A collate_fn may draw from the global generators, and lanes show through a global.
-        suits_threads = (
-            known.thread_safe and not options.collate_fn and not (stream and stream.lanes > 1)
-        )
+        suits_threads = known.thread_safe and plain and not (stream and stream.lanes > 1)
         if options.worker_mode == "thread" or (options.worker_mode == "auto" and suits_threads):
             kinds.append("thread")
         if options.worker_mode != "thread":
             kinds.append("process")
     # Loading inline is expected to be lazy, wherever anyone could tell.
-    lazy = kinds == ["inline"] and (known.draws or options.collate_fn is not None)
+    lazy = known.draws or not plain
+    singly = lazy if kinds == ["inline"] else options.in_turn or not options.in_order
     choices = Choices(
         kinds=tuple(kinds),
         workers=workers,
         prefetch_factor=options.prefetch_factor,
         max_workers=options.max_workers,
         memory_limit=options.memory_limit,
-        max_group=1 if lazy or options.in_turn or not options.in_order else None,
+        max_group=1 if singly else None,
         lanes=stream.lanes if stream else None,
     )
     return choices, reason and f"loading inline: {reason}"

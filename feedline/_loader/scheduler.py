@@ -96,7 +96,9 @@ class Scheduler:
         self._open_following = None
         if not complete or self._is_stream:
             self._feed.drop_tickets()
-            self._cancel()
+            # What a worker that is seeded once draws next depends on all that it was given.
+            if not (self._options.in_turn and self._options.persistent_workers):
+                self._cancel()
         self._crew.end_epoch(complete)
 
     def close(self) -> None:

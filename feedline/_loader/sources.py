@@ -14,7 +14,7 @@ from feedline._loader.lane_feed import LaneFeed
 from feedline._loader.options import Options
 from feedline._ranks import ALONE, Shard, detect, resolve
 from feedline._workers.tasks import StreamShape
-from feedline.samplers._plan import make_plan
+from feedline.samplers._plan import Plan, make_plan
 
 
 class Source(ABC):
@@ -43,9 +43,9 @@ class Source(ABC):
 
 
 class IndexSource(Source):
-    def __init__(self, dataset: Any, options: Options) -> None:
+    def __init__(self, dataset: Any, options: Options, plan: Plan | None = None) -> None:
         self._options = options
-        self._plan = plan = make_plan(
+        self._plan = plan = plan or make_plan(
             dataset,
             batch_size=options.batch_size or 1,
             shuffle=options.shuffle,

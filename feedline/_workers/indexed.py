@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline._autotune.measures import Kind
-from feedline._collate import default_collate
+from feedline._collate import Collator
 from feedline._context import WorkerInfo, current
 from feedline._errors import name_samples, summary
 from feedline._seeding import batch_entropy
@@ -28,7 +28,7 @@ _MOST_STAND_INS = 100
 class IndexReader(Reader):
     def __init__(self, job: Job, kind: Kind, worker: int, cells: Cells) -> None:
         super().__init__(job, kind, worker, cells)
-        collates_plainly = job.batched and job.collate is default_collate and not self._draws
+        collates_plainly = job.batched and isinstance(job.collate, Collator) and not self._draws
         self._gather = self._traits.gather if collates_plainly else None
         self._get_many = getattr(job.dataset, "__getitems__", None) if job.batched else None
         self._info: WorkerInfo | None = None

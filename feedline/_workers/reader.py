@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline import _seeding
 from feedline._autotune.measures import Kind, TaskTiming
-from feedline._collate import Collator
+from feedline._collate import Collator, is_plain
 from feedline._context import WorkerInfo, current
 from feedline._errors import located, name_samples
 from feedline._transport.sinks import Sink
@@ -35,7 +35,7 @@ class Reader(ABC):
         self._job, self._kind, self._worker = job, kind, worker
         self._cells, self._cell = cells, cells.of(worker)
         self._traits = traits(job.dataset)
-        self._draws = self._traits.draws or not _is_plain(job.collate)
+        self._draws = self._traits.draws or not is_plain(job.collate)
         # Threads share the global generators with the trainer, and must leave them alone.
         self._seeds_globals = self._draws and kind != "thread" and job.seed_worker is None
         self._held: _seeding.HeldGenerators | None = None
@@ -172,8 +172,3 @@ class Reader(ABC):
             raise BatchFailed(error, f"while sending {name_samples(keys)} to the trainer") from None
         self._packed += perf_counter() - start
         return packed
-
-
-def _is_plain(collate: Any) -> bool:
-    """Whether it is known to run no code of the user's."""
-    return collate is None or (isinstance(collate, Collator) and not collate._rules)
