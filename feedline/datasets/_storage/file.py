@@ -1,0 +1,97 @@
+"""One version of one file, wherever it lives."""
+
+from __future__ import annotations
+
+import io
+import os
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+Range = tuple[int, int]  # offset, length
+
+
+class File(ABC):
+    """Holds no descriptor or client, so it pickles, survives forks and serves any thread."""
+
+    remote: ClassVar[bool]
+
+    def __init__(self, name: str, size: int, stamp: str, relative: str) -> None:
+        self.name = name  # the whole path or URL, less anything secret
+        self.size = size
+        self.stamp = stamp  # changes when the file is rewritten, or copied elsewhere
+        self.relative = relative  # the path below the folder, or the pattern's fixed part
+
+    def __repr__(self) -> str:
+        return f"<{self.name}, {self.size} bytes>"
+
+    @abstractmethod
+    def read(self, offset: int, length: int) -> bytes:
+        """Exactly these bytes, or an OSError that names the file."""
+
+    def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | memoryview]:
+        """Each range's bytes. A store is asked for them at once, and for neighbours together."""
+        return [self.read(offset, length) for offset, length in ranges]
+
+    def open(self, preload: Iterable[Range] = ()) -> Reader:
+        """A seekable file object. Reads inside a `preload` range cost no further request."""
+        return Reader(self, sorted(preload) if self.remote else [])
+
+    def _check_range(self, offset: int, length: int) -> None:
+        if offset < 0 or length < 0 or offset + length > self.size:
+            raise OSError(
+                f"{self.name} has {self.size} bytes, so {length} can't be read at offset {offset}"
+            )
+
+    def _changed(self) -> OSError:
+        return OSError(f"{self.name} has changed since the dataset was made: make it again")
+
+
+class Reader(io.RawIOBase):
+    def __init__(self, file: File, preload: Sequence[Range]) -> None:
+        self.name = file.name
+        self._file = file
+        self._at = 0
+        self._starts = [offset for offset, _ in preload]
+        self._held = file.read_ranges(preload)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        at = offset + (0, self._at, self._file.size)[whence]
+        if at < 0:
+            raise OSError(f"can't seek to {at} in {self.name}")
+        self._at = at
+        return at
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = self._file.size - self._at
+        size = left if size is None or size < 0 else min(size, left)
+        if size <= 0:
+            return b""
+        data = self._preloaded(size) or self._file.read(self._at, size)
+        self._at += size
+        return data
+
+    def readall(self) -> bytes:
+        return self.read()
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)
+
+    def _preloaded(self, size: int) -> bytes | None:
+        if not (after := bisect_right(self._starts, self._at)):
+            return None
+        held, start = self._held[after - 1], self._at - self._starts[after - 1]
+        return bytes(held[start : start + size]) if start + size <= len(held) else None

@@ -1,0 +1,88 @@
+"""Turns what the user wrote as `paths` into files."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from feedline.datasets._storage import braces, names
+from feedline.datasets._storage.file import File
+from feedline.datasets._storage.local import LocalFile
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+def find(
+    paths: Paths,
+    suffixes: tuple[str, ...] = (),
+    storage_options: Mapping[str, Any] | None = None,
+    argument: str = "paths",
+) -> list[File]:
+    """The files that a path, folder, glob or brace range names, or a list of those.
+
+    Lists and braces keep their order; folders and globs are sorted. Folders are searched at any
+    depth, for visible files with one of the lower-case `suffixes` if there are any. Whatever
+    names no file is a FileNotFoundError.
+    """
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
+    files: list[File] = []
+    for pattern in _patterns(paths, argument):
+        files += _on_disk(pattern, suffixes)
+    return files
+
+
+def _patterns(paths: Any, argument: str) -> list[str]:
+    single = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
+    given = [paths] if single else list(paths)
+    if isinstance(paths, set | frozenset):
+        given.sort(key=str)  # a set's order differs between ranks
+    for path in given:
+        if not isinstance(path, str | bytes | os.PathLike):
+            raise TypeError(
+                f"{argument} must be a path or a list of paths, not {type(path).__name__}"
+            )
+    patterns = [os.fsdecode(path) for path in given]
+    if not (patterns and all(patterns)):
+        raise ValueError(f"{argument} is empty" if not any(patterns) else f"{argument} holds ''")
+    return patterns
+
+
+def _on_disk(pattern: str, suffixes: tuple[str, ...]) -> Iterator[File]:
+    pattern = os.path.expanduser(pattern)
+    literal = os.path.exists(pattern)  # whatever brackets and braces its name has
+    root = os.path.abspath(names.fixed_folder(pattern))
+    for name in [pattern] if literal else braces.expand(pattern):
+        if os.path.exists(name) or not names.GLOB.search(name):
+            found = [name]
+        else:
+            found = [
+                match
+                for match in sorted(glob.glob(name, recursive=True))
+                if names.is_wanted_match(os.path.relpath(match, root), name)
+            ]
+        paths = dict.fromkeys(  # `**` matches a folder, and also what is in it
+            path for match in found for path in _files(os.path.abspath(match), suffixes, ())
+        )
+        if not paths:
+            raise FileNotFoundError(nothing_at(name, suffixes))
+        for path in paths:
+            relative = os.path.relpath(path, pattern if literal else root)
+            yield LocalFile(path, None if relative == "." else relative.replace(os.sep, "/"))
+
+
+def nothing_at(name: str, suffixes: tuple[str, ...]) -> str:
+    return f"found no {', '.join(suffixes) or 'data'} files at {name}"
+
+
+def _files(path: str, suffixes: tuple[str, ...], above: tuple[str, ...]) -> Iterator[str]:
+    """Follows links, except back to a folder that it is already in."""
+    if not os.path.isdir(path):
+        if not above or names.has_suffix(path, suffixes):
+            yield path
+    elif (real := os.path.realpath(path)) not in above:
+        for name in sorted(os.listdir(path)):
+            if not names.is_hidden(name):
+                yield from _files(os.path.join(path, name), suffixes, (*above, real))

@@ -1,0 +1,29 @@
+"""Which of the files under a folder, or matched by a glob, hold data."""
+
+from __future__ import annotations
+
+import re
+
+GLOB = re.compile(r"[*?\[]")
+_WILD = re.compile(r"[*?\[{]")
+
+
+def is_hidden(name: str) -> bool:
+    """As Spark has it: `_SUCCESS`, `.crc` files and `_temporary/`, but not `_column=1/`."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name == "@eaDir"
+
+
+def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
+    return not suffixes or name.lower().endswith(suffixes)
+
+
+def fixed_folder(pattern: str) -> str:
+    """The folders before the first wildcard or brace, with the closing slash."""
+    fixed = _WILD.split(pattern, maxsplit=1)[0]
+    return fixed[: fixed.rfind("/") + 1]
+
+
+def is_wanted_match(relative: str, pattern: str) -> bool:
+    """A glob leaves out hidden names too, unless it spells out their first character."""
+    spelt = {part[:1] for part in pattern.split("/")}
+    return not any(is_hidden(part) and part[0] not in spelt for part in relative.split("/"))
