@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.ceiling import cores
-from bench.trial import Trial
+from bench.trial import TooSlowError, Trial
 from bench.workloads import WORKLOADS
 
 Options = dict[str, Any]
@@ -53,12 +53,14 @@ PEERS = {
 }
 
 
-def climb(rate: Callable[[int], float], most: int = MOST_WORKERS, patience: int = 2) -> int:
+def climb(
+    rate: Callable[[int], float], most: int = MOST_WORKERS, patience: int = 2, start: int = 2
+) -> int:
     """The best worker count: double until past the peak, then try either side of it.
 
     Past the peak means a clear drop, or `patience` doublings in a row that gain nothing.
     """
-    rates = {min(2, most): rate(min(2, most))}
+    rates = {min(start, most): rate(min(start, most))}
     flat = 0
     while flat < patience and max(rates) < most:
         best, count = max(rates.values()), min(2 * max(rates), most)
@@ -66,14 +68,15 @@ def climb(rate: Callable[[int], float], most: int = MOST_WORKERS, patience: int 
         if rates[count] < 0.85 * best:
             break
         flat = 0 if rates[count] > 1.05 * best else flat + 1
-    peak = max(rates, key=rates.__getitem__)
+    while (peak := max(rates, key=rates.__getitem__)) == min(rates) > 2:
+        rates[peak // 2] = rate(peak // 2)
     for count in (peak * 3 // 4, peak * 3 // 2):
         if 1 <= count <= most and count not in rates:
             rates[count] = rate(count)
     return max(rates, key=rates.__getitem__)
 
 
-def search(space: Space, timer: Timer, patience: int = 2) -> Options:
+def search(space: Space, timer: Timer, patience: int = 2, start: int = 2) -> Options:
     """The best setting in `space`."""
     tried: list[Options] = []
 
@@ -84,7 +87,9 @@ def search(space: Space, timer: Timer, patience: int = 2) -> Options:
 
     def best_count(pool: Options) -> Options:
         pool = {**pool, "persistent_workers": True}
-        peak = climb(lambda count: rate({"num_workers": count, **pool}), patience=patience)
+        peak = climb(
+            lambda count: rate({"num_workers": count, **pool}), patience=patience, start=start
+        )
         return {"num_workers": peak, **pool}
 
     for options in space.inline:
@@ -95,7 +100,7 @@ def search(space: Space, timer: Timer, patience: int = 2) -> Options:
 
     # Short runs vary by a quarter, so the closest contenders are timed again.
     ranked = sorted(tried, key=rate, reverse=True)
-    finalists = [options for options in ranked[:3] if rate(options) > 0.75 * rate(ranked[0])]
+    finalists = [options for options in ranked[:3] if rate(options) >= 0.75 * rate(ranked[0])]
     return max(finalists, key=lambda options: timer(options, min(len(finalists), 2)))
 
 
@@ -133,7 +138,9 @@ class Settings:
 
         # Peers don't read `thread_safe`, so to them the two are one workload.
         workload = "remote" if workload == "remote-threads" else workload
-        return search(PEERS[peer], timer, patience=1 if WORKLOADS[workload].cpu_bound else 2)
+        if WORKLOADS[workload].cpu_bound:
+            return search(PEERS[peer], timer, patience=1)
+        return search(PEERS[peer], timer, start=16)
 
     def forget(self, workload: str, peer: str) -> None:
         prefix = f"{workload} {peer} "
@@ -142,7 +149,11 @@ class Settings:
     def _time(self, key: str, trial: Trial) -> None:
         if time.monotonic() > self._deadline:
             raise OutOfTimeError
-        rate = round(trial.run().rate)
+        try:
+            rate = round(trial.run().rate)
+        except TooSlowError as error:
+            print(error)
+            rate = 0
         print(f"{key}: {rate:,}", flush=True)
         self._rates.setdefault(key, []).append(rate)
         lines = ",\n".join(f"  {json.dumps(k)}: {v}" for k, v in sorted(self._rates.items()))

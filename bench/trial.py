@@ -37,7 +37,11 @@ TIME_LIMIT = 120
 
 
 class TrialError(Exception):
-    """A run crashed, hung or delivered the wrong batches."""
+    """A run crashed, took too long or delivered the wrong batches."""
+
+
+class TooSlowError(TrialError):
+    """A run had no result after TIME_LIMIT seconds."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +71,8 @@ class Trial:
             try:
                 child.wait(TIME_LIMIT)
             except subprocess.TimeoutExpired:
-                log.write(f"still running after {TIME_LIMIT} s")
+                if not out.exists():
+                    raise TooSlowError(f"{self} had no result after {TIME_LIMIT} s") from None
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGKILL)

@@ -75,6 +75,7 @@ def test_climbing_finds_the_peak_and_stops_soon_after(peak):
 
     assert search.climb(rate) == peak
     assert max(asked) <= min(4 * peak, 64)
+    assert search.climb(rate, start=16) == peak
 
 
 def test_search_covers_kinds_of_worker_and_persistence():
