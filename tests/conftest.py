@@ -1,0 +1,63 @@
+import gc
+import os
+import threading
+
+import psutil
+import pytest
+
+from feedline._transport.arena import Arena
+
+
+def pytest_addoption(parser):
+    help = "load as on macOS and Windows: fresh interpreters, and batches through sockets"
+    parser.addoption("--portable", action="store_true", help=help)
+
+
+def start_workers_by(method, monkeypatch):
+    if method in ("spawn", "portable"):
+        monkeypatch.setenv("FEEDLINE_START_METHOD", "spawn")
+    if method == "portable":
+        monkeypatch.setattr(Arena, "supported", staticmethod(lambda: False))
+
+
+@pytest.fixture(autouse=True)
+def _portable_if_asked(request, monkeypatch):
+    if request.config.getoption("--portable"):
+        if request.node.get_closest_marker("linux"):
+            pytest.skip("about forks or slots")
+        start_workers_by("portable", monkeypatch)
+
+
+@pytest.fixture(params=["fork", "spawn", "portable"])
+def processes(request, monkeypatch):
+    """Options for worker processes, started in each way that there is."""
+    start_workers_by(request.param, monkeypatch)
+    return {"num_workers": 2, "worker_mode": "process"}
+
+
+@pytest.fixture(params=["inline", "thread", "fork", "portable"])
+def workers(request, monkeypatch):
+    """Options for each kind of worker."""
+    start_workers_by(request.param, monkeypatch)
+    if request.param == "inline":
+        return {"num_workers": 0}
+    return {"num_workers": 2, "worker_mode": "thread" if request.param == "thread" else "process"}
+
+
+@pytest.fixture
+def leftovers():
+    """A function that lists the processes, threads and descriptors added since the test began."""
+
+    def census():
+        me = psutil.Process()
+        threads = [t for t in threading.enumerate() if t.name.startswith("feedline")]
+        return {*me.children(recursive=True), *threads}, len(os.listdir("/proc/self/fd"))
+
+    gc.collect()
+    things, descriptors = census()
+
+    def added():
+        now, count = census()
+        return [*(now - things), *["descriptor"] * (count - descriptors)]
+
+    return added

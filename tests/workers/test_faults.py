@@ -1,0 +1,153 @@
+"""Workers that really die or hang."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from feedline import DataLoader
+from feedline._loader import scheduler
+from tests.support import (
+    Calls,
+    StatefulStream,
+    Stream,
+    augmented,
+    epochs,
+    first_time,
+    frozen,
+    lists,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:Worker .* replaced")
+
+
+def segfault():
+    faulthandler.disable()
+    ctypes.string_at(0)
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def leave():
+    os._exit(0)
+
+
+def doomed(index, act, flag=None):
+    def load(i):
+        if i == index and (flag is None or first_time(flag)):
+            act()
+        return augmented(i)
+
+    return load
+
+
+@pytest.mark.parametrize(("act", "cause"), [(kill, "SIGKILL"), (segfault, "SIGSEGV"), (leave, "code 0")])
+def test_a_dead_worker_is_replaced_and_its_batches_redone(processes, act, cause, tmp_path):
+    loader = DataLoader(Calls(30, doomed(13, act, tmp_path / "once")), 3, True, seed=7, **processes)
+    with pytest.warns(RuntimeWarning, match=f"{cause}.*sample 13"):
+        batches = list(map(frozen, loader))
+    assert [batches] == epochs(Calls(30, augmented), 3, True, count=1, num_workers=0)
+    assert cause in str(loader.report())
+
+
+@pytest.mark.parametrize("kind", [Stream, StatefulStream])
+@pytest.mark.parametrize("lanes", [1, 3])
+def test_a_stream_goes_on_from_where_its_worker_died(kind, lanes, tmp_path):
+    dataset = kind(60, doomed(41, kill, tmp_path / "once"))
+    expected = epochs(kind(60, augmented), 3, lanes=lanes, num_workers=0)
+    assert epochs(dataset, 3, lanes=lanes, num_workers=2) == expected
+    assert (tmp_path / "once").exists()
+
+
+@pytest.mark.parametrize("kind", [Calls, Stream, StatefulStream])
+@pytest.mark.parametrize("victims", ["workers", "all"])
+def test_killing_idle_workers_or_their_template_changes_nothing(kind, victims, leftovers):
+    options = {"lanes": 3} if kind is not Calls else {}
+    batches = []
+    for batch in DataLoader(kind(90, augmented), 3, seed=7, num_workers=2, prefetch_factor=1, **options):
+        batches.append(frozen(batch))
+        if len(batches) in (5, 17):
+            time.sleep(0.1)
+            for process in [p for p in leftovers() if isinstance(p, psutil.Process)]:
+                with suppress(psutil.NoSuchProcess):
+                    if victims == "all" or not process.children():
+                        process.kill()
+    assert [batches] == epochs(kind(90, augmented), 3, count=1, num_workers=0, **options)
+
+
+def test_a_worker_killed_half_way_through_sending_is_replaced(processes, tmp_path):
+    def die_in_the_next_reply():
+        def send(connection, data):
+            os.write(connection.fileno(), bytes(data[: len(data) // 2]))
+            kill()
+
+        socket.socket.send = send
+
+    dataset = Calls(12, doomed(7, die_in_the_next_reply, tmp_path / "once"))
+    with pytest.warns(RuntimeWarning, match="SIGKILL"):
+        assert epochs(dataset, 2, **processes) == epochs(Calls(12, augmented), 2, num_workers=0)
+
+
+class Batched(Calls):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+@pytest.mark.parametrize("kind", [Calls, Batched, Stream])
+def test_a_sample_that_kills_every_worker_is_named_at_its_batch(kind):
+    batches = iter(DataLoader(kind(12, doomed(7, segfault)), 3, num_workers=2))
+    assert [next(batches)[0].tolist() for _ in range(2)] == [[0, 1, 2], [3, 4, 5]]
+    with pytest.raises(RuntimeError, match=r"SIGSEGV.*sample 7\b"):
+        next(batches)
+
+
+def test_a_sample_that_kills_can_be_skipped():
+    loader = DataLoader(Calls(6, doomed(4, segfault)), 3, num_workers=1, on_error="skip")
+    assert [batch[0].tolist() for batch in loader] == [[0, 1, 2], [3, 5]]
+
+
+def test_workers_that_die_as_they_start_end_in_an_error():
+    with pytest.raises(RuntimeError, match="SIGKILL"):
+        list(DataLoader(Calls(4), num_workers=1, worker_init_fn=lambda _: kill()))
+
+
+def test_an_iterator_is_not_replayed(monkeypatch):
+    monkeypatch.setenv("FEEDLINE_START_METHOD", "fork")
+    with pytest.raises(RuntimeError, match="can't be replayed"):
+        list(DataLoader(map(doomed(3, kill), range(6)), num_workers=1))
+
+
+def wait_for_storage():
+    time.sleep(3)
+
+
+def never_return():
+    ctypes.PyDLL(None).sleep(600)  # holding the GIL
+
+
+@pytest.mark.parametrize(("mode", "hang"), [("process", never_return), ("thread", wait_for_storage)])
+def test_timeout_names_the_worker_the_sample_and_the_stack(mode, hang, tmp_path):
+    dataset = Calls(8, doomed(5, hang, tmp_path / "once"))
+    loader = DataLoader(dataset, 2, num_workers=2, worker_mode=mode, timeout=2)
+    batches = iter(loader)
+    with pytest.raises(TimeoutError, match=rf"(?s)Worker \d.*sample 5.*{hang.__name__}"):
+        list(batches)
+    with pytest.raises(RuntimeError, match="closed or interrupted"):
+        next(batches)
+    assert len(list(loader)) == 4
+
+
+def test_a_long_stall_is_logged_once_and_waited_out(monkeypatch, caplog):
+    monkeypatch.setattr(scheduler, "STALL", 0.8)
+    dataset = Calls(4, lambda i: (wait_for_storage() if i == 2 else None) or i)
+    assert lists(DataLoader(dataset, 2, num_workers=1)) == [[0, 1], [2, 3]]
+    (message,) = [m for m in caplog.messages if "still waiting" in m and "sample 2" in m]
+    assert "wait_for_storage" in message
