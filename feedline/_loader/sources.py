@@ -95,12 +95,13 @@ class StreamSource(Source):
         return self._options.steps_per_epoch or streams.length_of(self._dataset, self.stream)
 
     def fingerprint(self) -> dict[str, Any]:
-        shape = self.stream
+        dataset, shape = self._dataset, self.stream
         one_by_one = replace(shape, lanes=1, batch_size=1, split=ALONE)
         own_stream = shape.stateful and shape.split == ALONE
         return {
+            **(dataset._fingerprint() if hasattr(type(dataset), "_fingerprint") else {}),
             "order": "stream",
-            "dataset_length": streams.length_of(self._dataset, one_by_one),
+            "dataset_length": streams.length_of(dataset, one_by_one),
             "lanes": shape.lanes,
             "batch_size": shape.batch_size,
             "drop_last": shape.drop_last,

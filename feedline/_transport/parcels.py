@@ -36,6 +36,8 @@ class SlotParcel(Parcel):
         self._copy = False
 
     def open(self, packed: Any) -> Any:
+        if not self._slot.used:
+            return unpack(packed, aligned_bytes(0), copy=False)
         if self._contents is None:
             # A user who keeps many batches gets copies, so that the pool neither grows nor stalls.
             self._copy = len(self._arena.leased) >= self._most_leases

@@ -9,7 +9,7 @@ import pickle
 import random
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from time import perf_counter
 from types import GeneratorType
 from typing import Any
@@ -41,6 +41,7 @@ class Lane:
         self.info, self.identity = info, FrameworkIdentity(info)
         self.iterator: Iterator[Any] | None = None
         self.ended = True
+        self.first_state: bytes | None = None  # An epoch starts from it, wherever the last stopped.
         self.drawn = 0  # samples, since the stream's start
         self.buffer: list[Any] = []
         self.shuffler = random.Random(0)
@@ -96,25 +97,31 @@ class LaneReader(Reader):
     def _add_lane(self, task: Task) -> None:
         assert task.resume is not None
         dataset, job = self._job.dataset, self._job
-        shares_trainers = self._kind != "process" and job.worker_init_fn is not None
-        if task.resume.own_copy or (shares_trainers and job.seed_worker is None):
+        ours = job.seed_worker is None  # Or else a framework's rules apply.
+        if task.resume.own_copy or (ours and self._kind != "process" and job.worker_init_fn):
             try:
                 dataset = _copy_for_lane(dataset)
             except USER_ERRORS as error:
-                raise BatchFailed(
-                    error, f"while copying the dataset for lane {task.lane}"
-                ) from None
+                where = f"while copying the dataset for lane {task.lane}"
+                raise BatchFailed(error, where) from None
+        elif ours and self._kind != "process" and self._shape.stateful:
+            with suppress(Exception):  # As under a fork, the trainer's object keeps its place.
+                dataset = _copy_for_lane(dataset)
         lane = Lane(
             WorkerInfo(task.lane, self._shape.lanes, self._own_seed(task, task.lane), dataset)
         )
         if self._kind != "inline" or job.seed_worker is None:
             with self._seen_as(lane, opening=True):
                 self._initialise(lane.info)
+        if ours and self._shape.stateful:
+            with suppress(BatchFailed):  # Some have no state until they are read.
+                lane.first_state = self._state_of(lane)
         self._lanes[task.lane] = lane
 
     def _open(self, lane: Lane, task: Task) -> None:
         assert task.resume is not None
         job, dataset, state = self._job, lane.info.dataset, task.resume.state
+        rewind = lane.first_state if lane.iterator is not None else None
         lane.iterator, lane.buffer, lane.drawn, lane.ended = None, [], 0, True
         lane.shuffler.seed(derive(task.seed, "buffer", job.rank, task.epoch, task.lap, task.lane))
         if job.seed_worker is None:  # Persistent workers must show what new ones would.
@@ -125,6 +132,8 @@ class LaneReader(Reader):
             if self._kind == "process":
                 lane.identity.show()
         try:
+            if rewind is not None:
+                dataset.load_state_dict(pickle.loads(rewind))
             if self._shape.seed_held:
                 # Alike in all lanes: those that shuffle files and then divide them must agree.
                 HeldGenerators(dataset).seed(derive(task.seed, "held", task.epoch, task.lap))
