@@ -11,7 +11,7 @@ from feedline._base import IterableDataset, is_stream
 from feedline._checks import optional_integer
 from feedline.datasets._combine import Combined, is_indexed, listed
 from feedline.datasets._gather import position
-from feedline.datasets._mixer import StreamMixer, spread, whose_turn
+from feedline.datasets._mixer import StreamMixer, is_stateful, spread, whose_turn
 from feedline.datasets._traits import Traits, of_parts
 
 _WHOLE = 720720 * 10**6  # weights become integer shares of this, which keeps usual ratios exact
@@ -97,8 +97,7 @@ class _MixedStream(MixedDataset, IterableDataset[Any]):
         return self._resumable().load_state_dict
 
     def _resumable(self) -> StreamMixer:
-        streams = filter(is_stream, self.datasets)
-        if not all(hasattr(s, "state_dict") and hasattr(s, "load_state_dict") for s in streams):
+        if not all(map(is_stateful, filter(is_stream, self.datasets))):
             raise AttributeError("not every stream of the mixture has a state_dict")
         return self._mixer
 

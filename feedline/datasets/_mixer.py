@@ -42,6 +42,10 @@ def _golden_step(size: int) -> int:
     return next(step for step in itertools.count(int(size * 0.618034)) if math.gcd(step, size) == 1)
 
 
+def is_stateful(stream: Any) -> bool:
+    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+
+
 class StreamMixer:
     """Each lane mixes its own part of every dataset; a stream finds that part by itself."""
 
@@ -52,13 +56,32 @@ class StreamMixer:
         self._resuming = False
         # Loaded states of streams not read since, which may not report them back until they are.
         self._loaded: dict[int, Any] = {}
+        self._found: dict[int, Any] | None = None  # their states before we first touched them
 
     def run(self, epoch: int) -> Iterator[Any]:
-        if not (self._resuming and self._place):
+        if not self._resuming:
+            self._rewind(epoch)
             zeros = [0] * len(self._datasets)
             self._place = {"turn": 0, "shares": self._shares[:], "draws": zeros, "laps": zeros[:]}
+        assert self._place is not None
         self._resuming = False
         return self._mix(self._place, epoch)
+
+    def _rewind(self, epoch: int) -> None:
+        """An epoch leaves streams in mid-pass. Put them back, as a new worker would find them."""
+        self._loaded = {}
+        if self._found is None:
+            streams = {part: self._datasets[part] for part in self._streams}
+            self._found = {
+                part: copy.deepcopy(stream.state_dict())
+                for part, stream in streams.items()
+                if is_stateful(stream)
+            }
+            return
+        for part, state in self._found.items():
+            self._datasets[part].load_state_dict(copy.deepcopy(state))
+            if epoch and hasattr(self._datasets[part], "set_epoch"):  # the state may have undone it
+                self._datasets[part].set_epoch(epoch)
 
     def _mix(self, place: dict[str, Any], epoch: int) -> Iterator[Any]:
         info = get_worker_info()
@@ -92,22 +115,21 @@ class StreamMixer:
         self._place = None
 
     def _stream(self, part: int, fresh: bool) -> Iterator[Any]:
-        stream, restored = self._datasets[part], self._loaded.pop(part, None) is not None
+        stream = self._datasets[part]
+        self._loaded.pop(part, None)
         if fresh and getattr(stream, "_starting_state_dict", None):
             stream.load_state_dict(None)  # Hugging Face's would start there in every pass
-        samples = iter(stream)
-        if (first := next(samples, _END)) is not _END:
-            yield first
-            yield from samples
-        elif fresh and restored:  # the state was that of an earlier pass's end
-            yield from stream
+        yield from stream
 
     def state_dict(self) -> dict[str, Any]:
         states = [self._loaded.get(p) or self._datasets[p].state_dict() for p in self._streams]
         return copy.deepcopy({"place": self._place, "streams": states})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loaded = dict(zip(self._streams, state["streams"], strict=True))
+        if self._found is None:
+            self._rewind(0)
+        self._place, self._resuming = copy.deepcopy(state["place"]), state["place"] is not None
+        if self._resuming:
+            self._loaded = dict(zip(self._streams, state["streams"], strict=True))
         for part, own in self._loaded.items():
             self._datasets[part].load_state_dict(copy.deepcopy(own))
-        self._place, self._resuming = copy.deepcopy(state["place"]), True

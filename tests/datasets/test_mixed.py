@@ -111,6 +111,7 @@ def test_a_mixture_of_stateful_streams_resumes_everywhere(stream, length):
         first, again = list(itertools.islice(resumed, done < len(samples))), build()
         again.load_state_dict(resumed.state_dict())
         assert first + list(again) == samples[done:]
+        assert list(again) == list(original) == samples
 
 
 @pytest.mark.parametrize(
