@@ -136,15 +136,15 @@ def _busy(run: Run, totals: Totals) -> Finding:
     each = duration(ratio(totals.wall, totals.loaded))
     name: Bottleneck
     if totals.collate + totals.pack > totals.read:
-        name, cause = "collate", f"collating takes most of the {each} that a batch costs"
+        name, cause = "collate", f"a batch takes {each} to load, more to collate than to read"
         cheaper = "smaller samples (or a cheaper collate_fn)"
     elif totals.asleep > totals.cpu:
-        name, cause = "storage", f"a batch takes {each} to read, mostly waiting on storage"
+        name, cause = "storage", f"a batch takes {each} to load, mostly waiting on storage"
         cheaper = "faster storage"
         if run.settings and run.settings.kind == "thread":
             cause += " or the GIL"
     else:
-        name, cause = "cpu", f"a batch takes {each} to read, mostly computing"
+        name, cause = "cpu", f"a batch takes {each} to load, mostly computing"
         cheaper = "cheaper decoding and augmentation"
 
     choices = run.choices

@@ -52,6 +52,7 @@ def figures(run: Run) -> list[tuple[str, str]]:
     ]
     if totals.loaded:
         stages = {"reading": totals.read, "collating": totals.collate, "packing": totals.pack}
+        stages["other"] = max(0.0, totals.wall - sum(stages.values()))  # seeding, above all
         states = {
             "on the CPU": totals.cpu,
             "waiting on storage or locks": totals.asleep,
