@@ -1,19 +1,24 @@
-"""The two ways to read a dataset, behind one interface: by index, or as a stream."""
+"""The ways to read a dataset, behind one interface: by index, in blocks, or as a stream."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from feedline._base import is_stream
 from feedline._loader import streams
+from feedline._loader.block_feed import BlockFeed, Portions
 from feedline._loader.feed import Feed, Pass
 from feedline._loader.index_feed import IndexFeed
 from feedline._loader.lane_feed import LaneFeed
 from feedline._loader.options import Options
+from feedline._loader.windows import Layout
 from feedline._ranks import ALONE, Shard, detect, resolve
 from feedline._workers.tasks import StreamShape
+from feedline.datasets._blocks import BlockDataset, in_blocks
+from feedline.samplers._order import describe_dataset
 from feedline.samplers._plan import Plan, make_plan
 
 
@@ -23,6 +28,7 @@ class Source(ABC):
     stream: StreamShape | None = None
     rank = 0  # For seeding, where the order doesn't tell ranks apart.
     predictable = False  # The next epoch can be opened early, with no side effects.
+    fork_safe = True
 
     @abstractmethod
     def open(self, which: Pass, cursor: Any) -> Feed: ...
@@ -40,6 +46,10 @@ class Source(ABC):
     def requested_epoch(self) -> int | None:
         """The epoch that the user has set on the sampler rather than on the loader."""
         return None
+
+    def rewind(self, fingerprint: Mapping[str, Any]) -> bool:
+        """Adopt what a checkpoint has pinned. True if workers' copies of the data are now stale."""
+        return False
 
 
 class IndexSource(Source):
@@ -74,6 +84,49 @@ class IndexSource(Source):
 
     def requested_epoch(self) -> int | None:
         return self._plan.requested_epoch()
+
+
+class BlockSource(Source):
+    def __init__(self, dataset: BlockDataset, options: Options) -> None:
+        self._dataset, self._options = dataset, options
+        self.shard, self.fork_safe = resolve(options.shard), dataset._fork_safe
+        self.predictable = not hasattr(dataset, "set_epoch")
+        self._portions = Portions(dataset._costly or options.collate_fn is not None)
+        self._layout = Layout(
+            dataset._counts,
+            options.batch_size or (1 if dataset._by_row else None),
+            options.shuffle_buffer or dataset._window_rows() if options.shuffle else None,
+            options.drop_last,
+            self.shard,
+            options.steps_per_epoch,
+        )
+
+    def open(self, which: Pass, cursor: Any) -> Feed:
+        return BlockFeed(self._layout, self._portions, which, cursor)
+
+    def length(self) -> int:
+        return self._layout.length()
+
+    def fingerprint(self) -> dict[str, Any]:
+        layout = self._layout
+        return {
+            **describe_dataset(self._dataset),
+            "order": "blocks",
+            "batch_size": layout.batch_size,
+            "drop_last": layout.drop_last,
+            "shuffle_buffer": layout.window_rows,
+            "steps_per_epoch": layout.steps_per_epoch,
+            "world_size": self.shard.world,
+        }
+
+    def rewind(self, fingerprint: Mapping[str, Any]) -> bool:
+        rows, saved = self._layout.window_rows, fingerprint.get("shuffle_buffer")
+        # Ours is an estimate, which another version of a library may not repeat.
+        if rows and self._options.shuffle_buffer is None and type(saved) is int and saved > 0:
+            rows = saved
+        changed = self._dataset._rewind(fingerprint) or rows != self._layout.window_rows
+        self._layout = replace(self._layout, counts=self._dataset._counts, window_rows=rows)
+        return changed
 
 
 class StreamSource(Source):
@@ -115,4 +168,6 @@ class StreamSource(Source):
 
 def make_source(dataset: Any, options: Options) -> Source:
     options.check_dataset(dataset)
+    if in_blocks(dataset):
+        return BlockSource(dataset, options)
     return (StreamSource if is_stream(dataset) else IndexSource)(dataset, options)

@@ -1,0 +1,170 @@
+"""Reads batches of a dataset that comes in blocks, a window at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from feedline._autotune.measures import Kind
+from feedline._collate import Allocate, default_collate
+from feedline._errors import summary
+from feedline._keyed import Indices, hashes
+from feedline._seeding import batch_entropy
+from feedline._transport.sinks import Sink
+from feedline._workers.cells import NO_ROW, ROW, Cells
+from feedline._workers.indexed import IndexReader
+from feedline._workers.reader import USER_ERRORS, BatchFailed
+from feedline._workers.tasks import Item, Job, Note, Task
+from feedline.datasets._blocks import Batcher, BlockDataset, Window
+
+_DECODING = 0  # What the cell's row says meanwhile.
+
+
+class BlockReader(IndexReader):
+    _batcher: Batcher
+
+    def __init__(self, job: Job, kind: Kind, worker: int, cells: Cells) -> None:
+        super().__init__(job, kind, worker, cells)
+        self._dataset: BlockDataset = job.dataset
+        self._then = None if job.collate is default_collate else job.collate
+        self._forget()
+
+    def _load(self, task: Task, position: int, sink: Sink) -> Item:
+        window: Window = task.window
+        if position == task.start:
+            if self._kind != "inline":
+                self._introduce(task)
+            if window != self._window or task.fatal:
+                self._open(task)
+        try:
+            if self._failure is not None:
+                return None, 0, Note(error=self._failure)
+            return self._make(task, position, sink)
+        finally:
+            if position == window.steps[-1]:
+                self._forget()
+
+    def _forget(self) -> None:
+        self._window: Window | None = None
+        self._failure: BaseException | None = None
+        self._order: Indices = np.empty(0, np.int64)
+        vars(self).pop("_batcher", None)
+
+    def _open(self, task: Task) -> None:
+        self._forget()
+        window: Window = task.window
+        start, chunks, piece = perf_counter(), [], window.pieces[0]
+        self._cell[ROW] = _DECODING
+        try:
+            if why := next((why for _, row, why in task.fatal if row == _DECODING), None):
+                raise RuntimeError(why)
+            for piece in window.pieces:
+                with closing(self._dataset._decode(piece)) as decoded:
+                    for chunk in decoded:
+                        if self._cells.is_cancelled(task.id):
+                            raise RuntimeError("The loop was left")
+                        chunks.append(chunk)
+            self._batcher = self._dataset._batcher(chunks)
+            self._order, self._window = _row_order(window), window
+        except USER_ERRORS as error:
+            where = f"while reading {self._dataset._name(piece.block)}"
+            self._failure = BatchFailed(error, where).error
+        self._cell[ROW] = NO_ROW
+        self._read += perf_counter() - start
+
+    def _make(self, task: Task, position: int, sink: Sink) -> Item:
+        window, start = task.window, perf_counter()
+        first = (position - window.steps.start) * window.batch_size
+        rows = self._order[first : first + window.batch_size]
+        note = None
+        if window.padding and position == window.steps[-1]:
+            note = Note(padding=window.padding)
+        try:
+            if task.fatal and (why := {at: why for at, _, why in task.fatal}.get(position)):
+                raise BatchFailed(RuntimeError(why), f"while making batch {position}")
+            batch = self._build(task, position, rows, sink.allocate)
+        except BatchFailed:
+            raise
+        except USER_ERRORS as error:
+            rows, note = self._salvage(task, position, rows, error)
+            if not len(rows):
+                return None, 0, note
+            try:
+                batch = self._build(task, position, rows, sink.allocate)
+            except USER_ERRORS as again:
+                raise BatchFailed(again, f"while making batch {position}") from None
+        self._collated += perf_counter() - start
+        return self._pack(batch, range(position, position + 1), sink), len(rows), note
+
+    def _build(self, task: Task, position: int, rows: Indices, allocate: Allocate) -> Any:
+        if self._draws:
+            key = self._key(task.seed, "batch", self._job.rank)
+            self._seed(batch_entropy(key, task.epoch, task.serials[position - task.start]))
+            allocate = np.empty  # The user's code may drop the arrays, or keep them.
+        batch = self._batcher(rows, allocate)
+        if self._dataset._by_row and not self._job.batched:
+            (batch,) = batch
+        if self._then is not None:
+            batch = self._then(batch)
+        if self._seeds_globals and self._found_new_framework():  # Its draws were not seeded.
+            return self._build(task, position, rows, allocate)
+        return batch
+
+    def _salvage(
+        self, task: Task, position: int, rows: Indices, error: BaseException
+    ) -> tuple[Indices, Note]:
+        """The rows that can be kept, if skipping was asked for. Otherwise, names a bad one."""
+        where, culprits = f"while making batch {position}", self._culprits(task, position, rows)
+        if not self._job.skip_errors:
+            # The user's code may need a whole batch, and then fails on rows that are fine.
+            if not self._draws and (culprit := next(culprits, None)):
+                error, where = culprit[1], f"in {self._name_row(task.window, culprit[0])}"
+            raise BatchFailed(error, where) from None
+        bad = dict(culprits)
+        if not bad or (len(bad) == len(rows) and self._job.keep_step):
+            raise BatchFailed(error, where) from None
+        note = Note()
+        for place, row in enumerate(rows.tolist()):
+            if row in bad:
+                note.skipped.append((place, self._name_row(task.window, row), summary(bad[row])))
+        rows = rows[~np.isin(rows, list(bad))]
+        note.padding = int((rows >= len(self._order) - task.window.padding).sum())
+        return rows, note
+
+    def _culprits(
+        self, task: Task, position: int, rows: Indices
+    ) -> Iterator[tuple[int, BaseException]]:
+        """The rows that fail by themselves, found by halving."""
+        try:
+            self._build(task, position, rows, np.empty)
+        except USER_ERRORS as error:
+            if len(rows) == 1:
+                yield int(rows[0]), error
+                return
+        else:
+            return
+        for half in np.array_split(rows, 2):
+            yield from self._culprits(task, position, half)
+
+    def _name_row(self, window: Window, row: int) -> str:
+        for block, start, stop in window.pieces:
+            if row < stop - start:
+                return f"row {start + row} of {self._dataset._name(block)}"
+            row -= stop - start
+        raise AssertionError("the row is outside its window")
+
+
+def _row_order(window: Window) -> Indices:
+    order = np.arange(sum(stop - start for _, start, stop in window.pieces), dtype=np.int64)
+    if window.key is not None:
+        # Sorting hashes that carry their position in the low bits is far quicker than argsort.
+        real = order[: len(order) - window.padding].view(np.uint64)
+        low = np.uint64((1 << len(real).bit_length()) - 1)
+        real |= hashes(window.key, real) & ~low
+        real.sort()
+        real &= low
+    return order

@@ -1,0 +1,75 @@
+"""Datasets whose rows come in blocks that can only be decoded from the start: row groups, say."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, NamedTuple, NoReturn, TypeGuard
+
+from feedline._base import IterableDataset
+from feedline._collate import Allocate
+from feedline._keyed import Indices
+from feedline.datasets._traits import Builtin, reads_as_ours
+
+# Makes a batch of the rows at these positions in a window.
+Batcher = Callable[[Indices, Allocate], Any]
+
+
+class Piece(NamedTuple):
+    block: int
+    start: int
+    stop: int
+
+
+class BlockDataset(Builtin, IterableDataset[Any]):
+    """The loader decodes a window of a few blocks at a time, and has whole batches made from it."""
+
+    _counts: Indices  # rows in each block; none is empty
+    _fork_safe = True
+    _costly = False  # A batch may take far more time or memory to make than its rows to decode.
+    _by_row = False  # A batch is a list of samples.
+
+    def __len__(self) -> int:
+        return int(self._counts.sum())
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            f"A {type(self).__name__} is read a batch at a time, not by index. Iterate it, or "
+            "give it to one of feedline's loaders."
+        )
+
+    @abstractmethod
+    def _decode(self, piece: Piece) -> Generator[Any, None, None]:
+        """The piece's rows, in chunks. The loader may stop after any of them."""
+
+    @abstractmethod
+    def _batcher(self, chunks: list[Any]) -> Batcher:
+        """For the window that these chunks make. It may empty the list, to save memory."""
+
+    @abstractmethod
+    def _name(self, block: int) -> str: ...
+
+    @abstractmethod
+    def _window_rows(self) -> int:
+        """How many rows to shuffle together, if the user doesn't say."""
+
+    @abstractmethod
+    def _fingerprint(self) -> dict[str, Any]: ...
+
+    def _rewind(self, fingerprint: Mapping[str, Any]) -> bool:
+        """Go back to the version of the data that a checkpoint saw. True if anything changed."""
+        return False
+
+
+def in_blocks(dataset: Any) -> TypeGuard[BlockDataset]:
+    return isinstance(dataset, BlockDataset) and reads_as_ours(dataset)
+
+
+class Window(NamedTuple):
+    """Rows that are decoded and shuffled together, and the consecutive batches that they make."""
+
+    pieces: tuple[Piece, ...]
+    steps: range
+    batch_size: int
+    key: int | None  # of the shuffle
+    padding: int = 0  # The last rows are repeats that keep the ranks in step, and stay last.
