@@ -1,7 +1,9 @@
-"""A batch's arrays as a framework's values, over the same memory."""
+"""A batch's arrays as a framework's values, where the user wants them."""
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,19 @@ FRAMEWORKS = ("numpy", "torch", "paddle", "jax")
 
 
 class Handover:
-    """The last stage before the loop. This one leaves batches as they are."""
+    """The last stage before the loop. This one leaves batches as they are.
+
+    A loader's iterators share one. A batch that is begun may never be finished.
+    """
 
     ahead = 0  # How many batches beyond the one asked for to `begin`, if they are loaded.
+
+    def split(self, shard: Any, seed: Any) -> tuple[Any, Any]:
+        """The loader's `shard` and `seed`, amended if the device spans several processes."""
+        return shard, seed
+
+    def begin_pass(self) -> None:
+        """A new iterator is about to start."""
 
     def begin(self, batch: Any) -> Any:
         """Start on a batch, and return whatever `finish` needs."""
@@ -30,6 +42,8 @@ class Handover:
 
 
 class FrameworkHandover(Handover):
+    """torch's or Paddle's CPU tensors, over the same memory."""
+
     def __init__(self, framework: str) -> None:
         require(framework, framework)
         self._framework = framework
@@ -49,5 +63,49 @@ class FrameworkHandover(Handover):
         return from_array(value, self._framework)
 
 
+class CopyingHandover(Handover):
+    """Follows another handover with a copy that is over when it returns."""
+
+    def __init__(self, host: Handover, copy: Callable[[Any], Any]) -> None:
+        self._host, self._copy = host, copy
+
+    def begin(self, batch: Any) -> Any:
+        return self._copy(self._host.finish(self._host.begin(batch)))
+
+    def close(self) -> None:
+        self._host.close()
+
+
 def make_handover(framework: str, device: Any, pin_memory: bool) -> Handover:
-    return Handover() if framework == "numpy" else FrameworkHandover(framework)
+    if framework == "numpy":
+        if pin_memory or not (device is None or device == "cpu"):
+            name = "pin_memory" if pin_memory else "device"
+            raise ValueError(f'{name} needs framework="torch", "paddle" or "jax", not "numpy"')
+        return Handover()
+    if framework == "jax":
+        require("jax", "jax")
+        from feedline._devices.jax_arrays import JaxHandover
+
+        return JaxHandover(device)
+    host = FrameworkHandover(framework)
+    handover = placed(host, framework, device, pin_memory)
+    if pin_memory and handover is host and framework == "torch":  # Paddle's loader says nothing.
+        message = "pin_memory=True, but no accelerator is found that can use pinned memory"
+        warnings.warn(message, stacklevel=3)
+    return handover
+
+
+def placed(host: Handover, framework: str, device: Any, pin_memory: bool) -> Handover:
+    """`host`, followed by whatever puts its tensors on the device or in pinned memory."""
+    if device is None and not pin_memory:
+        return host
+    from feedline._devices.backends import PaddleBackend, TorchBackend
+    from feedline._devices.ring import RingHandover
+
+    backend = (TorchBackend if framework == "torch" else PaddleBackend)(device)
+    if backend.kind == "cuda":
+        return RingHandover(host, backend)
+    if backend.kind != "cpu":
+        return CopyingHandover(host, backend.move)
+    # Never the slot itself: we can't see the user's own copy, and would recycle the slot under it.
+    return CopyingHandover(host, backend.pin) if pin_memory and backend.can_pin() else host

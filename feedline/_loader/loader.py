@@ -78,6 +78,9 @@ class DataLoader:
         on_error: Literal["raise", "skip"] = "raise",
         progress: bool = False,
     ) -> None:
+        choice("framework", framework, FRAMEWORKS)
+        handover = make_handover(framework, device, flag("pin_memory", pin_memory))
+        shard, seed = handover.split(shard, seed)
         options = Options(
             batch_size=batch_size,
             shuffle=shuffle,
@@ -101,8 +104,6 @@ class DataLoader:
             on_error=on_error,
             progress=progress,
         )
-        choice("framework", framework, FRAMEWORKS)
-        handover = make_handover(framework, device, flag("pin_memory", pin_memory))
         self._engine = Engine(dataset, options, handover)
 
     @property
@@ -126,6 +127,7 @@ class DataLoader:
         return self._engine.padding
 
     def __iter__(self) -> Iterator[Any]:
+        self._engine.handover.begin_pass()
         return self._engine.start()
 
     def __len__(self) -> int:

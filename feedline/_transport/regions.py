@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ from feedline._transport import libc
 ALIGNMENT = 64
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+_regions: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
 
 
 def aligned(size: int, to: int = ALIGNMENT) -> int:
@@ -40,6 +43,7 @@ class Region:
         # Called once, before the pages behind the addresses go. A device unpins them here.
         self.before_release: list[Callable[[], None]] = []
         self._pid = os.getpid()
+        _regions[address] = self
 
     def _notify(self, getpid: Callable[[], int] = os.getpid) -> None:
         while self.before_release and getpid() == self._pid:
@@ -112,9 +116,13 @@ class Lease:
             self.on_return()
 
 
+def region_at(address: int) -> Region | None:
+    """The region that holds this address, if one does."""
+    for reference in _regions.valuerefs():
+        if (region := reference()) is not None and 0 <= address - region.address < region.size:
+            return region
+    return None
+
+
 def region_of(array: np.ndarray[Any, Any]) -> Region | None:
-    """The recycled region that holds this array, if one does."""
-    base: Any = array
-    while isinstance(base, np.ndarray):
-        base = base.base
-    return base.region if isinstance(base, Lease) else None
+    return region_at(array.ctypes.data)

@@ -32,7 +32,8 @@ def can_fork() -> bool:
     if method not in ("", "fork", "spawn"):
         raise ValueError(f"FEEDLINE_START_METHOD must be 'fork' or 'spawn', got {method!r}")
     jax = sys.modules.get("jax._src.xla_bridge")
-    jax_is_running = jax is not None and bool(jax._backends)
+    cluster = sys.modules.get("jax._src.distributed")
+    jax_is_running = bool((jax and jax._backends) or (cluster and cluster.global_state.client))
     return sys.platform == "linux" and method != "spawn" and not jax_is_running
 
 

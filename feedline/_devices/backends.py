@@ -1,0 +1,251 @@
+"""The few device calls that a handover needs, as torch and Paddle spell them."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import is_dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+from feedline._tree import fields_of, like_dataclass, like_mapping, like_sequence, map_leaves
+
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device, not just the current one.
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Backend(ABC):
+    """One device. Making one checks that it exists, and creates no CUDA context."""
+
+    kind: str  # "cpu", "cuda", or the name of a device that is copied to without a side stream
+
+    @abstractmethod
+    def can_pin(self) -> bool: ...
+
+    @abstractmethod
+    def pin(self, batch: Any) -> Any:
+        """A copy of a batch, or of one tensor, in the framework's own pinned memory."""
+
+    @abstractmethod
+    def move(self, batch: Any) -> Any:
+        """A batch, or any part of one, on the device. The source is free once this returns."""
+
+    @abstractmethod
+    def span(self, value: Any) -> tuple[int, int] | None:
+        """The address and size of a plain host tensor. None for anything else."""
+
+    @abstractmethod
+    def empty_like(self, tensor: Any) -> Any:
+        """A device buffer, which work already queued on the loop's stream may still be using."""
+
+    @abstractmethod
+    def copy_aside(self, copies: list[tuple[Any, Any]]) -> Event:
+        """Queue (target, source) copies on the side stream, behind the loop's work so far."""
+
+    @abstractmethod
+    def wait(self, event: Event, targets: list[Any]) -> None:
+        """Hold back the loop's stream, but not the host, until the event."""
+
+    @abstractmethod
+    def _runtime(self) -> Any: ...
+
+    def register(self, address: int, size: int) -> bool:
+        """Pin memory in place. False if that can't be done."""
+        runtime = self._runtime()
+        return runtime is not None and not int(runtime.cudaHostRegister(address, size, _PORTABLE))
+
+    def unregister(self, address: int) -> None:
+        self._runtime().cudaHostUnregister(address)
+
+
+class TorchBackend(Backend):
+    def __init__(self, device: Any) -> None:
+        self._torch = torch = sys.modules["torch"]
+        try:
+            self._asked = device = torch.device("cpu" if device is None else device)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"device={device!r} is not a torch device: {error}") from None
+        self.kind = device.type
+        if self.kind not in ("cpu", "meta"):
+            module = getattr(torch, self.kind, None)
+            if hasattr(module, "device_count"):
+                _check_index(device, device.index or 0, getattr(torch, self.kind).device_count())
+            else:
+                try:
+                    torch.empty(0, device=device)
+                except Exception as error:
+                    raise ValueError(f"device={str(device)!r} is not available") from error
+
+    @cached_property
+    def _device(self) -> Any:
+        """Plain "cuda" means the device that is current at the first batch."""
+        if self.kind == "cuda" and self._asked.index is None:
+            return self._torch.device("cuda", self._torch.cuda.current_device())
+        return self._asked
+
+    @cached_property
+    def _side(self) -> Any:
+        return self._torch.cuda.Stream(self._device)
+
+    def can_pin(self) -> bool:
+        torch = self._torch
+        accelerators = getattr(torch, "accelerator", torch.cuda)
+        return bool(accelerators.is_available() and not torch.backends.mps.is_available())
+
+    def pin(self, batch: Any) -> Any:
+        return map_parts(lambda part: _call(part, "pin_memory"), batch, "pin_memory")
+
+    def move(self, batch: Any) -> Any:
+        return map_parts(lambda part: _call(part, "to", self._device), batch, "to")
+
+    def span(self, value: Any) -> tuple[int, int] | None:
+        torch = self._torch
+        if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
+            return None
+        if value.requires_grad or value.is_quantized or value.is_nested:
+            return None
+        return value.data_ptr(), value.nbytes
+
+    def empty_like(self, tensor: Any) -> Any:
+        return self._torch.empty_like(tensor, device=self._device)
+
+    def copy_aside(self, copies: list[tuple[Any, Any]]) -> Any:
+        cuda, side = self._torch.cuda, self._side
+        side.wait_stream(cuda.current_stream(self._device))
+        with cuda.stream(side):
+            for target, source in copies:
+                target.copy_(source, non_blocking=True)
+        return side.record_event()
+
+    def wait(self, event: Event, targets: list[Any]) -> None:
+        stream = self._torch.cuda.current_stream(self._device)
+        stream.wait_event(event)
+        for target in targets:  # In case the loop has changed streams since they were made.
+            target.record_stream(stream)
+
+    def register(self, address: int, size: int) -> bool:
+        with self._torch.cuda.device(self._device):  # Or every rank makes a context on GPU 0.
+            if super().register(address, size):
+                return True
+            # CUDA reports a failure again at the next kernel launch. Let that be one of ours.
+            with suppress(RuntimeError):
+                self._torch.ones(1, device=self._device)
+            return False
+
+    def unregister(self, address: int) -> None:
+        with self._torch.cuda.device(self._device):
+            super().unregister(address)
+
+    def _runtime(self) -> Any:
+        return self._torch.cuda.cudart()
+
+
+class PaddleBackend(Backend):
+    def __init__(self, device: Any) -> None:
+        self._paddle = paddle = sys.modules["paddle"]
+        core = paddle.base.core
+        name = device.lower().replace("cuda", "gpu") if isinstance(device, str) else ""
+        if (number := name.removeprefix("gpu:")).isdecimal() or name == "gpu":
+            # Paddle ends the process when asked for a place that doesn't exist.
+            _check_index(device, 0 if name == "gpu" else int(number), self._gpus())
+        try:
+            place = paddle.device._convert_to_place("cpu" if device is None else name or device)
+        except ValueError as error:
+            raise ValueError(f"device={device!r} is not a Paddle device: {error}") from None
+        if not isinstance(place, (core.Place, core.CPUPlace, *_other_places(core))):
+            raise ValueError(f'device must be a Paddle place or a name like "gpu:0", not {place!r}')
+        general = core.Place()
+        general.set_place(place)
+        if general.is_gpu_place():
+            self.kind, self._place = "cuda", core.CUDAPlace(general.gpu_device_id())
+        else:
+            self.kind, self._place = "cpu" if general.is_cpu_place() else "other", place
+
+    @cached_property
+    def _side(self) -> Any:
+        return self._paddle.device.Stream(self._place)
+
+    def can_pin(self) -> bool:
+        return self._gpus() > 0
+
+    def pin(self, batch: Any) -> Any:
+        return self._map_tensors(lambda tensor: tensor.pin_memory(), batch)
+
+    def move(self, batch: Any) -> Any:
+        return self._map_tensors(lambda tensor: tensor.to(self._place, blocking=True), batch)
+
+    def span(self, value: Any) -> tuple[int, int] | None:
+        if not (isinstance(value, self._paddle.Tensor) and value.is_dense() and value.size):
+            return None
+        if not (value.place.is_cpu_place() and value.is_contiguous() and value.stop_gradient):
+            return None
+        return value.data_ptr(), int(value.size) * value.element_size()
+
+    def empty_like(self, tensor: Any) -> Any:
+        with self._on_device():
+            return self._paddle.empty(tensor.shape, tensor.dtype)
+
+    def copy_aside(self, copies: list[tuple[Any, Any]]) -> Any:
+        device = self._paddle.device
+        with self._on_device():  # An event belongs to the current place.
+            self._side.wait_stream(device.current_stream(self._place))
+            with device.stream_guard(self._side):
+                for target, source in copies:
+                    target.copy_(source, False)
+            return self._side.record_event()
+
+    def wait(self, event: Event, targets: list[Any]) -> None:
+        self._paddle.device.current_stream(self._place).wait_event(event)
+
+    def register(self, address: int, size: int) -> bool:
+        with self._on_device():
+            return super().register(address, size)
+
+    def _runtime(self) -> Any:
+        return getattr(self._paddle.base.libpaddle, "_cudart", None)  # Older releases have none.
+
+    def _gpus(self) -> int:
+        paddle = self._paddle
+        return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+
+    def _on_device(self) -> Any:
+        return self._paddle.base.framework._dygraph_place_guard(self._place)
+
+    def _map_tensors(self, function: Callable[[Any], Any], batch: Any) -> Any:
+        tensor = self._paddle.Tensor
+        return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, tensor) else leaf, batch)
+
+
+def map_parts(function: Callable[[Any], Any], tree: Any, method: str) -> Any:
+    """Like `map_leaves`, but a container that has the method, as PackedSequence does, is a leaf."""
+    if isinstance(tree, Mapping) and not (method == "pin_memory" and hasattr(tree, method)):
+        return like_mapping(tree, {k: map_parts(function, v, method) for k, v in tree.items()})
+    if not callable(getattr(tree, method, None)):
+        if isinstance(tree, (tuple, list)):
+            return like_sequence(tree, [map_parts(function, item, method) for item in tree])
+        if is_dataclass(type(tree)):
+            return like_dataclass(tree, map_parts(function, fields_of(tree), method))
+    return function(tree)
+
+
+def _call(part: Any, method: str, *arguments: Any) -> Any:
+    bound = getattr(part, method, None)
+    return bound(*arguments) if callable(bound) else part
+
+
+def _other_places(core: Any) -> tuple[type, ...]:
+    return core.CUDAPlace, core.CUDAPinnedPlace, core.XPUPlace, core.CustomPlace
+
+
+def _check_index(device: Any, index: int, count: int) -> None:
+    if index >= count:
+        raise ValueError(
+            f"device={str(device)!r} is not available: this process sees {count} of that kind"
+        )

@@ -1,0 +1,63 @@
+"""Which of the loader's recycled regions are page-locked, up to a cap."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+
+from feedline import _machine
+from feedline._devices.backends import Backend
+from feedline._ranks import local_ranks
+from feedline._transport.regions import Region, region_at
+
+_MOST_BYTES = 4 << 30
+
+
+def default_cap() -> int:
+    """The system can't reclaim pinned pages, so leave it most of its memory."""
+    return min(_MOST_BYTES, _machine.available_memory() // (4 * local_ranks()))
+
+
+class Pins:
+    """A region is pinned the first time a batch lies in it, and until its pages go."""
+
+    def __init__(self, backend: Backend, cap: int, drain: Callable[[], None]) -> None:
+        self.staged = 0  # Bytes that the caller has in the framework's pinned memory.
+        self._unspent = cap
+        self._backend, self._drain = backend, drain
+        self._refused = False
+        self._pinned: dict[int, tuple[int, weakref.ref[Region], Callable[[], None]]] = {}
+
+    @property
+    def room(self) -> int:
+        return self._unspent - self.staged
+
+    def cover(self, address: int) -> bool:
+        """Whether this address is pinned, now or already."""
+        for start, (size, _, _) in list(self._pinned.items()):
+            if start <= address < start + size:
+                return True
+        region = None if self._refused else region_at(address)
+        # One that has a callback is pinned by another loader, and CUDA allows that only once.
+        if region is None or region.before_release or region.size > self.room:
+            return False
+        if not self._backend.register(region.address, region.size):
+            self._refused = True
+            return False
+        unpin = functools.partial(self._unpin, region.address)
+        region.before_release.append(unpin)
+        self._pinned[region.address] = region.size, weakref.ref(region), unpin
+        self._unspent -= region.size
+        return True
+
+    def close(self) -> None:
+        for _, reference, unpin in list(self._pinned.values()):
+            if (region := reference()) is not None and unpin in region.before_release:
+                region.before_release.remove(unpin)
+                unpin()
+
+    def _unpin(self, address: int) -> None:
+        self._drain()  # A fork swaps a slot's pages even while a copy holds its lease.
+        self._backend.unregister(address)
+        self._unspent += self._pinned.pop(address)[0]

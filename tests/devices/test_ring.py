@@ -1,0 +1,146 @@
+import itertools
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from feedline._devices import ring
+from feedline._devices.handover import FrameworkHandover
+from feedline._loader.engine import Engine
+from feedline._loader.options import Options
+from tests.devices.late import Gpu
+
+BATCHES, WIDTH = 30, 8192
+BATCH_BYTES = 4 * WIDTH * 8
+EXPECTED = [(4 * n, 4 * n + 3) for n in range(BATCHES)]
+
+
+class Rows:
+    def __len__(self):
+        return 4 * BATCHES
+
+    def __getitem__(self, index):
+        return {"x": np.full(WIDTH, float(index)), "name": f"row {index}"}
+
+
+def engine_on(gpu, framework="torch", cap=None, **options):
+    handover = ring.RingHandover(FrameworkHandover(framework), gpu.backend(framework), cap)
+    options = {"num_workers": 0, "in_turn": bool(options.get("num_workers")), **options}
+    return Engine(Rows(), Options(batch_size=4, **options), handover)
+
+
+def train(gpu, engine):
+    seen = []
+    for batch in engine.start():
+        gpu.read(batch["x"], seen)
+    gpu.main.synchronize()
+    return seen
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 2}, {"num_workers": 2, "worker_mode": "thread"}], ids=str
+)
+def test_late_copies_deliver_the_right_bytes_from_a_few_buffers(framework, options):
+    gpu = Gpu()
+    engine = engine_on(gpu, framework, **options)
+    assert train(gpu, engine) == train(gpu, engine) == EXPECTED
+    assert gpu.blocks <= 6
+    assert gpu.registered
+    assert not gpu.staged
+    assert not gpu.blocking_copies
+    engine.close()
+    assert not gpu.registered
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.integers(), st.sets(st.integers(0, BATCHES - 1)), st.integers(0, 6))
+def test_any_timing_and_cap_leave_kept_batches_intact(seed, keep, batches_under_cap):
+    gpu, seen, kept = Gpu(seed), [], {}
+    engine = engine_on(gpu, cap=batches_under_cap * BATCH_BYTES)
+    for number, batch in enumerate(engine.start()):
+        gpu.read(batch["x"], seen)
+        assert batch["name"][0] == f"row {4 * number}"
+        if number in keep:
+            kept[number] = batch["x"]
+    for tensor in kept.values():
+        gpu.read(tensor, seen)
+    gpu.main.synchronize()
+    assert seen == EXPECTED + [EXPECTED[number] for number in kept]
+    assert gpu.peak_pinned <= batches_under_cap * BATCH_BYTES
+
+
+def test_the_fake_notices_a_loop_that_does_not_wait_for_its_copy():
+    gpu = Gpu()
+    gpu.main.wait_event = lambda event: None
+    assert train(gpu, engine_on(gpu)) != EXPECTED
+
+
+def test_the_fake_notices_a_copy_that_does_not_wait_for_the_loop(monkeypatch):
+    monkeypatch.setattr(ring, "_MOST_IN_FLIGHT", 1)
+    gpu = Gpu()
+    assert train(gpu, engine_on(gpu)) == EXPECTED
+    gpu.side.wait_stream = lambda stream: None
+    assert train(gpu, engine_on(gpu)) != EXPECTED
+
+
+def test_the_fake_notices_a_slot_recycled_under_its_copy(monkeypatch):
+    flight = ring._Flight
+    monkeypatch.setattr(ring, "_Flight", lambda done, copies, staged: flight(done, [], staged))
+    gpu = Gpu()
+    assert train(gpu, engine_on(gpu)) != EXPECTED
+
+
+def test_a_slot_is_pinned_once_however_often_it_is_used():
+    gpu = Gpu()
+    train(gpu, engine_on(gpu))
+    assert gpu.registrations <= 6
+
+
+def test_tensors_from_a_collate_fn_are_copied_from_their_slot_or_else_staged():
+    import torch
+
+    def collate(samples):
+        return {"x": torch.from_numpy(np.stack([sample["x"] for sample in samples]))}
+
+    for workers in (0, 1):
+        gpu = Gpu()
+        engine = engine_on(gpu, collate_fn=collate, num_workers=workers)
+        assert train(gpu, engine) == EXPECTED
+        assert (bool(gpu.registrations), bool(gpu.staged)) == (bool(workers), not workers)
+        assert not gpu.blocking_copies
+        engine.close()
+
+
+def test_a_driver_that_refuses_to_pin_slots_is_asked_only_once():
+    gpu = Gpu()
+    gpu.refuses = True
+    assert train(gpu, engine_on(gpu)) == EXPECTED
+    assert gpu.registrations == 1
+
+
+def test_iterators_share_the_ring_and_may_be_abandoned():
+    gpu, seen = Gpu(), []
+    engine = engine_on(gpu, num_workers=1)
+    assert len(list(itertools.islice(engine.start(), 3))) == 3
+    for pair in zip(engine.start(), engine.start(), strict=True):
+        for batch in pair:
+            gpu.read(batch["x"], seen)
+    engine.close()
+    gpu.main.synchronize()
+    assert seen[::2] == seen[1::2] == EXPECTED
+    assert not gpu.registered
+
+
+def test_a_fork_waits_for_copies_before_it_swaps_their_pages():
+    gpu, seen = Gpu(), []
+    engine = engine_on(gpu, num_workers=1)
+    for number, batch in enumerate(engine.start()):
+        gpu.read(batch["x"], seen)
+        if number % 10 == 5:
+            os.waitpid(os.fork() or os._exit(0), 0)
+    gpu.main.synchronize()
+    assert seen == EXPECTED
+    engine.close()
