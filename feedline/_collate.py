@@ -18,6 +18,7 @@ Allocate = Callable[[tuple[int, ...], np.dtype[Any]], np.ndarray[Any, Any]]
 Rule = Callable[[Sequence[Any]], Any]
 
 _SCALARS = (bool, int, float, complex, np.generic)
+_NUMPY = (np.ndarray, *_SCALARS)
 _PLAIN_ARRAYS = (np.ndarray, np.memmap)
 _LISTED = (str, bytes, bytearray, memoryview, os.PathLike, type(None))
 
@@ -70,14 +71,14 @@ class Collator:
         kinds = set(map(type, values))
         if self._rules and (rule := self._rule_for(type(first))):
             return rule(list(values))
-        if isinstance(first, _LISTED):
-            _require(values, kinds, _LISTED)
-            return list(values)
+        if isinstance(first, _NUMPY) and not isinstance(first, (str, bytes)):
+            return stack(values, kinds, allocate)
         if isinstance(first, (tuple, list)):
             _require(values, kinds, (tuple, list))
             return _tree.like_sequence(first, self._columns(values, allocate))
-        if isinstance(first, (np.ndarray, *_SCALARS)):
-            return stack(values, kinds, allocate)
+        if isinstance(first, _LISTED):
+            _require(values, kinds, _LISTED)
+            return list(values)
         if isinstance(first, Mapping):
             _require(values, kinds, Mapping)
             return _tree.like_mapping(first, self._fields(values, allocate, "[{!r}]"))
@@ -122,6 +123,13 @@ class Collator:
         return collated
 
 
+def collates_in_place(collate: Any) -> bool:
+    """Whether it is one of ours, whose `_into` does what calling it would, into given memory."""
+    return hasattr(type(collate), "_into") and type(collate).__call__.__module__.startswith(
+        "feedline."
+    )
+
+
 def is_plain(collate: Any) -> bool:
     """Whether this collate function, or the lack of one, is known to run no code of the user's."""
     return collate is None or (isinstance(collate, Collator) and not collate._rules)
@@ -131,10 +139,10 @@ def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate) -> Any:
     """`numpy.stack` for arrays, tensors and numbers, whose types are `kinds`."""
     if len(kinds) == 1 and (batch := stack_alike(values, allocate)) is not None:
         return batch
-    if all(issubclass(kind, _SCALARS) for kind in kinds):
-        return np.array(values)
     if not all(map(_is_array_like, kinds)):
         raise _differing(values, _describe_type, lambda value: _is_array_like(type(value)))
+    if all(issubclass(kind, _SCALARS) for kind in kinds):
+        return np.array(values)
     arrays = [as_array(value) for value in values]
     if len({array.shape for array in arrays}) > 1:
         raise _differing(arrays, lambda array: f"has shape {array.shape}")
@@ -181,6 +189,8 @@ def _stack_alike_tensors(tensors: Sequence[Any], allocate: Allocate) -> Any:
 
 
 def _is_array_like(kind: type) -> bool:
+    if issubclass(kind, (str, bytes)):  # NumPy's own are scalars too.
+        return False
     protocols = ("__array__", "__array_interface__")
     return issubclass(kind, _SCALARS) or any(hasattr(kind, name) for name in protocols)
 

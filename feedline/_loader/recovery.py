@@ -36,6 +36,8 @@ class Coroner:
                 raise RuntimeError(f"{story}, and so did each that replaced it, before loading")
             return story
 
+        if any(fatal[:2] == (position, row) for fatal in ticket.task.fatal):
+            raise RuntimeError(f"{story}, and so did each that replaced it")
         task = ticket.task = ticket.task._replace(suspect=position)
         batch = task.id, position, len(task.fatal)
         self._strikes.update([batch, (*batch, row)])

@@ -54,7 +54,7 @@ def trial(engine: Engine, workers: int, seconds: float) -> Iterator[TrialBatches
         batch_sampler=batch_sampler,
         num_workers=workers,
         max_workers=None,
-        steps_per_epoch=_ENDLESS,
+        steps_per_epoch=None if stream else _ENDLESS,
         persistent_workers=False,
         timeout=0,
         seed=fresh_seed(),
@@ -65,6 +65,7 @@ def trial(engine: Engine, workers: int, seconds: float) -> Iterator[TrialBatches
     restores = HeldGenerators(dataset).snapshot()
     throwaway = type(engine)(dataset, options, engine.handover)
     throwaway._started = True  # So that it times no subset of its own.
+    throwaway.pilot.recorder.quiet = True
     try:
         with PrivateGlobals(throwaway.seed):
             batches = throwaway.start()
@@ -90,6 +91,7 @@ def choose_workers(engine: Engine, steps: int, seconds: float) -> None:
             engine.trial,
             steps=steps,
             seconds=seconds,
+            length=engine.source.length(),
             current=options.fixed_workers,
             max_workers=min(caps, default=None),
             memory_limit=options.memory_limit,

@@ -102,11 +102,11 @@ class SlotSink(Sink):
 
     def place(self, array: Array) -> int:
         """The array's offset in the slot. It is copied in unless it was allocated here."""
-        if id(array) not in self._offsets:
-            copy = self.allocate(array.shape, array.dtype)
-            copy[...] = array
-            array = copy
-        return self._offsets[id(array)][0]
+        if (placed := self._offsets.get(id(array))) is not None:
+            return placed[0]
+        offset = self.used
+        self.allocate(array.shape, array.dtype)[...] = array
+        return offset
 
     def _grow(self, size: int) -> None:
         start = self._slot * SLOT_SPAN

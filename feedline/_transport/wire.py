@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,13 @@ from feedline._transport.regions import Bytes, aligned_bytes
 
 Array = np.ndarray[Any, Any]
 Entry = tuple[tuple[int, ...], Any, int]  # shape, dtype, offset
-Packed = tuple[bytes | slice, list[Entry]]  # The pickle or its place in the slot, and the table.
+# How the table's arrays make the batch: a pickle, its place in the slot, or one of the flat forms.
+Form = bytes | slice | tuple[str, ...] | int
+Packed = tuple[Form, list[Entry]]
+
+# Most batches are an array, or a tuple, list or dict of arrays, and need no pickle. A dict's form
+# is its keys.
+_ARRAY, _TUPLE, _LIST = range(3)
 
 _LONGEST_PICKLE_IN_A_MESSAGE = 1024  # A worker that fills its socket has to wait for the trainer.
 _LARGE_ARRAY, _SMALL_ARRAY = 1 << 20, 1 << 12
@@ -33,6 +39,8 @@ class Packer(pickle.Pickler):
         super().__init__(self._file, 5, buffer_callback=lambda buffer: buffer is not _PLACEHOLDER)
 
     def pack(self, batch: Any) -> Packed:
+        if flat := _flat_form(batch):
+            return flat[0], [self._entry(array) for array in flat[1]]
         try:
             self.dump(batch)
             data = b"".join(self._file)
@@ -65,9 +73,29 @@ class Packer(pickle.Pickler):
             axes = np.argsort(array.strides)[::-1]
             if (dense := array.transpose(axes)).flags.c_contiguous:  # Channels-last stays so.
                 return np.transpose, (dense, np.argsort(axes).tolist())
-        name = dtype.char if dtype.isbuiltin == 1 else dtype
-        self._table.append((array.shape, name, self._place(array)))
+        self._table.append(self._entry(array))
         return _supplied, (_PLACEHOLDER,)
+
+    def _entry(self, array: Array) -> Entry:
+        dtype = array.dtype
+        return array.shape, dtype.char if dtype.isbuiltin == 1 else dtype, self._place(array)
+
+
+def _flat_form(batch: Any) -> tuple[Form, Collection[Array]] | None:
+    kind = type(batch)
+    form: Form
+    if kind is tuple or kind is list:
+        form, arrays = _TUPLE if kind is tuple else _LIST, batch
+    elif kind is dict and all(type(key) is str for key in batch):
+        form, arrays = tuple(batch), batch.values()
+    else:
+        form, arrays = _ARRAY, (batch,)
+    for array in arrays:
+        if type(array) is not np.ndarray or array.dtype.kind not in "biufc":
+            return None
+        if not array.flags.c_contiguous:
+            return None
+    return form, arrays
 
 
 def reduce_tensor(value: Any) -> Any:
@@ -92,14 +120,18 @@ def reduce_tensor(value: Any) -> Any:
 
 def unpack(packed: Packed, contents: Bytes, copy: bool) -> Any:
     """The batch, as views of `contents` unless `copy` is set."""
-    data, table = packed
+    form, table = packed
     arrays = [np.ndarray(shape, dtype, contents, offset) for shape, dtype, offset in table]
     if copy:
         arrays = [_copy(array) for array in arrays]
-    elif any(array.nbytes > _LARGE_ARRAY for array in arrays):
+    elif len(contents) > _LARGE_ARRAY and any(array.nbytes > _LARGE_ARRAY for array in arrays):
         # People keep labels and ids, which shouldn't hold on to the images beside them.
         arrays = [_copy(array) if array.nbytes <= _SMALL_ARRAY else array for array in arrays]
-    return pickle.loads(data if isinstance(data, bytes) else contents[data].data, buffers=arrays)
+    if isinstance(form, int):
+        return tuple(arrays) if form == _TUPLE else arrays if form == _LIST else arrays[0]
+    if isinstance(form, tuple):
+        return dict(zip(form, arrays, strict=True))
+    return pickle.loads(form if isinstance(form, bytes) else contents[form].data, buffers=arrays)
 
 
 def _copy(array: Array) -> Array:

@@ -70,7 +70,7 @@ class ForkLauncher:
 
     def reap(self, token: int) -> int:
         """Make sure that the worker is dead, and return its exit code."""
-        with suppress(ConnectionError):
+        with suppress(OSError):  # Workers die with their template.
             self._control.send(_MESSAGE.pack(token, 0))
             while token not in self._exits and self._receive():
                 pass

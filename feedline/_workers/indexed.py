@@ -171,6 +171,7 @@ class IndexReader(Reader):
     def _count_reading(self, seconds: float, samples: int) -> None:
         self._read += seconds
         if seconds > samples * _WORTH_TIMING:
-            self._timed_batches = _TIMED_BATCHES
+            earned = int(seconds / (max(1, samples) * _WORTH_TIMING))
+            self._timed_batches = min(_TIMED_BATCHES, self._timed_batches + earned)
         elif self._timed_batches:
             self._timed_batches -= 1

@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline import _seeding
 from feedline._autotune.measures import Kind, TaskTiming
-from feedline._collate import Collator, is_plain
+from feedline._collate import collates_in_place, is_plain
 from feedline._context import WorkerInfo, current
 from feedline._errors import located, name_samples
 from feedline._transport.sinks import Sink
@@ -43,6 +43,7 @@ class Reader(ABC):
         self._frameworks = _seeding.framework_generators()
         self._modules = len(sys.modules)
         self._keyed: tuple[tuple[int | str, ...], int] = (), 0
+        self._collates_in_place = collates_in_place(job.collate)
         self._first = True
         self._read = self._collated = self._packed = 0.0
         self._slowest: tuple[float, Any] | None = None
@@ -136,11 +137,12 @@ class Reader(ABC):
     def _initialise(self, info: WorkerInfo) -> None:
         if self._job.worker_init_fn is not None:
             self._seed(info.seed)
+            task_id, self._cell[TASK] = self._cell[TASK], IDLE  # A crash here is no sample's fault.
             try:
                 self._job.worker_init_fn(info.id)
             except USER_ERRORS as error:
                 raise BatchFailed(error, f"in worker_init_fn({info.id})") from None
-            self._held = None
+            self._cell[TASK], self._held = task_id, None
 
     def _own_seed(self, task: Task, number: int) -> int:
         """The seed that a worker or lane sees as its own."""
@@ -154,8 +156,8 @@ class Reader(ABC):
         try:
             if not self._job.batched:
                 batch = samples[0] if collate is None else collate(samples[0])
-            elif isinstance(collate, Collator):
-                batch = collate._into(samples, sink.allocate, keys)
+            elif self._collates_in_place:
+                batch = collate._into(samples, sink.allocate, keys)  # type: ignore[union-attr]
             else:
                 assert collate is not None
                 batch = collate(samples)

@@ -59,7 +59,7 @@ class SpawnLauncher:
         """Make sure that the worker is dead, and return its exit code."""
         if (process := self._processes.pop(token, None)) is None:
             return 0
-        if process.returncode is None and hasattr(os, "killpg"):
+        if hasattr(os, "killpg"):  # With it goes whatever the dataset started.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(token, signal.SIGKILL)
         process.kill()

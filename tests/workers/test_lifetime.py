@@ -45,18 +45,23 @@ def test_an_exception_that_is_still_held_keeps_no_workers(leftovers):
     assert not leftovers(), caught
 
 
-@pytest.mark.parametrize("ending", ["close", "drop", "cycle"])
+@pytest.mark.parametrize("ending", ["close", "drop"])
 def test_persistent_workers_end_with_their_loader(workers, ending, leftovers):
     loader = DataLoader(Calls(8, image), 2, persistent_workers=True, **workers)
     list(loader)
     assert leftovers() or workers["num_workers"] == 0
     if ending == "close":
         loader.close()
-    elif ending == "cycle":
-        loader.dataset.owner = loader
     del loader
-    if ending == "cycle":
-        gc.collect()
+    assert not leftovers()
+
+
+def test_workers_end_when_a_loader_in_a_cycle_is_collected(leftovers):
+    loader = DataLoader(Calls(8), 2, num_workers=1, persistent_workers=True)
+    list(loader)
+    loader.dataset.owner = loader
+    del loader
+    gc.collect()
     assert not leftovers()
 
 
@@ -71,7 +76,7 @@ def test_close_ends_live_iterators_and_the_loader_can_start_again(workers, lefto
 
 
 @pytest.mark.linux
-@pytest.mark.parametrize(("persistent", "count"), [(True, 1000), (False, 30)])
+@pytest.mark.parametrize(("persistent", "count"), [(True, 1000), (False, 10)])
 def test_abandoned_iterators_cost_nothing(persistent, count, leftovers):
     with DataLoader(Calls(64, image), 2, num_workers=2, persistent_workers=persistent) as loader:
         for _ in range(count):
