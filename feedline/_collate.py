@@ -89,7 +89,7 @@ class Collator:
         if _is_array_like(type(first)):
             return stack(values, kinds, allocate)
         advice = "add a rule with default_collate.register, or pass collate_fn"
-        raise Mismatch(TypeError, (0, f"is a {type(first).__name__}; {advice}"))
+        raise Mismatch(TypeError, (0, f"{_describe_type(first)}; {advice}"))
 
     def _rule_for(self, kind: type) -> Rule | None:
         return next((self._rules[base] for base in kind.__mro__ if base in self._rules), None)
@@ -196,7 +196,7 @@ def _is_array_like(kind: type) -> bool:
 
 
 def _describe_type(value: Any) -> str:
-    return "is None" if value is None else f"is a {type(value).__name__}"
+    return "is None" if value is None else f"is of type {type(value).__name__}"
 
 
 def _require(values: Sequence[Any], kinds: set[type], family: Any) -> None:

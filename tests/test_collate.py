@@ -98,15 +98,18 @@ def test_a_registered_rule_serves_subclasses_in_workers(processes):
 @pytest.mark.parametrize(
     ("odd", "message"),
     [
-        ({"x": (np.zeros((3, 2)), 1)}, r"field \['x'\]\[0\]: index 4 has shape \(2, 2\), but index 6 has shape \(3, 2\)"),
+        (
+            {"x": (np.zeros((3, 2)), 1)},
+            r"field \['x'\]\[0\]: index 4 has shape \(2, 2\), but index 6 has shape \(3, 2\)",
+        ),
         ({"x": (np.zeros((2, 1)), 1)}, r"index 6 has shape \(2, 1\)"),
-        ({"x": (np.zeros((2, 2)), None)}, r"field \['x'\]\[1\]: index 4 is .*int.*, but index 6 is None"),
+        ({"x": (np.zeros((2, 2)), None)}, r"\['x'\]\[1\]: index 4 is .*int, but index 6 is None"),
         ({"x": (np.zeros((2, 2)), "1")}, r"index 6 is .*str"),
         ({"x": (np.zeros((2, 2)), 1, 2)}, r"index 4 has length 2, but index 6 has length 3"),
         ({"x": (np.zeros((2, 2)), 1), "y": 0}, r"index 6 has keys \['x', 'y'\]"),
         ([1], r"index 6 is .*list"),
     ],
-)  # fmt: skip
+)
 def test_samples_that_differ_are_named_with_the_field(odd, message):
     dataset = Calls(8, lambda i: odd if i == 6 else {"x": (np.zeros((2, 2)), 1)})
     with pytest.raises(ValueError, match=message):

@@ -112,11 +112,10 @@ def test_the_trainers_generators_are_left_alone(count):
         for seed in (random.seed, np.random.seed, torch.manual_seed, paddle.seed):
             seed(3)
         jitter.generators[2].seed(3)
-        return [
-            (random.gauss(0, 1), np.random.randn(), torch.rand(1).item(), paddle.rand([1]).item())
-            + (jitter.generators[2].random(),)  # noqa: RUF005
-            for _ in steps
-        ]
+        held = jitter.generators[2].random
+        sources = [lambda: random.gauss(0, 1), np.random.randn, held]
+        sources += [lambda: torch.rand(1).item(), lambda: paddle.rand([1]).item()]
+        return [source() for _ in steps for source in sources]
 
     assert draws(DataLoader(Calls(5, jitter), num_workers=count)) == draws(range(5))
 

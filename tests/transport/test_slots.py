@@ -103,7 +103,13 @@ def test_framework_tensors_from_a_collate_fn_arrive_as_they_were():
     def collate(_):
         grid = torch.arange(24.0).reshape(1, 2, 3, 4)
         last = grid.contiguous(memory_format=torch.channels_last)
-        odd = [grid.bfloat16(), grid[..., ::2], last, grid.to_sparse(), grid.clone().requires_grad_()]
+        odd = [
+            grid.bfloat16(),
+            grid[..., ::2],
+            last,
+            grid.to_sparse(),
+            grid.clone().requires_grad_(),
+        ]
         return odd, paddle.arange(3).astype("bfloat16"), torch.utils.data.default_collate([grid])
 
     tensors, bfloat, stacked = next(iter(DataLoader([0], collate_fn=collate, num_workers=1)))
@@ -114,13 +120,15 @@ def test_framework_tensors_from_a_collate_fn_arrive_as_they_were():
     assert stacked.shape == (1, 1, 2, 3, 4)
 
 
-@pytest.mark.parametrize("ml_dtypes", ["", "sys.modules['ml_dtypes'] = None"], ids=["with", "without"])
+@pytest.mark.parametrize(
+    "ml_dtypes", ["", "sys.modules['ml_dtypes'] = None"], ids=["with", "without"]
+)
 def test_bfloat16_is_collated_with_or_without_ml_dtypes(ml_dtypes):
     source = f"""
         import sys; {ml_dtypes}
         import torch, feedline
         rows = list(torch.arange(2, dtype=torch.bfloat16))
-        print(*feedline.DataLoader(rows, 2, num_workers=1, worker_mode="process", framework="torch"))
+        print(*feedline.DataLoader(rows, 2, num_workers=1, framework="torch"))
     """
     assert output_of(source) == "tensor([0., 1.], dtype=torch.bfloat16)\n"
 
@@ -172,7 +180,8 @@ def test_forty_megabyte_batches_need_no_room_in_dev_shm():
         import numpy as np, feedline
         from tests.support import Calls
         dataset = Calls(80, lambda i: np.full(1_000_000, i, "float32"))
-        print(sum(int(batch[-1, -1]) for batch in list(feedline.DataLoader(dataset, 10, num_workers=2))))
+        batches = list(feedline.DataLoader(dataset, 10, num_workers=2))
+        print(sum(int(batch[-1, -1]) for batch in batches))
     """
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     assert output_of(source, "unshare", "-rm", "sh", "-c", mount, "sh") == "352\n"

@@ -49,7 +49,9 @@ def doomed(index, act, flag=None):
     return load
 
 
-@pytest.mark.parametrize(("act", "cause"), [(kill, "SIGKILL"), (segfault, "SIGSEGV"), (leave, "code 0")])
+@pytest.mark.parametrize(
+    ("act", "cause"), [(kill, "SIGKILL"), (segfault, "SIGSEGV"), (leave, "code 0")]
+)
 def test_a_dead_worker_is_replaced_and_its_batches_redone(processes, act, cause, tmp_path):
     loader = DataLoader(Calls(30, doomed(13, act, tmp_path / "once")), 3, True, seed=7, **processes)
     with pytest.warns(RuntimeWarning, match=f"{cause}.*sample 13"):
@@ -72,7 +74,9 @@ def test_a_stream_goes_on_from_where_its_worker_died(kind, lanes, tmp_path):
 def test_killing_idle_workers_or_their_template_changes_nothing(kind, victims, leftovers):
     options = {"lanes": 3} if kind is not Calls else {}
     batches = []
-    for batch in DataLoader(kind(90, augmented), 3, seed=7, num_workers=2, prefetch_factor=1, **options):
+    for batch in DataLoader(
+        kind(90, augmented), 3, seed=7, num_workers=2, prefetch_factor=1, **options
+    ):
         batches.append(frozen(batch))
         if len(batches) in (5, 17):
             time.sleep(0.1)
@@ -133,7 +137,9 @@ def never_return():
     ctypes.PyDLL(None).sleep(600)  # holding the GIL
 
 
-@pytest.mark.parametrize(("mode", "hang"), [("process", never_return), ("thread", wait_for_storage)])
+@pytest.mark.parametrize(
+    ("mode", "hang"), [("process", never_return), ("thread", wait_for_storage)]
+)
 def test_timeout_names_the_worker_the_sample_and_the_stack(mode, hang, tmp_path):
     dataset = Calls(8, doomed(5, hang, tmp_path / "once"))
     loader = DataLoader(dataset, 2, num_workers=2, worker_mode=mode, timeout=2)
