@@ -11,7 +11,7 @@ export PYTHONPATH := $(CURDIR)
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_torch.py $(ARGS)
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev $(VENV)/.pyarrow19
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(VENV)/.dev
@@ -34,6 +34,12 @@ $(VENV)/.dev: requirements-dev.txt | $(BIN)/pip
 	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "The tools need Python 3.11 or newer: remove $(VENV) and set PYTHON."; exit 1; }
 	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+# Paimon needs an older pyarrow, so its tests put this folder first on their path.
+$(VENV)/.pyarrow19: requirements-pyarrow19.txt | $(BIN)/pip
+	rm -rf $(VENV)/pyarrow19
+	$(INSTALL) --no-warn-conflicts --target $(VENV)/pyarrow19 -r requirements-pyarrow19.txt
 	touch $@
 
 $(VENV)/.bench: bench/requirements.txt $(VENV)/.dev

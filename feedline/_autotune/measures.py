@@ -28,6 +28,7 @@ class Choices:
     memory_limit: int | None = None  # bytes, for workers and prefetched batches together
     max_group: int | None = None
     lanes: int | None = None  # a stream: at most a worker per lane, changed only between epochs
+    own_groups: bool = False  # the dataset decides how many batches a worker's task holds
 
 
 class TaskTiming(NamedTuple):

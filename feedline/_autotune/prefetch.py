@@ -48,6 +48,10 @@ class Prefetch:
         why = f"a batch takes {duration(latest.cost)} to load, so each task now holds {group}"
         if kind == "inline":
             return Settings(kind, 0, 1, group), why
+        if self._budget.choices.own_groups:
+            held = max(1, round(past.loaded / max(1, past.tasks)))
+            group = old.group if held / 1.5 <= old.group <= held * 1.5 else held
+            why = f"the dataset's windows make tasks of about {group} batches"
 
         # Stay ahead for as long as the slowest task takes, behind another as slow in its worker's
         # queue, and have enough in store for the burst that follows the longest step.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -36,6 +37,8 @@ class Engine:
     ) -> None:
         self.dataset, self.options, self.handover = dataset, options, handover
         self.source = source = source or make_source(dataset, options)
+        if not source.fork_safe:
+            self.options = replace(options, spawn=True)
         self.pilot = Pilot(dataset, options, source.stream)
         self.asked_seed = source.seed if options.seed is None else options.seed
         # Ranks have to agree on the order without talking.
@@ -121,6 +124,9 @@ class Engine:
         return checkpoint.save(self.position(), self.source.fingerprint())
 
     def load_state_dict(self, state: Any) -> None:
+        saved = state.get("fingerprint") if isinstance(state, Mapping) else None
+        if isinstance(saved, Mapping) and self.source.rewind(saved):
+            self._staff.close()
         self.seek(checkpoint.load(state, self.source.fingerprint(), self.asked_seed))
 
     def close(self) -> None:

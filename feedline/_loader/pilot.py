@@ -14,6 +14,7 @@ from feedline._loader.streams import is_one_shot
 from feedline._report import Recorder
 from feedline._tensors import on_accelerator
 from feedline._workers.tasks import Result, StreamShape
+from feedline.datasets._blocks import in_blocks
 from feedline.datasets._traits import traits
 
 
@@ -95,6 +96,7 @@ def _choices(dataset: Any, options: Options, stream: StreamShape | None) -> tupl
         memory_limit=options.memory_limit,
         max_group=1 if singly else None,
         lanes=stream.lanes if stream else None,
+        own_groups=in_blocks(dataset),
     )
     return choices, reason and f"loading inline: {reason}"
 

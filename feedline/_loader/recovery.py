@@ -65,6 +65,8 @@ def describe_stall(pool: Pool[Any], ticket: Ticket | None) -> str:
 
 
 def _sample_at(task: Task, position: int, row: int) -> str:
+    if task.window is not None:
+        return f"batch {position}"
     if not len(task.keys):
         return f"{f'sample {row}' if row >= 0 else f'batch {position}'} of lane {task.lane}"
     keys: Any = task.keys[min(max(position - task.start, 0), task.size - 1)]

@@ -9,11 +9,13 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from feedline._autotune.measures import Kind
 from feedline._transport.parcels import Parcel
+from feedline._workers.blocks import BlockReader
 from feedline._workers.cells import MAX_WORKERS, Cells
 from feedline._workers.indexed import IndexReader
 from feedline._workers.lanes import LaneReader
 from feedline._workers.reader import Reader
 from feedline._workers.tasks import Job, Result, Task
+from feedline.datasets._blocks import in_blocks
 
 GRACE = 1.0  # Seconds that a busy worker gets to unwind when its pool closes.
 
@@ -135,4 +137,6 @@ class Pool(ABC, Generic[W]):
 
 
 def make_reader(job: Job, kind: Kind, number: int, cells: Cells) -> Reader:
+    if in_blocks(job.dataset):
+        return BlockReader(job, kind, number, cells)
     return (LaneReader if job.stream else IndexReader)(job, kind, number, cells)

@@ -63,6 +63,7 @@ class Task(NamedTuple):
     resume: Resume | None = None
     suspect: int = -1  # The position of a batch that a worker died in.
     fatal: tuple[tuple[int, int, str], ...] = ()  # (position, row, why) of samples that kill
+    window: Any = None  # In place of keys, for a dataset that is read in blocks.
 
 
 @dataclass
