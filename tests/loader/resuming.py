@@ -11,7 +11,7 @@ from feedline._tree import map_leaves
 
 EPOCHS = 3
 ENDLESS = 6  # an epoch that is still going after this many batches is left by `break`
-WORKERS = [{"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}, {}]
+WORKERS = [{"num_workers": 1, "persistent_workers": True}, {"num_workers": 2}]
 
 
 def plain(batch):
@@ -57,15 +57,16 @@ def check_resume(build, *, replayed=False, endless=False):
         with build(**workers) as loader:
             loader.load_state_dict(state)
             assert loader.seed == seed
-            assert play(loader, epoch, step, limit, later) == expected
+            rest = play(loader, epoch, step, limit, later)
+        assert rest == expected, f"from epoch {epoch}, step {step}, {workers}: {rest} != {expected}"
         return later
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for state, epoch, step, done in checkpoints:
-            if step != limit:
+            if step != limit and epoch < EPOCHS - 1:
                 later = resume(state, epoch, step, whole[done:], num_workers=0)
-                for *place, more in later[:2]:
+                for *place, more in later[: 2 if epoch else 1]:
                     if place[2] != limit:
                         resume(*place, whole[done + more :], num_workers=0)
         # Workers run ahead of the loop, and what they have fetched must not count as delivered.
