@@ -1,0 +1,142 @@
+"""A long run under kills, pauses, resizes and restarts: `python -m bench.chaos`.
+
+Its batches must have the checksum of a quiet inline run, and its memory must stay flat.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import random
+import signal
+import sys
+import threading
+import time
+import warnings
+import zlib
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import psutil
+
+import feedline
+
+BATCH_SIZE = 4
+EPOCHS = 10
+
+
+class Augmented:
+    def __init__(self, length: int) -> None:
+        self.length = length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return np.random.rand(256).astype(np.float32), random.random(), index
+
+
+@dataclass
+class Outcome:
+    checksum: int = 0
+    batches: int = 0
+    events: Counter[str] = field(default_factory=Counter)
+    memory: list[int] = field(default_factory=list)  # the trainer's resident bytes, now and then
+    descriptors: list[int] = field(default_factory=list)
+
+    def add(self, batch: Any) -> None:
+        self.batches += 1
+        for column in batch:
+            self.checksum = zlib.crc32(column, self.checksum)
+
+
+def make_loader(batches: int, seed: int, **options: Any) -> feedline.DataLoader:
+    dataset = Augmented(batches // EPOCHS * BATCH_SIZE)
+    return feedline.DataLoader(dataset, BATCH_SIZE, shuffle=True, seed=seed, **options)
+
+
+def quiet(batches: int, seed: int) -> Outcome:
+    outcome, loader = Outcome(), make_loader(batches, seed, num_workers=0)
+    for _ in range(EPOCHS):
+        for batch in loader:
+            outcome.add(batch)
+    return outcome
+
+
+def chaotic(batches: int, seed: int, events: int) -> Outcome:
+    """`events` faults on average, at batches that the seed picks."""
+    outcome, dice, me = Outcome(), random.Random(seed), psutil.Process()
+    others = set(me.children(recursive=True))
+    state = None
+    while outcome.batches < batches // EPOCHS * EPOCHS:
+        workers = dice.choice(["auto", 1, 2, 5])
+        persistent = dice.random() < 0.5
+        with make_loader(
+            batches, seed, num_workers=workers, persistent_workers=persistent
+        ) as loader:
+            if state is not None:
+                loader.load_state_dict(json.loads(state))
+            for batch in _passes(loader):
+                outcome.add(batch)
+                if outcome.batches % (batches // 20) == 0:
+                    outcome.memory.append(me.memory_info().rss)
+                if outcome.batches == batches // EPOCHS * EPOCHS:
+                    break
+                if dice.random() < events / batches:
+                    event = dice.choice(["kill", "kill", "pause", "resize", "restart"])
+                    outcome.events[event] += 1
+                    if event == "restart":
+                        state = json.dumps(loader.state_dict())
+                        break
+                    family = [p for p in me.children(recursive=True) if p not in others]
+                    _strike(event, loader, family, dice.random())
+        outcome.descriptors.append(me.num_fds())
+    return outcome
+
+
+def _passes(loader: feedline.DataLoader) -> Any:
+    while True:
+        yield from loader
+
+
+def _strike(event: str, loader: Any, family: list[psutil.Process], roll: float) -> None:
+    if event == "resize":  # What the tuner does, but at random.
+        loader._engine.pilot.fix_workers(1 + int(roll * 6), "chaos")
+    elif family:
+        victim = family[int(roll * len(family))]  # a worker, or the template that forks them
+        _send(victim, signal.SIGKILL if event == "kill" else signal.SIGSTOP)
+        if event == "pause":
+            threading.Timer(0.05, _send, [victim, signal.SIGCONT]).start()
+
+
+def _send(process: psutil.Process, number: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.send_signal(number)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Check that faults change no batch.")
+    parser.add_argument("--batches", type=int, default=100_000)
+    parser.add_argument("--events", type=int, default=300)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    warnings.filterwarnings("ignore", "Worker .* replaced")
+
+    start = time.perf_counter()
+    stormy = chaotic(args.batches, args.seed, args.events)
+    seconds = time.perf_counter() - start
+    calm = quiet(args.batches, args.seed)
+    early, late = max(stormy.memory[:5]), max(stormy.memory[-5:])
+    print(f"{stormy.batches:,} batches in {seconds:.0f} s, through {dict(stormy.events)}")
+    print(f"checksum {stormy.checksum:08x}; quiet and inline, {calm.checksum:08x}")
+    print(f"peak memory {early / 1e6:.1f} MB in the first quarter, {late / 1e6:.1f} MB in the last")
+    print(f"descriptors after each restart: {sorted(set(stormy.descriptors))}")
+    flat = late < 1.1 * early and len(set(stormy.descriptors)) == 1
+    sys.exit(0 if stormy.checksum == calm.checksum and flat else 1)
+
+
+if __name__ == "__main__":
+    main()
