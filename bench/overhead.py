@@ -147,7 +147,9 @@ def main() -> None:
             micros = (f"{1e6 * seconds:,.1f}" for seconds in cost)
             rows.append([name, str(workers), *micros, f"{cost.share:.2%}"])
             worst = max(worst, cost.share)
-    print(table(["Workload", "Workers", "A batch, µs", "Clocks", "Recording", "Share"], rows))
+    print(
+        table(["Workload", "Workers", "A batch, µs", "Clocks, µs", "Recording, µs", "Share"], rows)
+    )
     print(f"\nAt most {worst:.2%}: {'within' if worst < TARGET else 'OVER'} {TARGET:.0%}.")
     sys.exit(worst >= TARGET)
 

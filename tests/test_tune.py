@@ -152,7 +152,7 @@ def test_a_dataset_of_one_batch_can_be_timed_but_an_empty_one_cannot():
     assert feedline.tune(Waiting(3), 4).num_workers == 1
     with pytest.raises(ValueError, match="no batches"):
         feedline.tune(Waiting(0), 4)
-    with pytest.raises(ValueError, match="batches"):
+    with pytest.raises(ValueError, match="no batches"):
         feedline.tune(Stream(0), 4)
 
 
@@ -213,3 +213,4 @@ def test_the_switch_changes_a_fixed_count_but_not_the_batches(monkeypatch, caplo
     assert report.num_workers > 1
     assert report.to_dict()["samples"] == 96
     assert "timed on a subset" in caplog.text
+    assert "2 workers, as asked" not in caplog.text  # the trials keep quiet

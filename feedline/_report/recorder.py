@@ -73,7 +73,7 @@ class Recorder:
             if self._origin is None:
                 self._origin = now
                 for decision in self._decisions:
-                    self._log(decision)
+                    self._log(decision, logging.INFO)
             self._folded = now
             self._starting = True
             self._epoch_count += 1
@@ -115,11 +115,13 @@ class Recorder:
         decision = Decision(time.perf_counter(), settings, reason)
         with self._lock:
             self._fold()  # what came before ran under the old settings
-            self._settings = settings
+            before, self._settings = self._settings, settings
             self._decision_count += 1
             self._decisions.append(decision)
         if self._origin is not None:
-            self._log(decision)
+            # Prefetching is adjusted too often to be news.
+            same_pool = before is not None and before[:2] == settings[:2]
+            self._log(decision, logging.DEBUG if same_pool else logging.INFO)
 
     def fault(self, message: str) -> None:
         with self._lock:
@@ -157,9 +159,9 @@ class Recorder:
             )
         return Report(run)
 
-    def _log(self, decision: Decision) -> None:
+    def _log(self, decision: Decision, level: int) -> None:
         if not self.quiet:
-            _logger.info("%s: %s", describe(decision.settings), decision.reason)
+            _logger.log(level, "%s: %s", describe(decision.settings), decision.reason)
 
     def _fold(self) -> None:
         """Move the queued measurements into the timeline."""
@@ -192,6 +194,7 @@ class Recorder:
         columns = dict(zip(LoopTiming._fields, zip(*timings, strict=True), strict=True))
         sums = {name: sum(columns[name]) for name in columns if name in Totals._fields}
         workers = self._settings.workers if self._settings else self.choices.workers or 0
+        workers = min(workers, self.choices.lanes or workers)  # the others can't be given work
         sums["staffed"] = workers * (sums["step"] + sums["wait"])
         if self._starting:
             self._starting = False

@@ -29,6 +29,7 @@ CASES = {
         "num_workers=0 is fixed",
     ),
     "one lane": ({"running": 1, "lanes": 1}, task(0.02), STARVED, "lanes", "single lane"),
+    "workers without a lane": ({"running": 4, "lanes": 1}, task(0.02), STARVED, "lanes", "lane"),
     "lanes to spare": ({"lanes": 8}, READING, STARVED, "storage", "faster storage"),
     "device": ({}, task(), IN_TRAINER._replace(device=0.008), "device", "8 ms a batch"),
     "hand-over": ({}, task(), IN_TRAINER._replace(handover=0.008), "handover", "unpacking"),

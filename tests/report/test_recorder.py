@@ -90,6 +90,13 @@ def test_decisions_are_logged_and_listed_with_their_reasons(caplog):
     assert [each["num_workers"] for each in report.to_dict()["decisions"]] == [2, 8]
 
 
+def test_a_change_of_prefetching_alone_is_logged_quietly(caplog):
+    script = Script(running=2)
+    with caplog.at_level(logging.DEBUG, "feedline"):
+        script.recorder.decided(Settings("process", 2, 9, 4), "deeper")
+    assert caplog.records[-1].levelno == logging.DEBUG
+
+
 def test_skips_are_all_counted_and_each_sample_is_listed_once():
     script = Script()
     for _ in range(3):

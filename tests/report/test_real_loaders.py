@@ -1,0 +1,58 @@
+"""The report on real workers, whose faults are far larger than any noise in timing."""
+
+import time
+
+import pytest
+
+import feedline
+
+
+class Storage:
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        time.sleep(0.5 if index == 17 else 0.02)
+        return index
+
+
+class Lines:
+    def __iter__(self):
+        for number in range(40):
+            time.sleep(0.02)
+            yield number
+
+
+def report_on(dataset, **options):
+    with feedline.DataLoader(dataset, 4, **options) as loader:
+        list(loader)
+        return loader.report()
+
+
+@pytest.mark.parametrize(("workers", "mode"), [(0, "auto"), (1, "process"), (1, "thread")])
+def test_slow_storage_and_its_slowest_sample_are_found(workers, mode):
+    facts = report_on(Storage(), num_workers=workers, worker_mode=mode).to_dict()
+    assert (facts["samples"], facts["batches"], facts["num_workers"]) == (40, 10, workers)
+    assert facts["slowest"][0]["index"] == 17
+    assert facts["loading"]["waiting"] > facts["loading"]["cpu"]
+
+
+def test_a_streams_single_lane_is_named_and_so_are_the_idle_workers():
+    report = report_on(Lines(), num_workers=3)
+    assert report.bottleneck == "lanes"
+    assert "2 of the 3 requested workers idle" in report.to_dict()["notes"][0]
+
+
+class Hoarding(Storage):
+    def __init__(self):
+        self.kept = []
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        self.kept.append(b"x" * (1 << 18))
+        return index
+
+
+def test_memory_that_grows_in_a_worker_is_pointed_at():
+    with feedline.DataLoader(Hoarding(), 4, num_workers=1, steps_per_epoch=500) as loader:
+        assert any("SharedList" in str(loader.report()) for _ in loader)
