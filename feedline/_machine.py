@@ -80,15 +80,24 @@ def _system_memory(root: Path) -> tuple[int, int]:
 def _cgroup_memory(root: Path) -> list[tuple[int, int]]:
     """Each memory limit over this process, and what is free under it."""
     found = []
-    for group in _cgroups(root, "memory"):
-        for limit_file, usage_file, *cache in _MEMORY_FILES:
-            match _numbers(group / limit_file):
-                case [limit] if 0 <= limit < _UNLIMITED:
-                    # Reading a dataset fills the limit with page cache, which the kernel gives up.
-                    stat = _table(group / "memory.stat")
-                    used = sum(_numbers(group / usage_file)) - sum(stat.get(k, 0) for k in cache)
-                    found.append((limit, max(0, limit - max(0, used))))
+    for limit_file, usage_file, cache in _memory_files(root):
+        match _numbers(limit_file):
+            case [limit] if 0 <= limit < _UNLIMITED:
+                # Reading a dataset fills the limit with page cache, which the kernel gives up.
+                stat = _table(limit_file.with_name("memory.stat"))
+                used = sum(_numbers(usage_file)) - sum(stat.get(line, 0) for line in cache)
+                found.append((limit, max(0, limit - max(0, used))))
     return found
+
+
+@functools.lru_cache(maxsize=8)
+def _memory_files(root: Path) -> list[tuple[Path, Path, list[str]]]:
+    return [
+        (group / limit, group / usage, cache)
+        for group in _cgroups(root, "memory")
+        for limit, usage, *cache in _MEMORY_FILES
+        if _text(group / limit)
+    ]
 
 
 @functools.lru_cache(maxsize=8)
@@ -124,7 +133,8 @@ def _unescape(field: str) -> str:
 
 def _text(path: Path) -> str:
     try:
-        return os.fsdecode(path.read_bytes())
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.readall())
     except OSError:
         return ""
 

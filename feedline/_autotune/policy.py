@@ -121,7 +121,7 @@ class Policy:
     def _speed_up(self, current: Settings, w: Window) -> Move | None:
         kind, now, load = current.kind, current.workers, _load(w, current)
         cap, self.limit = self._budget.cap(kind, w.cpu / w.cost)
-        if cap > now and w.cpu / period(w, current) > 0.95 * self._budget.cores:
+        if cap > now and (w.cpu + w.overhead) / period(w, current) > 0.92 * self._budget.cores:
             cap, self.limit = now, "cores"
         if move := self._change_kind(current, w, capped=cap <= now):
             return self._try(current, w, move)

@@ -6,14 +6,16 @@ import math
 
 from feedline._autotune.budget import MB, Budget
 from feedline._autotune.measures import Kind, Settings
+from feedline._autotune.trial import STARVED
 from feedline._autotune.window import Window
 from feedline._units import duration
 
-_TASK_PERIOD = 0.01  # a task costs the loop about 0.1 ms, so one per 10 ms costs it 1%
-_LONGEST_TASK = 0.03
+_TASK_PERIOD = (0.01, 0.08)  # least and most seconds of the loop that one task should last
+_LONGEST_TASK = 3  # such periods of loading, or a change of workers would be slow to show
 _TASK_BYTES = 4 * MB
 _MOST_GROUPED = 256
 _DEEP_BYTES = 512 * MB  # for tasks beyond two per worker
+_DEEP_BYTES_IF_EVEN = 64 * MB
 _DEEPEST = 512
 _TAIL_TASKS = 500  # a slow task is remembered for between one and two times this many
 
@@ -26,12 +28,21 @@ class Prefetch:
         self._earlier = self._lately = Window()
         self._latest: Window | None = None
         self._pace = 0.0
+        self._task_period = _TASK_PERIOD[0]
+        self._small_tasks = 0  # still ahead of the loop from before tasks were made larger
 
     def observe(self, window: Window, inline: bool) -> None:
         if self._lately.tasks >= _TAIL_TASKS:
             self._earlier, self._lately = self._lately, Window()
         self._lately += window
         self._latest, self._pace = window, window.pace(inline)
+        self._small_tasks -= window.deliveries
+        if not inline and window.blocked_share <= STARVED:
+            # Scheduling is all the wait that is left, and should take 1% of the loop. A task costs
+            # it anything from 0.05 ms to ten times that, if the step leaves the caches cold.
+            each = (window.waiting - window.blocked - window.handover) / window.deliveries
+            least, most = _TASK_PERIOD
+            self._task_period = min(max(100 * each, least), most)
 
     def fit(self, kind: Kind, workers: int, old: Settings | None) -> tuple[Settings, str]:
         """Settings for this pool, and why they differ from `old` if the pool is the same."""
@@ -44,8 +55,9 @@ class Prefetch:
         past = self._earlier + self._lately
         room = self._budget.prefetch_bytes(kind, workers)
         # Rare slow batches show only over the longer stretch, and a slowdown only in the latest.
-        group = self._group(max(latest.cost, past.cost), workers, room, old.group)
-        why = f"a batch takes {duration(latest.cost)} to load, so each task now holds {group}"
+        cost = max(latest.cost / (1 + 3 * latest.error), past.cost)
+        group = self._group(cost, workers, room, old.group)
+        why = f"tasks are sized to make scheduling cheap: a batch takes {duration(cost)} to load"
         if kind == "inline":
             return Settings(kind, 0, 1, group), why
         if self._budget.choices.own_groups:
@@ -59,10 +71,17 @@ class Prefetch:
         period = group * max(self._pace, cost / workers)
         cover = max(2 * past.longest_task - group * cost, latest.longest_step - self._pace)
         task_bytes = max(1.0, group * self._budget.batch_bytes)
-        deep = min(workers + math.ceil(cover / period), _DEEPEST, int(_DEEP_BYTES / task_bytes))
+        # Workers that are behind, on batches of even cost, lose more to cold slots than they gain.
+        behind = past.spread < 1 and cost / workers > self._pace
+        most = _DEEP_BYTES_IF_EVEN if behind else _DEEP_BYTES
+        deep = min(workers + math.ceil(cover / period), _DEEPEST, int(most / task_bytes))
         depth = max(2 * workers, deep)
         if (old.workers, old.group) == (workers, group) and depth / 1.5 <= old.depth <= depth * 2:
             depth = max(old.depth, 2 * workers)
+        if group > old.group:
+            self._small_tasks = old.depth
+        if self._small_tasks > 0:  # cutting the depth now would run the store of batches down
+            depth = max(depth, min(old.depth, int(_DEEP_BYTES / task_bytes)))
         if room < depth * task_bytes:
             depth = max(workers, int(room / task_bytes))
             if depth < old.depth:
@@ -72,7 +91,7 @@ class Prefetch:
         if group == old.group:
             why = (
                 f"the slowest recent task took {duration(past.longest_task)} and the loop takes "
-                f"one every {duration(period)}, so {depth} are kept ahead"
+                f"one every {duration(period)}"
             )
         return Settings(kind, workers, depth, group), why
 
@@ -83,7 +102,10 @@ class Prefetch:
             min(_TASK_BYTES, room / (2 * hands)) / max(1.0, budget.batch_bytes),
             (budget.steps or math.inf) / (4 * hands),
         )
-        ideal = min(_TASK_PERIOD / max(self._pace, cost / hands), _LONGEST_TASK / cost)
+        ideal = min(
+            self._task_period / max(self._pace, cost / hands),
+            _LONGEST_TASK * self._task_period / cost,
+        )
         if old <= most and old / 1.5 <= min(ideal, most) <= old * 2.5:
             return old
         return max(1, int(min(ideal, most)))

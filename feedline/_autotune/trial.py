@@ -37,6 +37,8 @@ class Trial:
         gain, doubt = was / now, math.hypot(self.before.error, after.error)
         if gain > 1.25 + doubt:
             return True
+        if after.delivered < new.workers and not after.whole_epochs:
+            return None  # workers that began together deliver in waves: see a whole one
         if gain < 0.8 - 2 * doubt:
             return False
         if after.seconds < _LONGEST or after.delivered < 8:

@@ -15,7 +15,8 @@ from feedline._autotune.trial import STARVED
 from feedline._autotune.window import Window
 
 _QUICK = 0.03  # seconds between reviews just after a change
-_SLOW = 0.25  # and otherwise
+_SLOW = 0.3  # and otherwise
+_AMPLE = 1.5  # between looks at memory, while there is plenty
 
 
 class Tuner:
@@ -173,7 +174,10 @@ class Tuner:
     def _look_at_host(self, now: float, pool: PoolState, urgent: bool) -> None:
         budget = self._budget
         budget.worker_bytes = self._host.worker_bytes(pool.pids, urgent)
-        budget.cores, budget.spare = self._host.cores(), self._host.spare_memory()
-        budget.share = self._host.memory_share()
+        budget.spare = self._host.spare_memory()
+        if urgent:
+            budget.cores, budget.share = self._host.cores(), self._host.memory_share()
         budget.used = len(pool.pids) * (budget.worker_bytes or 0) + pool.slot_bytes
-        self._look_at, self._weighed = now + _SLOW, self._weighed or urgent
+        self._weighed |= urgent
+        ample = budget.spare > 4 * budget.used and budget.choices.memory_limit is None
+        self._look_at = now + (_AMPLE if ample else _SLOW)

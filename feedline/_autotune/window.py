@@ -103,6 +103,11 @@ class Window:
         return max(_INSTANT, self.seconds / self.delivered)
 
     @property
+    def overhead(self) -> float:
+        """The loader's own work in the trainer."""
+        return (self.waiting - self.blocked) / self.delivered
+
+    @property
     def blocked_share(self) -> float:
         return self.blocked / self.delivered / self.period
 
