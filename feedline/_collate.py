@@ -21,6 +21,7 @@ _SCALARS = (bool, int, float, complex, np.generic)
 _NUMPY = (np.ndarray, *_SCALARS)
 _PLAIN_ARRAYS = (np.ndarray, np.memmap)
 _LISTED = (str, bytes, bytearray, memoryview, os.PathLike, type(None))
+_SMALL_ROW = 1024  # bytes
 
 
 class Mismatch(Exception):
@@ -166,14 +167,25 @@ def stack_alike(values: Sequence[Any], allocate: Allocate) -> Any:
 
 
 def _stack_alike_arrays(arrays: Sequence[Any], allocate: Allocate) -> Any:
-    first = arrays[0]
-    with suppress(TypeError, ValueError):
-        if len(set(map(len, arrays))) == 1 and first.dtype.isnative:
-            batch = allocate((len(arrays), *first.shape), first.dtype)
-            rows = batch.reshape(len(arrays) * len(first), *first.shape[1:])
-            np.concatenate(arrays, out=rows, casting="no")
+    count, shape, dtype = len(arrays), arrays[0].shape, arrays[0].dtype
+    if not dtype.isnative or [array.shape for array in arrays].count(shape) != count:
+        return None
+    if [array.dtype for array in arrays].count(dtype) != count:
+        return None
+    if 0 < arrays[0].nbytes <= _SMALL_ROW and dtype.kind in "biufc":
+        try:  # A tight loop of copies overlaps its cache misses, and NumPy's doesn't.
+            joined = b"".join(arrays)
+        except TypeError:  # Some aren't contiguous.
+            pass
+        else:
+            batch = allocate((count, *shape), dtype)
+            batch[...] = np.ndarray(batch.shape, dtype, joined)
             return batch
-    return None
+    if not shape:
+        return None
+    batch = allocate((count, *shape), dtype)
+    np.concatenate(arrays, out=batch.reshape(count * shape[0], *shape[1:]))
+    return batch
 
 
 def _stack_alike_tensors(tensors: Sequence[Any], allocate: Allocate) -> Any:

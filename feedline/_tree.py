@@ -18,6 +18,9 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     kind = type(tree)
     if kind in _LEAVES:
         return function(tree)
+    if kind is tuple or kind is list:
+        items = [function(x) if type(x) in _LEAVES else map_leaves(function, x) for x in tree]
+        return items if kind is list else tuple(items)
     if isinstance(tree, (tuple, list)):
         return like_sequence(tree, [map_leaves(function, item) for item in tree])
     if kind is dict or isinstance(tree, Mapping):

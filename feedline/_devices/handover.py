@@ -14,6 +14,8 @@ from feedline._tree import map_leaves
 
 FRAMEWORKS = ("numpy", "torch", "paddle", "jax")
 
+_USUAL_DTYPES = frozenset(map(np.dtype, ["?", "u1", "i4", "i8", "f2", "f4", "f8"]))
+
 
 class Handover:
     """The last stage before the loop. This one leaves batches as they are.
@@ -45,13 +47,16 @@ class FrameworkHandover(Handover):
     """torch's or Paddle's CPU tensors, over the same memory."""
 
     def __init__(self, framework: str) -> None:
-        require(framework, framework)
+        module = require(framework, framework)
         self._framework = framework
+        self._wrap = module.from_numpy if framework == "torch" else module.from_dlpack
 
     def begin(self, batch: Any) -> Any:
         return map_leaves(self._convert, batch)
 
     def _convert(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.dtype in _USUAL_DTYPES and value.flags.carray:
+            return self._wrap(value)
         if not isinstance(value, np.ndarray):
             if framework_of(value) in (None, self._framework):
                 return value
