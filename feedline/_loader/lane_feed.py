@@ -53,7 +53,7 @@ class LaneFeed(Feed):
         self.steps = None if steps_per_epoch is None else steps_per_epoch - place.step
         self._go_to(place)
         if any(lane.batches and lane.state is None and not lane.ended for lane in place.lanes):
-            why = "is shuffled in a buffer" if shape.shuffle_buffer else "has no state_dict()"
+            why = "is shuffled in a buffer" if shape.shuffle_buffer else "has no full state_dict()"
             warnings.warn(
                 f"The stream {why}, so it is replayed up to batch {place.step} to resume",
                 stacklevel=2,

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from feedline._attributes import reachable
 from feedline._checks import require
 from feedline._loader.options import Options
 from feedline._ranks import ALONE, Shard, detect
@@ -46,7 +47,7 @@ def shape_of(dataset: Any, options: Options, shard: Shard) -> StreamShape:
         drop_last=options.drop_last,
         shuffle_buffer=buffer,
         split=ALONE if habits.splits_ranks else shard,
-        stateful=not buffer and all(hasattr(dataset, m) for m in ("state_dict", "load_state_dict")),
+        stateful=not buffer and _knows_its_place(dataset),
         seed_held=ours_to_seed and options.own_globals,
         imports=tuple(m for m in ("torch", "paddle") if lanes > 1 and m in sys.modules),
     )
@@ -61,6 +62,14 @@ def length_of(dataset: Any, shape: StreamShape) -> int | None:
     except (TypeError, NotImplementedError, RuntimeError):  # Paddle's base raises the last.
         return None
     return full + bool(rest and not shape.drop_last)
+
+
+def _knows_its_place(dataset: Any) -> bool:
+    if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
+        return False
+    # Hugging Face's state leaves out what is in a shuffle buffer, which resuming would then lose.
+    parts = reachable(dataset) if "datasets" in sys.modules else ()
+    return all(type(part).__name__ != "BufferShuffledExamplesIterable" for _, part in parts)
 
 
 def _habits(dataset: Any, world: int) -> _Habits:
