@@ -1,0 +1,89 @@
+"""What a facade adds to its framework's loader class."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from feedline._facade.driver import Driver
+from feedline._loader.epoch import BatchIterator
+
+if TYPE_CHECKING:
+    from feedline._report import Report
+
+
+class Auto(int):
+    """Stands for "auto" in an attribute that trainers do arithmetic on, and copy to new loaders."""
+
+    def __repr__(self) -> str:
+        return "'auto'"
+
+
+AUTO = Auto(2)
+
+
+def count_or_auto(num_workers: Any) -> Any:
+    if not isinstance(num_workers, str):
+        return num_workers
+    if num_workers != "auto":
+        raise ValueError(f'num_workers must be "auto" or an integer, got {num_workers!r}')
+    return AUTO
+
+
+class Facade:
+    """The stock class keeps the options. Trainers change them, so they are read at each pass."""
+
+    _OPTIONS: ClassVar[tuple[str, ...]]
+    _driving: tuple[list[Any], Driver] | None = None
+
+    def report(self) -> Report:
+        """Whether the loop waits for data, why, and what the tuner has done about it."""
+        return self._driver().engine.pilot.recorder.report()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, as plain JSON values."""
+        return self._driver().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from that position."""
+        self._driver().load_state_dict(state)
+
+    def close(self) -> None:
+        """End all workers and live iterators, and free their memory. Kept batches stay valid."""
+        if self._driving is not None:
+            self._driving[1].close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_driving"}
+
+    def _make_driver(self) -> Driver:
+        raise NotImplementedError
+
+    def _driver(self) -> Driver:
+        options, before = [getattr(self, name, None) for name in self._OPTIONS], self._driving
+        if before is not None and all(map(operator.is_, options, before[0])):
+            return before[1]
+        driver = self._make_driver()
+        if before is not None and before[1].loaded is not None:
+            driver.load_state_dict(*before[1].loaded)
+        vars(self)["_driving"] = options, driver  # Lightning repeats assignments on its copies.
+        return driver
+
+
+class Batches(Iterator[Any]):
+    """The frameworks' iterators have a length."""
+
+    def __init__(self, batches: BatchIterator, sampler: Any) -> None:
+        self._batches, self._sampler = batches, sampler
+
+    def __next__(self) -> Any:
+        epoch = self._batches._epoch
+        del self  # Or an exception's traceback would keep the workers alive.
+        return epoch.next()
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __bool__(self) -> bool:
+        return True

@@ -1,0 +1,115 @@
+"""Runs an engine by a stock loader's rules for seeds, persistence and samplers."""
+
+from __future__ import annotations
+
+import functools
+import random
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline._devices.handover import Handover
+from feedline._facade.memory import Memory
+from feedline._facade.plan import StockPlan
+from feedline._loader import checkpoint
+from feedline._loader.engine import Engine
+from feedline._loader.epoch import BatchIterator
+from feedline._loader.options import Options
+from feedline._loader.sources import IndexSource, StreamSource
+from feedline._ranks import detect
+from feedline._seeding import derive
+
+SeedWorker = Callable[[int, int], int]  # (base seed, worker) -> the seed that the worker is shown
+
+
+class Driver:
+    """`plan` is None for a stream. `generator` is torch's, which base seeds are drawn from."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        options: Options,
+        handover: Handover,
+        plan: StockPlan | None,
+        seed_worker: SeedWorker,
+        generator: Any = None,
+    ) -> None:
+        source = IndexSource(dataset, options, plan) if plan else StreamSource(dataset, options)
+        source.rank = detect().rank
+        self.engine = Engine(dataset, options, handover, source)
+        self.seeded = False  # An earlier epoch has drawn a base seed.
+        self.loaded: tuple[Any, bool] | None = None  # a checkpoint that no pass has started from
+        self._plan, self._seed_worker, self._generator = plan, seed_worker, generator
+        self._resuming = False
+        self._latest: weakref.ref[BatchIterator] | None = None
+
+    def start(self, draw_seed: Callable[[], int] | None) -> BatchIterator:
+        """`draw_seed` is left out where the stock loader draws none."""
+        engine, options = self.engine, self.engine.options
+        if options.persistent_workers and self._latest and (earlier := self._latest()):
+            earlier._epoch.close()  # There is one set of workers, and so one pass at a time.
+        if not self._resuming:
+            self.rewind()
+            if draw_seed is not None:
+                engine.seed = draw_seed()
+        seed = engine.seed
+        if self.loaded and self._plan and (self._resuming or draw_seed is None):
+            # New workers would otherwise repeat the draws that the old ones began with.
+            place = engine.position().cursor
+            seed = (
+                derive(seed, "resumed", engine.epoch, place["order"]["step"] if place else 0) >> 2
+            )
+        self.seeded, self.loaded, self._resuming = True, None, False
+        tuned = options.fixed_workers is None
+        batches = engine.start(None if tuned else functools.partial(self._seed_worker, seed))
+        self._latest = weakref.ref(batches)
+        return batches
+
+    def rewind(self) -> None:
+        if self._plan is not None:
+            self._plan.rewind()
+
+    def state_dict(self) -> dict[str, Any]:
+        position = self.engine.position()
+        cursor = {
+            "place": position.cursor,
+            "rank": self.engine.source.rank,
+            "sampler": self._plan and Memory(self._plan.sampler).save(),
+            "generator": self._generator and self._generator.get_state(),
+        }
+        return checkpoint.save(position._replace(cursor=cursor), self._fingerprint())
+
+    def load_state_dict(self, state: Any, epoch_over: bool = False) -> None:
+        """With `epoch_over`, the next pass is the next epoch, whatever was left of this one."""
+        seed, epoch, cursor = checkpoint.load(state, self._fingerprint(), None)
+        place = cursor["place"]
+        if self._generator is not None and cursor["generator"] is not None:
+            self._generator.set_state(cursor["generator"])
+        if self._plan is not None:
+            Memory(self._plan.sampler).restore(cursor["sampler"], epochs_later=epoch_over)
+        if place is not None and epoch_over:
+            place, epoch = None, epoch + 1
+        elif place is not None and not self._plan and cursor["rank"] != self.engine.source.rank:
+            for lane in place["lanes"]:  # Another rank's stream: only the count applies to ours.
+                lane["state"] = None
+        self.engine.seek(checkpoint.Position(seed, epoch, place))
+        self.loaded, self._resuming = (state, epoch_over), place is not None
+        self.seeded = self._resuming or epoch > 0
+
+    def close(self) -> None:
+        self.engine.close()
+        self.seeded = False
+        if self._plan is not None:
+            self._plan.turn = 0
+
+    def _fingerprint(self) -> dict[str, Any]:
+        return {**self.engine.source.fingerprint(), "rank": None, "loader": "facade"}
+
+
+def seed_python_and_numpy(base: int, worker: int) -> None:
+    """As both frameworks do in a new worker."""
+    random.seed(base + worker)
+    entropy = [worker, base & 0xFFFFFFFF, base >> 32, 0]
+    np.random.seed(np.random.SeedSequence(entropy).generate_state(4))

@@ -1,0 +1,79 @@
+"""Puts our loader back where a library has built torch's."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+from torch.utils import data
+
+from feedline._checks import integer
+from feedline._facade.base import AUTO, Auto, count_or_auto
+from feedline.torch._loader import DataLoader
+from feedline.torch._trainers import SWAPPED
+
+T = TypeVar("T")
+
+_TRAINERS_GETTERS = [f"get_{which}_dataloader" for which in ("train", "eval", "test", "resumed")]
+
+
+def adopt(target: T, *, num_workers: int | Literal["auto"] | None = None) -> T:
+    """Make a library that builds loaders of its own use feedline, and return it.
+
+    Args:
+        target: An accelerate `Accelerator` or a Hugging Face `Trainer`, whose loaders are
+            feedline's from now on. Or one loader: accelerate's, which is changed in place, or
+            torch's, for which a new one is returned.
+        num_workers: Replaces the loaders' own count, for a library that can't be told "auto".
+    """
+    anything: Any = target
+    if num_workers is not None:
+        integer("num_workers", count_or_auto(num_workers))
+    if isinstance(target, data.DataLoader):
+        return _adopt_loader(target, num_workers)  # type: ignore[no-any-return]
+    if hasattr(target, "prepare_data_loader"):
+        anything.prepare_data_loader = _adopting(anything.prepare_data_loader, num_workers)
+    elif hasattr(target, "get_train_dataloader"):
+        adopt(anything.accelerator, num_workers=num_workers)
+        for name in _TRAINERS_GETTERS:
+            if hasattr(target, name):
+                setattr(target, name, _adopting(getattr(target, name), num_workers))
+    else:
+        raise TypeError(
+            f"adopt takes an Accelerator, a Trainer or a DataLoader, not a {type(target).__name__}"
+        )
+    return target
+
+
+def _adopting(make: Callable[..., Any], num_workers: Any) -> Callable[..., Any]:
+    @functools.wraps(make)
+    def make_ours(*args: Any, **kwargs: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", SWAPPED[:30])
+            loader = make(*args, **kwargs)
+        devices = (arg.device for arg in args if isinstance(arg, DataLoader))
+        return _adopt_loader(loader, num_workers, next(devices, None))
+
+    return make_ours
+
+
+def _adopt_loader(loader: Any, num_workers: Any, device: Any = None) -> Any:
+    if "base_dataloader" in getattr(loader, "__dict__", ()):
+        loader.base_dataloader = _adopt_loader(loader.base_dataloader, num_workers, device)
+        loader.dl_state_dict = loader.base_dataloader.state_dict()
+        return loader
+    if not isinstance(loader, DataLoader):
+        if type(loader) is not data.DataLoader:  # Its own behaviour would be lost.
+            message = f"feedline can't stand in for a {type(loader).__name__}, which stays in use"
+            warnings.warn(message, stacklevel=3)
+            return loader
+        attributes = vars(loader)
+        loader = DataLoader.__new__(DataLoader)
+        vars(loader).update(attributes, _iterator=None, device=device)
+    if num_workers is not None:
+        loader.num_workers = num_workers
+        if loader.prefetch_factor is None and loader.num_workers:
+            loader.prefetch_factor = AUTO if isinstance(loader.num_workers, Auto) else 2
+    return loader

@@ -1,0 +1,198 @@
+"""torch's `DataLoader`, run by our engine."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch.utils import data
+from torch.utils.data import dataloader as stock
+
+from feedline._collate import is_plain
+from feedline._devices.handover import placed
+from feedline._facade.base import AUTO, Auto, Batches, Facade, count_or_auto
+from feedline._facade.driver import Driver
+from feedline._facade.plan import StockPlan
+from feedline._loader.options import Options
+from feedline.datasets._traits import traits
+from feedline.torch import _rules, _trainers
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
+    """`torch.utils.data.DataLoader`, with its arguments, attributes and batches.
+
+    With a fixed `num_workers`, a seeded script gets bit for bit what torch would give it.
+
+    Args:
+        num_workers: Also "auto", which tunes the count while the loop runs. The order is still
+            torch's, and augmentation is seeded for each batch.
+        device: The device that the batches' tensors arrive on.
+    """
+
+    _OPTIONS = (
+        *("dataset", "sampler", "batch_sampler", "collate_fn", "generator", "in_order"),
+        *("num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
+        *("multiprocessing_context", "pin_memory", "device"),
+    )
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int | Literal["auto"] = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: Any = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        device: Any = None,
+    ) -> None:
+        workers = count_or_auto(num_workers)
+        if isinstance(workers, Auto) and prefetch_factor is None:
+            prefetch_factor = AUTO
+        super().__init__(
+            *(dataset, batch_size, shuffle, sampler, batch_sampler, workers, collate_fn),
+            *(pin_memory, drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+        )
+        self.in_order = in_order  # Older versions of torch don't take it.
+        self.device = None if device is None else torch.device(device)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._check_options()
+        driver = self._driver()
+        reused = self.persistent_workers and driver.seeded
+        if isinstance(self.dataset, data.IterDataPipe):
+            self._shuffle_datapipe()
+        if not self.num_workers and _is_datapipe(self.dataset):
+            data.graph_settings.apply_sharding(self.dataset, *stock._get_distributed_settings())
+        draw_seed = None if reused else functools.partial(self._draw_base_seed, driver)
+        return Batches(driver.start(draw_seed), self._index_sampler)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from that position."""
+        if (trainer := _trainers.resuming_lightning_trainer()) is None:
+            return super().load_state_dict(state)
+        try:
+            # Lightning ends epochs by its own count, and never comes back for what is left of one.
+            self._driver().load_state_dict(state, epoch_over=trainer.is_last_batch)
+        except ValueError as error:  # With torch's loader it would resume on other data too.
+            warnings.warn(f"The loader starts its epoch afresh. {error}", stacklevel=2)
+
+    def check_worker_number_rationality(self) -> None:
+        if not isinstance(self.num_workers, Auto):
+            super().check_worker_number_rationality()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_iterator" and value is None and self.persistent_workers:
+            self.close()  # How trainers dismiss persistent workers.
+        super().__setattr__(name, count_or_auto(value) if name == "num_workers" else value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_is_accelerate_prepared":  # Asked just before this loader is replaced.
+            warnings.warn(_trainers.SWAPPED, stacklevel=2)
+        return object.__getattribute__(self, name)
+
+    def _make_driver(self) -> Driver:
+        dataset, batched, workers = self.dataset, self._auto_collation, self.num_workers
+        stream, tuned = isinstance(dataset, data.IterableDataset), isinstance(workers, Auto)
+        collate, host = _rules.collation(self.collate_fn)
+        if stream:
+            plan, size = None, self.batch_sampler.batch_size if batched else None
+            order = {"batch_size": size, "drop_last": self.drop_last}
+            order["lanes"] = None if tuned else workers or 1
+        else:
+            plan = StockPlan(dataset, self._index_sampler, batched, _rules.shortcut, workers > 0)
+            order = {"batch_size": None, "batch_sampler" if batched else "sampler": plan.sampler}
+
+        init = self.worker_init_fn if workers else None
+        if workers and _is_datapipe(dataset):
+            settings = stock._get_distributed_settings()
+            init = functools.partial(stock._sharding_worker_init_fn, init, *settings)
+        context = self.multiprocessing_context or multiprocessing
+        method = context.get_start_method(allow_none=True)
+        in_step = not tuned and not self._draws_nothing_late(collate)
+        prefetch = self.prefetch_factor
+        if isinstance(prefetch, Auto) or (prefetch == 2 and not in_step) or not workers:
+            prefetch = None
+        options = Options(
+            **order,
+            collate_fn=collate,
+            num_workers="auto" if tuned else workers,
+            # torch's get_worker_info() has nothing to show in a thread.
+            worker_mode="auto"
+            if tuned and not (init or self.multiprocessing_context)
+            else "process",
+            prefetch_factor=prefetch,
+            # A datapipe gets each epoch's shuffle seed as it is sent to new workers.
+            persistent_workers=self.persistent_workers and not _is_datapipe(dataset),
+            worker_init_fn=init,
+            timeout=self.timeout,
+            in_order=self.in_order,
+            in_turn=in_step and self.in_order,
+            spawn=method not in (None, "fork"),
+            own_globals=False,
+            announce_epochs=False,
+        )
+        handover = placed(host, "torch", self.device, self.pin_memory)
+        self._pins_nothing = self.pin_memory and handover is host
+        return Driver(dataset, options, handover, plan, _rules.seed_worker, self.generator)
+
+    def _draws_nothing_late(self, collate: Any) -> bool:
+        """Then nobody can tell which worker loads a batch, or how far ahead."""
+        return (
+            is_plain(collate)
+            and not traits(self.dataset).draws
+            and _rules.shortcut(self.batch_sampler) is not None
+            and getattr(self.batch_sampler.sampler, "generator", None) is None
+        )
+
+    def _draw_base_seed(self, driver: Driver) -> int:
+        seed = _rules.draw_seed(self.generator)
+        if self.num_workers:  # torch starts over once its workers are up.
+            driver.rewind()
+            if isinstance(self.dataset, data.IterDataPipe):
+                _rules.draw_seed(self.generator)
+        return seed
+
+    def _shuffle_datapipe(self) -> None:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        group = torch.distributed.new_group(backend="gloo") if distributed else None
+        shared = torch.Generator().manual_seed(stock._share_dist_seed(self.generator, group))
+        data.graph_settings.apply_random_seed(self.dataset, shared)
+
+    def _check_options(self) -> None:
+        """What torch leaves until iter()."""
+        if not self.num_workers and self.timeout:
+            raise AssertionError("timeout must be 0 when num_workers is 0")
+        if self.num_workers and self.prefetch_factor == 0:
+            raise AssertionError("prefetch_factor must be greater than 0")
+        self.check_worker_number_rationality()
+        self._driver()
+        if self._pins_nothing:
+            warnings.warn(
+                "'pin_memory' argument is set as true but no accelerator is found that can use it",
+                stacklevel=3,
+            )
+
+
+def _is_datapipe(dataset: Any) -> bool:
+    return isinstance(dataset, (data.IterDataPipe, data.MapDataPipe))
