@@ -6,10 +6,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from feedline._cli import tune
+from feedline._cli import index, tune
 from feedline._cli.errors import CommandError
 
-SUBCOMMANDS = (tune,)
+SUBCOMMANDS = (tune, index)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

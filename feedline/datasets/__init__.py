@@ -1,9 +1,36 @@
 """Ready-made datasets, and ways to combine them with your own."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from feedline.datasets._arrays import ArrayDataset
 from feedline.datasets._combine import ConcatDataset, Subset
 from feedline.datasets._images import ImageFolder
 from feedline.datasets._mixed import MixedDataset
 from feedline.datasets._shared_list import SharedList
 
-__all__ = ["ArrayDataset", "ConcatDataset", "ImageFolder", "MixedDataset", "SharedList", "Subset"]
+if TYPE_CHECKING:
+    from feedline.datasets._tar.dataset import TarDataset
+
+__all__ = [
+    "ArrayDataset",
+    "ConcatDataset",
+    "ImageFolder",
+    "MixedDataset",
+    "SharedList",
+    "Subset",
+    "TarDataset",
+]
+
+# Imported on first use, to keep `import feedline` quick.
+_READERS = {"TarDataset": "_tar.dataset"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _READERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_READERS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -54,11 +54,22 @@ def make_plan(
             raise TypeError(
                 f"the dataset, a {type(dataset).__name__}, has no __len__; add one or pass sampler="
             )
-        sampler = RandomSampler(dataset) if shuffle else SequentialSampler(dataset)
+        sampler = _shuffler(dataset, batch_size, shard) if shuffle else SequentialSampler(dataset)
     drop_last = bool(drop_last)
     if _iterates_as(sampler, IndexSampler):
         return IndexedPlan(sampler, batch_size, drop_last, shard, steps_per_epoch, dataset=dataset)
     return ForeignPlan(sampler, batch_size, drop_last, shard, steps_per_epoch, dataset, own_globals)
+
+
+def _shuffler(dataset: Any, batch_size: int, shard: Shard) -> IndexSampler:
+    """A dataset that is slow to read at random supplies its own order.
+
+    Its `_block_sampler(batch_size, world)` returns one of our samplers, or None for the usual one.
+    The plan deals that order out as any other, so ranks stay in step and resume is exact.
+    """
+    supply = getattr(type(dataset), "_block_sampler", None)
+    own = supply(dataset, batch_size, shard.world) if callable(supply) else None
+    return own if isinstance(own, IndexSampler) else RandomSampler(dataset)
 
 
 def _iterates_as(sampler: Any, ours: Any) -> bool:

@@ -1,6 +1,6 @@
 """Finds data files and reads ranges of them, on disk or in object storage."""
 
-from feedline.datasets._storage.file import File, Range
+from feedline.datasets._storage.file import File, Range, fetch
 from feedline.datasets._storage.finder import Paths, find
 
-__all__ = ["File", "Paths", "Range", "find"]
+__all__ = ["File", "Paths", "Range", "fetch", "find"]

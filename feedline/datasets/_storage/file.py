@@ -7,9 +7,13 @@ import os
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
 from typing import Any, ClassVar
 
 Range = tuple[int, int]  # offset, length
+
+_LONGEST_GAP = 1 << 13  # between ranges that are fetched as one: room for a tar's headers
+_LONGEST_JOINED = 1 << 23  # beyond this, requests in parallel are faster
 
 
 class File(ABC):
@@ -30,8 +34,16 @@ class File(ABC):
     def read(self, offset: int, length: int) -> bytes:
         """Exactly these bytes, or an OSError that names the file."""
 
+    def request(self, offset: int, length: int) -> Future[bytes]:
+        """Begin a read. Only a remote file's goes on in the background."""
+        done: Future[bytes] = Future()
+        done.set_result(self.read(offset, length))
+        return done
+
     def read_ranges(self, ranges: Sequence[Range]) -> list[bytes | memoryview]:
         """Each range's bytes. A store is asked for them at once, and for neighbours together."""
+        if self.remote:
+            return fetch([(self, offset, length) for offset, length in ranges])
         return [self.read(offset, length) for offset, length in ranges]
 
     def open(self, preload: Iterable[Range] = ()) -> Reader:
@@ -46,6 +58,32 @@ class File(ABC):
 
     def _changed(self) -> OSError:
         return OSError(f"{self.name} has changed since the dataset was made: make it again")
+
+
+def fetch(wanted: Sequence[tuple[File, int, int]]) -> list[bytes | memoryview]:
+    """The bytes of each (file, offset, length), all requested at once, and neighbours as one."""
+    spans: list[tuple[File, int, int]] = []  # file, start, end
+    span_of = [0] * len(wanted)
+    for number in sorted(range(len(wanted)), key=lambda n: (id(wanted[n][0]), wanted[n][1])):
+        file, offset, length = wanted[number]
+        file._check_range(offset, length)
+        last, start, end = spans[-1] if spans else (None, 0, 0)
+        near = last is file and offset - end <= _LONGEST_GAP
+        if near and offset + length <= max(end, start + _LONGEST_JOINED):
+            spans[-1] = file, start, max(end, offset + length)
+        else:
+            spans.append((file, offset, offset + length))
+        span_of[number] = len(spans) - 1
+    requests = [file.request(start, end - start) for file, start, end in spans]
+    try:
+        data = [memoryview(request.result()) for request in requests]
+    finally:
+        for request in requests:
+            request.cancel()
+    return [
+        data[span][offset - spans[span][1] :][:length]
+        for span, (_, offset, length) in zip(span_of, wanted, strict=True)
+    ]
 
 
 class Reader(io.RawIOBase):

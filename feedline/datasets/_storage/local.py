@@ -44,6 +44,10 @@ class LocalFile(File):
             data += more
         return data
 
+    def check_unchanged(self) -> None:
+        if _stamp(os.stat(self.name)) != self.stamp:
+            raise self._changed()
+
     def descriptor(self) -> _Descriptor:
         """The open file, which is still the version that was found."""
         key = self.name, self.stamp

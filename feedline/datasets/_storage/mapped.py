@@ -1,0 +1,69 @@
+"""Read-only mappings of local files. Unlike `mmap.mmap`'s, these hold no descriptor."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import functools
+import mmap
+import sys
+from typing import Any
+
+import numpy as np
+
+from feedline.datasets._storage.local import LocalFile
+
+_MOST_MAPPED = 20_000  # Linux allows a process 65,530 mappings of all kinds.
+_MADV_POPULATE_READ = 22
+_PAGE = mmap.PAGESIZE
+
+
+@functools.cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = [address, size, number, number, number, ctypes.c_int64]
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.munmap.argtypes = [address, size]
+    libc.madvise.argtypes = [address, size, number]
+    return libc
+
+
+class _Pages:
+    """The base of every view, so the file is unmapped only when the last one has gone."""
+
+    count = 0
+
+    def __init__(self, address: int, size: int) -> None:
+        self._unmap = functools.partial(_libc().munmap, address, size)
+        data = (address, True)
+        self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": data}
+        type(self).count += 1
+
+    def __del__(self) -> None:
+        type(self).count -= 1
+        self._unmap()
+
+
+class Mapped:
+    def __init__(self, file: LocalFile, address: int) -> None:
+        self._file, self._address = file, address
+        self._bytes = np.asarray(_Pages(address, file.size)).data
+        self._advise = _libc().madvise
+
+    def read(self, offset: int, length: int) -> memoryview:
+        """A view of the range, loaded now, when a failure is an error and not a signal."""
+        start = offset - offset % _PAGE
+        failed = self._advise(self._address + start, offset + length - start, _MADV_POPULATE_READ)
+        if failed and ctypes.get_errno() != errno.EINVAL:  # Linux before 5.14 loads on first use
+            return memoryview(self._file.read(offset, length))
+        return self._bytes[offset : offset + length]
+
+
+def map_file(file: LocalFile) -> Mapped | None:
+    """None where the system, the file system or the number of mappings rules it out."""
+    if sys.platform != "linux" or _Pages.count >= _MOST_MAPPED:
+        return None
+    descriptor = file.descriptor()
+    address = _libc().mmap(None, file.size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor.number, 0)
+    return None if address == -1 else Mapped(file, address)

@@ -1,0 +1,73 @@
+"""One process's way to the shards' bytes: by offset, mapped, unpacked or fetched."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Sequence
+
+from feedline.datasets._storage import File, fetch
+from feedline.datasets._storage.local import LocalFile
+from feedline.datasets._storage.mapped import Mapped, map_file
+from feedline.datasets._tar.compression import Spool
+
+Request = tuple[int, int, int]  # shard, offset, length
+Data = bytes | memoryview
+
+_FEWEST_SPOOLS, _MOST_SPOOLS = 2, 16  # a shuffle window straddles two shards, or many small ones
+_SPOOLED_BYTES = 1 << 28
+
+
+class Shards:
+    def __init__(self, files: Sequence[File], compression: Sequence[str | None], map: bool) -> None:
+        self.pid = os.getpid()
+        self._files, self._compression, self._map = files, compression, map
+        self._mapped: dict[int, Mapped | None] = {}
+        self._spools: dict[int, Spool] = {}
+        self._lock = threading.Lock()
+
+    def read(self, requests: Sequence[Request]) -> list[Data]:
+        """Each request's bytes. Those in a store are fetched together."""
+        by_shard: dict[int, list[int]] = {}
+        for number, request in enumerate(requests):
+            by_shard.setdefault(request[0], []).append(number)
+        results: list[Data] = [b""] * len(requests)
+        far = []
+        for shard, numbers in by_shard.items():  # one at a time, so few are open at once
+            if (reader := self._reader(shard)) is None:
+                far += numbers
+                continue
+            for number in numbers:
+                _, offset, length = requests[number]
+                results[number] = reader.read(offset, length)
+        if far:
+            wanted = [(self._files[requests[n][0]], *requests[n][1:]) for n in far]
+            for number, data in zip(far, fetch(wanted), strict=True):
+                results[number] = data
+        return results
+
+    def _reader(self, shard: int) -> File | Mapped | Spool | None:
+        file = self._files[shard]
+        if module := self._compression[shard]:
+            return self._spool(shard, module)
+        if not isinstance(file, LocalFile):
+            return None
+        if not self._map:
+            return file
+        if shard in self._mapped:
+            file.check_unchanged()
+        else:
+            self._mapped[shard] = map_file(file)
+        return self._mapped[shard] or file
+
+    def _spool(self, shard: int, module: str) -> Spool:
+        with self._lock:
+            spools = self._spools
+            spool = spools.pop(shard) if shard in spools else Spool(self._files[shard], module)
+            spools[shard] = spool  # now the newest
+            while len(spools) > _MOST_SPOOLS or (
+                len(spools) > _FEWEST_SPOOLS
+                and sum(held.size for held in spools.values()) > _SPOOLED_BYTES
+            ):
+                del spools[next(iter(spools))]
+            return spool

@@ -1,0 +1,82 @@
+"""A shuffle that keeps reads close together, for data stored in shards.
+
+The shards are shuffled and laid end to end, and each rank gets one stretch of that sequence.
+A stretch is cut into runs of neighbours, which are shuffled within windows.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from feedline._keyed import Indices, Lookup, permutation, shuffled
+from feedline._seeding import derive
+from feedline.samplers._base import IndexSampler, checksum
+
+
+class BlockSampler(IndexSampler):
+    """`counts` has each shard's samples. `window=None` mixes a rank's whole stretch."""
+
+    def __init__(
+        self, counts: Indices, window: int | None, run: int, batch_size: int, world: int
+    ) -> None:
+        super().__init__()
+        self._counts, self._total = counts, int(counts.sum())
+        self._window, self._run = window, run
+        self._batch_size, self._world = batch_size, world
+        # The last, short step is shared out by the plan, so it belongs to no rank's stretch.
+        steps = self._total // (batch_size * world)
+        self._stretch = self._total if world == 1 else steps * batch_size
+
+    def _size(self) -> int:
+        return self._total
+
+    def _lookup(self, key: int, population: int) -> Lookup:
+        shards = shuffled(derive(key, "shards"), len(self._counts))
+        ends = np.cumsum(self._counts[shards])
+        shifts = np.cumsum(self._counts)[shards] - ends
+        # Starting anywhere moves every cut, so drop_last doesn't always drop the same samples.
+        turn = derive(key, "turn") % max(self._total, 1)
+
+        def lookup(positions: Indices) -> Indices:
+            places = (self._mix(key, self._by_rank(positions)) + turn) % self._total
+            indices: Indices = places + shifts[np.searchsorted(ends, places, "right")]
+            return indices
+
+        return lookup
+
+    def _by_rank(self, positions: Indices) -> Indices:
+        """From the plan's layout, where ranks take batches in turn, to one stretch per rank."""
+        batch, row = np.divmod(positions, self._batch_size)
+        step, rank = np.divmod(batch, self._world)
+        places = rank * self._stretch + step * self._batch_size + row
+        return np.where(positions < self._stretch * self._world, places, positions)
+
+    def _mix(self, key: int, places: Indices) -> Indices:
+        runs = self._stretch // self._run
+        if not runs:
+            return places
+        span = runs if self._window is None else min(runs, max(1, self._window // self._run))
+        rank, within = np.divmod(places, self._stretch)
+        run = within // self._run
+        window, slot = np.divmod(run, span)
+        # What is left after the whole runs stays where it is.
+        moved = np.flatnonzero((run < runs) & (places < self._stretch * self._world))
+        names = (rank * runs + window)[moved]
+        by_name = np.argsort(names, kind="stable")
+        for group in np.split(moved[by_name], np.flatnonzero(np.diff(names[by_name])) + 1):
+            if len(group):
+                whose, which = int(rank[group[0]]), int(window[group[0]])
+                mix = permutation(derive(key, whose, which), min(span, runs - which * span))
+                places[group] += (mix(slot[group]) - slot[group]) * self._run
+        return places
+
+    def _describe(self) -> dict[str, Any]:
+        return {
+            "order": "blocks",
+            "shard_lengths": checksum(self._counts.astype("<i8")),
+            "shuffle_window": self._window,
+            "shuffle_run": self._run,
+            "world_size": self._world,
+        }

@@ -1,0 +1,85 @@
+"""Shards through a loader: workers, shuffles, ranks and resume."""
+
+import json
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import pytest
+
+from feedline import DataLoader
+from feedline.datasets import TarDataset
+from tests.datasets.tar.shards import labels, numbered, payload, write, write_numbered
+
+LENGTHS = [40, 0, 23, 61, 7]
+ORDERS = [{}, {"shuffle_window": 16}, {"shuffle_run": 3}]
+ROOT = Path(__file__).parents[3]
+
+
+def loader(dataset, **options):
+    return DataLoader(dataset, 8, shuffle=True, **{"seed": 1, "num_workers": 0, **options})
+
+
+@pytest.mark.parametrize(("suffix", "mode"), [(".tar", "w"), (".tgz", "w:gz")])
+def test_every_kind_of_worker_gives_the_same_batches(tmp_path, workers, suffix, mode):
+    dataset = TarDataset(write_numbered(tmp_path, LENGTHS, suffix, mode=mode))
+    expected = labels(loader(dataset))  # which also leaves files open for a fork to inherit
+    assert sorted(n for batch in expected for n in batch) == list(range(131))
+    assert labels(loader(dataset, **workers)) == expected
+
+
+def test_undecoded_members_come_through_workers(tmp_path, workers):
+    dataset = TarDataset(write_numbered(tmp_path, LENGTHS), decode=False)
+    assert dataset[0]["bin"] == payload(0)
+    batches = list(DataLoader(dataset, 8, **workers))
+    assert [data for batch in batches for data in batch["bin"]] == list(map(payload, range(131)))
+
+
+@pytest.mark.parametrize("order", ORDERS, ids=str)
+@pytest.mark.parametrize("lengths", [LENGTHS, [131]], ids=["uneven", "one shard"])
+def test_ranks_share_the_samples_in_equal_steps_and_resume_exactly(tmp_path, order, lengths):
+    write_numbered(tmp_path, lengths)
+    seen = []
+    for rank in range(3):
+        whole = labels(loader(TarDataset(tmp_path, **order), shard=(rank, 3)))
+        assert len(whole) == 6
+        seen += [number for batch in whole for number in batch]
+
+        first, second = (loader(TarDataset(tmp_path, **order), shard=(rank, 3)) for _ in range(2))
+        batches = iter(first)
+        head = labels(islice(batches, 2))
+        second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+        assert head + labels(second) == whole
+    assert (set(seen), len(seen)) == (set(range(131)), 132)
+
+
+def test_a_window_keeps_reads_close_together(tmp_path):
+    write_numbered(tmp_path, [100] * 6)
+    for options, most in [({"shuffle_window": 16}, 2), ({}, 6)]:
+        batches = labels(loader(TarDataset(tmp_path, **options)))
+        assert max(len({number // 100 for number in batch}) for batch in batches) == most
+
+
+def test_a_checkpoint_follows_moved_shards_but_not_other_samples(tmp_path):
+    state = loader(TarDataset(write(tmp_path / "a.tar", numbered(range(9))))).state_dict()
+    loader(TarDataset(write(tmp_path / "b.tar", numbered(range(9))))).load_state_dict(state)
+    with pytest.raises(ValueError, match="sample_keys"):
+        loader(TarDataset(write(tmp_path / "c.tar", numbered(range(1, 10))))).load_state_dict(state)
+
+
+def test_5000_shards_need_no_more_than_256_descriptors(tmp_path):
+    data = write(tmp_path / "0.tar", numbered([3])).read_bytes()[:3584]
+    for number in range(1, 5000):
+        (tmp_path / f"{number}.tar").write_bytes(data)
+    code = """
+import resource, sys, feedline
+assert "feedline.datasets._tar" not in sys.modules
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+for decode, workers in [(False, 0), (True, 2)]:
+    dataset = feedline.datasets.TarDataset(sys.argv[1], decode=decode)
+    kept = list(feedline.DataLoader(dataset, 500, shuffle=True, num_workers=workers))
+    print(sum(int(label) for batch in kept for label in batch["cls"]))
+"""
+    output = subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT)
+    assert output.split() == [b"15000"] * 2
