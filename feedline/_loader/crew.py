@@ -15,6 +15,7 @@ from feedline._workers.tasks import Job
 class Crew:
     def __init__(self, options: Options) -> None:
         self._persistent, self._spawn = options.persistent_workers, options.spawn
+        self._executor = options.executor
         self.pool: Pool[Any] | None = None
         self.arena: Arena | None = None  # It outlives pools: fresh slots cost page faults.
 
@@ -58,6 +59,8 @@ class Crew:
             arena.close()
 
     def _hire(self, kind: Kind) -> Pool[Any]:
+        if self._executor is not None:
+            return self._executor._pool(self._job)
         # Imported here to keep `import feedline` quick.
         if kind == "thread":
             from feedline._workers.threads import ThreadPool

@@ -12,6 +12,7 @@ from feedline._loader.options import Options, flag
 
 if TYPE_CHECKING:
     from feedline._report import Report
+    from feedline._workers.executor import Executor
 
 _Self = TypeVar("_Self", bound="DataLoader")
 
@@ -46,6 +47,7 @@ class DataLoader:
         pin_memory: Put batches in page-locked memory.
         shard: "auto" or (rank, world_size): yield this rank's share of the data.
         on_error: "skip" leaves out samples that raise, up to a quarter of them.
+        executor: Runs the workers on a cluster: a `feedline.remote.RayExecutor`.
         progress: Show a progress bar for each epoch.
     """
 
@@ -76,6 +78,7 @@ class DataLoader:
         pin_memory: bool = False,
         shard: Literal["auto"] | tuple[int, int] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
+        executor: Executor | None = None,
         progress: bool = False,
     ) -> None:
         choice("framework", framework, FRAMEWORKS)
@@ -102,6 +105,7 @@ class DataLoader:
             seed=seed,
             shard=shard,
             on_error=on_error,
+            executor=executor,
             progress=progress,
         )
         self._engine = Engine(dataset, options, handover)

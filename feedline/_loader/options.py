@@ -14,6 +14,7 @@ import numpy as np
 from feedline._base import is_stream
 from feedline._checks import choice, integer, optional_integer
 from feedline._workers.cells import MAX_WORKERS
+from feedline._workers.executor import Executor
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -40,6 +41,7 @@ class Options:
     seed: int | None = None
     shard: Any = None
     on_error: str = "raise"
+    executor: Executor | None = None
     progress: bool = False
 
     # For the facades, which follow their frameworks' rules.
@@ -69,6 +71,8 @@ class Options:
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise TypeError(f"{name} must be callable, got {getattr(self, name)!r}")
         self._check_conflicts()
+        if self.executor is not None:
+            self._check_executor()
 
     @property
     def fixed_workers(self) -> int | None:
@@ -113,6 +117,17 @@ class Options:
             raise ValueError(
                 f"num_workers={self.num_workers} exceeds max_workers={self.max_workers}"
             )
+
+    def _check_executor(self) -> None:
+        if not isinstance(self.executor, Executor):
+            raise TypeError(
+                f"executor must be a feedline.remote.RayExecutor, got {self.executor!r:.80}"
+            )
+        for name in ("num_workers", "max_workers"):
+            if getattr(self, name) == 0:
+                raise ValueError(f"executor runs workers, so it excludes {name}=0")
+        if self.worker_mode == "thread":
+            raise ValueError('executor runs processes, so it excludes worker_mode="thread"')
 
 
 _MINIMUMS = {

@@ -87,6 +87,10 @@ class Pool(ABC, Generic[W]):
         """The worker's Python stack, or nothing if it can't be had."""
         return ""
 
+    def room(self) -> int | None:
+        """The most workers that a cluster has room for, counting these. None on this machine."""
+        return None
+
     def renew(self, job: Job) -> None:
         """Make `reusable` workers as good as new ones."""
         self.job = job
