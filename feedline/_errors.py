@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 
@@ -19,6 +20,11 @@ class Unsendable(TypeError):
     """The dataset, or something that goes with it, can't be rebuilt in a fresh interpreter."""
 
 
+def user_errors() -> tuple[type[BaseException], ...]:
+    """All but an interrupt. Libraries add their own, such as a Rust panic or a cancelled task."""
+    return tuple(kind for kind in BaseException.__subclasses__() if kind is not KeyboardInterrupt)
+
+
 def message_of(error: BaseException) -> str:
     try:
         return str(error)
@@ -32,14 +38,16 @@ def summary(error: BaseException) -> str:
 
 def located(error: BaseException, where: str) -> BaseException:
     """The error to raise in the loop, saying `where` in its message if that can be changed."""
-    if isinstance(error, (StopIteration, SystemExit, GeneratorExit)):
+    message = message_of(error)
+    if isinstance(error, StopIteration) or not isinstance(error, Exception):
         # Raised as they are, these would end the epoch or the program without a word.
-        wrapper = RuntimeError(f"{error!r} was raised {where}")
+        wrapper = RuntimeError(f"{type(error).__name__}({message}) was raised {where}")
         wrapper.__cause__ = error
         return wrapper
-    message = message_of(error)
-    if error.args in ((), (message,)):
-        error.args = (f"{message} ({where})" if message else where,)
+    with suppress(Exception):  # Its class may have made `args` anything.
+        if all(isinstance(arg, str) for arg in error.args) and error.args in ((), (message,)):
+            # Not by assignment, which a frozen dataclass refuses.
+            object.__setattr__(error, "args", (f"{message} ({where})" if message else where,))
     if where not in message_of(error):
         vars(error).setdefault("__notes__", []).append(f"Raised {where}")
     return error

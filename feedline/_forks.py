@@ -8,8 +8,9 @@ from __future__ import annotations
 import os
 import socket
 import threading
-import weakref
 from typing import Protocol, TypeVar
+
+from feedline._finalizers import WeakBag
 
 
 class Closable(Protocol):
@@ -20,7 +21,7 @@ C = TypeVar("C", bound=Closable)
 
 # Held across every fork. Re-entrant, since the garbage collector may close a loader anywhere.
 lock = threading.RLock()
-_private: weakref.WeakSet[Closable] = weakref.WeakSet()
+_private: WeakBag[Closable] = WeakBag()
 
 
 def private(resource: C) -> C:
@@ -28,11 +29,6 @@ def private(resource: C) -> C:
     with lock:
         _private.add(resource)
     return resource
-
-
-def inheritable(resource: Closable) -> None:
-    """Let the next child keep this resource. Hold `lock` until that child is forked."""
-    _private.discard(resource)
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -45,9 +41,9 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
 
 def _after_fork_in_child() -> None:
     lock._at_fork_reinit()  # type: ignore[attr-defined]
-    for resource in list(_private):
+    for resource in _private:
         resource.close()
-    _private.clear()
+        _private.discard(resource)
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from time import perf_counter
@@ -11,14 +12,17 @@ from typing import Any
 from feedline._autotune.measures import LoopTiming
 from feedline._devices.handover import Handover
 from feedline._errors import located
+from feedline._finalizers import finalizer
 from feedline._loader.feed import Feed
 from feedline._loader.pilot import Pilot
-from feedline._loader.scheduler import Scheduler
+from feedline._loader.scheduler import Closed, Scheduler
 from feedline._loader.skips import SkipBudget
 from feedline._workers.pool import Ticket
 
 # What `Handover.begin` returned or the error to raise, then samples, padding, and the feed's mark.
 _Staged = tuple[Any, BaseException | None, int, int, Any]
+
+_PATIENCE = 5.0  # Seconds that close() waits for another thread's next(), which then does the job.
 
 
 class Epoch:
@@ -39,32 +43,93 @@ class Epoch:
         self._pilot, self._handover, self._skips, self._on_end = pilot, handover, skips, on_end
         self._staged: deque[_Staged] = deque()
         self._ended: type[BaseException] | None = None  # What next() raises from now on.
+        self._failed = False  # The last item staged is an error that nothing may follow.
+        self._lock, self._in_next = threading.RLock(), False
         self._pid = os.getpid()
         self._left: float | None = None  # when the loop last got a batch
         self._batches = self._reported_samples = 0
         self._step = self._longest_step = self._wait = self._unpacking = self._copying = 0.0
 
     def next(self) -> Any:
-        entered = perf_counter()
+        batch, error = self._guarded(self._deliver)
+        if error is None:
+            return batch
+        try:
+            raise error
+        finally:
+            del error  # Its traceback holds this frame.
+
+    def is_spent(self) -> bool:
+        """Whether no batch is left. It may have to wait for the next one to find out."""
+        return self._ended is not None or not self._guarded(self._stage_ahead)
+
+    def close(self) -> None:
+        """Safe in any thread, and in a signal handler."""
+        if self._ended is not None or os.getpid() != self._pid:
+            return
+        self.scheduler.closing = True
+        if self._lock.acquire(timeout=_PATIENCE):
+            try:
+                if not self._in_next:
+                    self._end(complete=False)
+            finally:
+                self._lock.release()
+
+    def _guarded(self, action: Callable[[float], Any]) -> Any:
+        with self._lock:
+            if self._ended is not None:
+                raise self._ended
+            try:
+                self._in_next = True
+                outcome = action(perf_counter())
+                if self._ended is None and self.scheduler.closing:
+                    self._end(complete=False, trusted=False)
+                return outcome
+            except BaseException:
+                # A timeout or an interrupt may have struck anywhere, even with a batch in hand.
+                self._end(complete=False, trusted=False)
+                raise
+            finally:
+                self._in_next = False
+
+    def _end(self, complete: bool, trusted: bool = True) -> None:
+        """Unless the workers' state is `trusted`, they aren't kept for the next epoch."""
         if self._ended is not None:
-            raise self._ended() if self._ended is StopIteration else RuntimeError(_CLOSED)
+            return
+        try:
+            self._ended = StopIteration if complete else Closed
+            self._report_loop(perf_counter())
+            self._staged.clear()
+            if self.progress is not None:
+                self.progress.close()
+            if not trusted:
+                self.scheduler.close()
+            self.scheduler.end(complete)
+        except BaseException:
+            self.scheduler.close()
+            raise
+        finally:
+            self._on_end(self, complete)
+
+    def _deliver(self, entered: float) -> tuple[Any, BaseException | None]:
+        """The next batch, or what to raise in its place."""
         if self._left is not None:
             step = entered - self._left
             self._step += step
             if step > self._longest_step:
                 self._longest_step = step
-        staged = self._next_staged(entered)
-        if staged is None:
+        if not self._stage_ahead(entered):
             self._wait += perf_counter() - entered
-            self.close(complete=True)
-            raise StopIteration
-        begun, error, samples, self.padding, mark = staged
+            self._end(complete=True)
+            return None, StopIteration()
+        begun, error, samples, self.padding, mark = self._staged.popleft()
         if error is not None:
             self._left = None
-            raise error
+            if self._failed and not self._staged:
+                self._end(complete=False)
+            return None, error
         before = perf_counter()
         batch = self._handover.finish(begun)
-        self.feed.commit(mark)
         if self.progress is not None:
             self.progress.update()
         self._batches += 1
@@ -72,49 +137,27 @@ class Epoch:
         self._left = now = perf_counter()
         self._copying += now - before
         self._wait += now - entered
-        return batch
+        self.feed.commit(
+            mark
+        )  # Last, so that a checkpoint after an interrupt has it still to come.
+        return batch, None
 
-    def is_spent(self) -> bool:
-        """Whether no batch is left. It may have to wait for the next one to find out."""
-        if self._ended is None and (staged := self._next_staged(perf_counter())) is not None:
-            self._staged.appendleft(staged)
-            return False
-        return True
-
-    def close(self, complete: bool = False) -> None:
-        if self._ended is not None or os.getpid() != self._pid:
-            return
-        self._ended = StopIteration if complete else RuntimeError
-        self._report_loop(perf_counter())
-        self._staged.clear()
-        if self.progress is not None:
-            self.progress.close()
-        self.scheduler.end(complete)
-        self._on_end(self, complete)
-
-    def _next_staged(self, now: float) -> _Staged | None:
+    def _stage_ahead(self, now: float) -> bool:
+        """Wait for one item, and stage as many as the handover wants. False at the end."""
         feed, staged = self.feed, self._staged
-        try:
-            while not staged:
-                ticket = feed.ready()
-                if (
-                    ticket is None or not ticket.taken
-                ):  # Within a task there is nothing to schedule.
-                    self._report_loop(now)
-                    if (ticket := self.scheduler.next_ticket()) is None:
-                        self._skips.finish()
-                        return None
-                self._stage(ticket)
-            while len(staged) <= self._handover.ahead and (
-                ticket := feed.ready() or self.scheduler.poll()
-            ):
-                self._stage(ticket)
-        except BaseException:
-            # A timeout or an interrupt may have struck anywhere. Trust nothing that was under way.
-            self.scheduler.close()
-            self.close()
-            raise
-        return staged.popleft()
+        while not staged:
+            ticket = feed.ready()
+            if ticket is None or not ticket.taken:  # Within a task there is nothing to schedule.
+                self._report_loop(now)
+                if (ticket := self.scheduler.next_ticket()) is None:
+                    self._skips.finish()
+                    return False
+            self._stage(ticket)
+        while len(staged) <= self._handover.ahead and not self._failed:
+            if (ticket := feed.ready() or self.scheduler.poll()) is None:
+                break
+            self._stage(ticket)
+        return True
 
     def _stage(self, ticket: Ticket) -> None:
         (packed, samples, note), padding, mark = self.feed.take(ticket)
@@ -127,6 +170,7 @@ class Epoch:
             if note.error is not None or not samples:
                 if (error := note.error) is not None:
                     note.error = None  # Its traceback will hold this frame, and so the note.
+                    self._failed = note.last
                     self._staged.append((None, error, 0, 0, None))
                 return
         start = perf_counter()
@@ -160,19 +204,14 @@ class Epoch:
         self._pilot.delivered(now, timing)
 
 
-_CLOSED = "This iterator was closed or interrupted before its end. Iterate the loader again."
-
-
 class BatchIterator(Iterator[Any]):
     """Closes its epoch when the loop lets go of it, as `break` does."""
 
     def __init__(self, epoch: Epoch) -> None:
         self._epoch = epoch
+        self._finalizer = finalizer(epoch.close)
 
     def __next__(self) -> Any:
         epoch = self._epoch
         del self  # Or an exception's traceback would keep the workers alive.
         return epoch.next()
-
-    def __del__(self) -> None:
-        self._epoch.close()

@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Any
 
 from feedline._errors import name_samples
-from feedline._workers.cells import POSITION, ROW, TASK
+from feedline._workers.cells import POSITION, READY, ROW, TASK
 from feedline._workers.pool import Death, Pool, Ticket
 from feedline._workers.tasks import Task
 
@@ -28,6 +28,9 @@ class Coroner:
     def examine(self, death: Death) -> str:
         """Amend the task that the worker died in, and describe the death."""
         story = f"Worker {death.worker} {death.cause}"
+        if death.cell[TASK] == READY and not death.tickets:  # Nothing that we gave it is to blame.
+            self.survived(death.worker)
+            return story
         position, row = death.cell[POSITION], death.cell[ROW]
         ticket = next((t for t in death.tickets if t.task.id == death.cell[TASK]), None)
         if ticket is None:

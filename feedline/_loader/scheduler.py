@@ -24,12 +24,18 @@ from feedline._workers.pool import Death, Pool, Ticket
 from feedline._workers.tasks import Job
 
 STALL = 60.0  # Seconds of waiting for one batch after which we say what is holding it up.
+_LONGEST_SLEEP = 0.25  # Neither close() nor, on Windows, Ctrl-C wakes a wait.
 
 _log = logging.getLogger("feedline")
 
 
 class OutOfTime(Exception):
     """The scheduler's `give_up_at` has passed."""
+
+
+class Closed(RuntimeError):
+    def __str__(self) -> str:
+        return "This iterator was closed or interrupted before its end. Iterate the loader again."
 
 
 class Scheduler:
@@ -42,11 +48,12 @@ class Scheduler:
         self.following: Feed | None = None  # The next epoch, if it was started early.
         self.blocked = 0.0  # Seconds asleep, for the caller to read and reset.
         self.give_up_at = math.inf
+        self.closing = False  # Set by another thread or a signal handler, to end a wait.
 
     def begin(self, job: Job, feed: Feed, open_following: Callable[[], Feed | None] | None) -> None:
         if self.following not in (None, feed):
             self._cancel()
-        self._feed, self._is_stream = feed, job.stream is not None
+        self._feed, self._is_stream, self.closing = feed, job.stream is not None, False
         self.following, self._open_following = None, open_following
         try:
             self._crew.begin_epoch(job, self._tuner.settings)
@@ -66,6 +73,8 @@ class Scheduler:
                 self._review(now)
             if (ticket := feed.ready()) is not None or feed.finished:
                 return ticket
+            if self.closing:
+                raise Closed
             if now >= self.give_up_at:
                 raise OutOfTime
             if now >= since + patience and self._pool.kind != "inline":
@@ -75,11 +84,12 @@ class Scheduler:
             if self._pool.busy and feed.ready() is None:
                 wake = min(since + patience, tuner.due, self.give_up_at)
                 before = perf_counter()
-                self._collect(min(max(wake - before, 1e-3), STALL))
+                self._collect(min(max(wake - before, 1e-3), _LONGEST_SLEEP))
                 now = perf_counter()
                 self.blocked += now - before
             else:
                 self._collect(0.0)
+                now = perf_counter()
 
     def poll(self) -> Ticket | None:
         """Like `next_ticket`, but None rather than wait."""
@@ -148,7 +158,7 @@ class Scheduler:
         return self._feed.ahead + (self.following.ahead if self.following else 0)
 
     def _issue_following(self, group: int) -> Ticket | None:
-        if self._open_following is not None and self._pool.kind == "process":
+        if self._open_following is not None and self._pool.kind in ("process", "remote"):
             self.following, self._open_following = self._open_following(), None
         return self.following.issue(group, self._pool.size) if self.following else None
 

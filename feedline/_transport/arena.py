@@ -7,17 +7,17 @@ descriptor. The file has no name: nothing depends on /dev/shm, and a kill leaves
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
-import weakref
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
 
 from feedline import _forks
+from feedline._finalizers import Claim, WeakBag
 from feedline._transport import libc
-from feedline._transport.regions import Bytes, Lease, MappedRegion
+from feedline._transport.regions import Bytes, Lease, SlotRegion
 
 SLOT_SPAN = 1 << 38  # 256 GiB, the limit on one batch
 _OVERSIZED = 64 << 20
@@ -28,21 +28,20 @@ class Slot:
     number: int
     capacity: int = 0  # bytes that the file has reserved for it
     used: int = 0
-    region: MappedRegion | None = None
+    region: SlotRegion | None = None
 
 
-# The slots that batches are looking at, in all arenas.
-_leases: weakref.WeakKeyDictionary[Lease, Slot] = weakref.WeakKeyDictionary()
+_leases: WeakBag[Lease] = WeakBag()  # on shared pages, in all arenas
 
 
 class Arena:
     def __init__(self) -> None:
         with _forks.lock:
             self.file = _forks.private(open(os.memfd_create("feedline"), "r+b", buffering=0))  # noqa: SIM115
-        self.leased: set[Slot] = set()
+        self._leased: set[Slot] = set()
         self._slots: list[Slot] = []
         self._free: list[Slot] = []  # A stack: the most recently used pages are the warmest.
-        self._pid = os.getpid()
+        self._returned: deque[Slot] = deque()  # Their claims have died.
 
     @staticmethod
     def supported() -> bool:
@@ -57,7 +56,14 @@ class Arena:
     def nbytes(self) -> int:
         return sum(slot.capacity for slot in self._slots)
 
+    @property
+    def leases(self) -> int:
+        """How many slots batches are looking at."""
+        self._take_returns()
+        return len(self._leased)
+
     def acquire(self) -> Slot:
+        self._take_returns()
         if self._free:
             return self._free.pop()
         self._slots.append(Slot(len(self._slots)))
@@ -69,18 +75,23 @@ class Arena:
             self.empty(slot)  # One outsize batch shouldn't cost memory for ever.
         self._free.append(slot)
 
-    def lease(self, slot: Slot) -> Bytes:
-        """The slot's contents. It returns to the pool when the last view of them dies."""
+    def claim(self, slot: Slot) -> Claim:
+        """The slot returns to the pool when this dies."""
+        return Claim(self._returned.append, slot)
+
+    def lease(self, slot: Slot, claim: Claim) -> Bytes:
+        """The slot's contents, whose views keep the claim alive."""
         if slot.region is None or slot.region.size < slot.used:
-            slot.region = MappedRegion(self.file.fileno(), slot.number * SLOT_SPAN, slot.capacity)
-        lease = Lease(slot.region, slot.used, functools.partial(self._end_lease, slot))
+            slot.region = SlotRegion(self.file.fileno(), slot.number * SLOT_SPAN, slot.capacity)
+        lease = Lease(slot.region, slot.used, claim)
         with _forks.lock:
-            self.leased.add(slot)
-            _leases[lease] = slot
+            self._leased.add(slot)
+            _leases.add(lease)
         return np.asarray(lease)
 
     def trim(self, keep: int) -> None:
         """Give the system back the memory of all but `keep` free slots."""
+        self._take_returns()
         for slot in self._free[: max(0, len(self._free) - keep)]:
             if slot.capacity:
                 self.empty(slot)
@@ -92,34 +103,36 @@ class Arena:
 
     def close(self) -> None:
         """Free everything but what kept batches use. That goes when they do."""
-        for slot in self._slots:
-            if slot not in self.leased:
-                self.empty(slot)
-        self.file.close()
+        with _forks.lock:
+            self._take_returns()
+            for slot in self._slots:
+                if slot in self._leased and slot.region is not None:
+                    slot.region.keep_slot()
+                    slot.region = None
+                else:
+                    self.empty(slot)
+            self.file.close()
 
-    def _end_lease(self, slot: Slot) -> None:
-        if os.getpid() != self._pid:
-            return
-        self.leased.discard(slot)
-        if not self.file.closed:
+    def _take_returns(self) -> None:
+        while self._returned:
+            slot = self._returned.popleft()
+            self._leased.discard(slot)
+            if slot.region is not None and not slot.region.shared:
+                slot.region = None
             self.release(slot)
-        elif slot.region is not None:
-            slot.region.discard_pages()
-            slot.region = None
 
 
-def _make_kept_batches_private() -> None:
+def make_kept_batches_private() -> None:
     """Before a fork: neither process may see the other's writes, nor a recycled slot."""
     with _forks.lock:
-        for lease, slot in list(_leases.items()):
-            del _leases[lease]
-            assert slot.region is not None
-            assert lease.on_return is not None
-            slot.region.make_private(slot.used)
-            slot.region = None
-            give_back, lease.on_return = lease.on_return, None
-            give_back()
+        for lease in _leases:
+            assert isinstance(lease.region, SlotRegion)
+            lease.region.make_private(lease.size)
+            lease.claim = None
+            _leases.discard(lease)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_make_kept_batches_private)
+    os.register_at_fork(before=make_kept_batches_private)
+    # This runs first, so that no other thread leases a slot between that and the fork.
+    os.register_at_fork(before=_forks.lock.acquire, after_in_parent=_forks.lock.release)

@@ -49,8 +49,9 @@ def _try_dumps(value: Any) -> bytes:
 def _rebuild(
     whole: bytes, bases: list[bytes], attributes: dict[str, bytes], name: str, text: str, trace: str
 ) -> BaseException:
-    error = _unpickled(whole, text) or _assembled(bases, attributes, name, text)
-    error.__cause__ = WorkerTraceback(trace)
+    if (error := _unpickled(whole, text)) is None:
+        error = _assembled(bases, attributes, name, text)
+    object.__setattr__(error, "__cause__", WorkerTraceback(trace))  # It may be a frozen dataclass.
     return error
 
 
@@ -71,7 +72,9 @@ def _assembled(
         with suppress(Exception):
             cls = pickle.loads(base)
             error: BaseException = cls.__new__(cls)
-            error.args = (text if cls.__name__ == name else f"{name}: {text}",)
+            object.__setattr__(
+                error, "args", (text if cls.__name__ == name else f"{name}: {text}",)
+            )
             for attribute, value in attributes.items():
                 with suppress(Exception):
                     vars(error)[attribute] = pickle.loads(value)

@@ -10,6 +10,7 @@ from typing import Any
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
 _MREMAP_MOVE_TO = 1 | 2  # MREMAP_MAYMOVE | MREMAP_FIXED
+_MADV_POPULATE_WRITE = 23
 _PUNCH_HOLE = 1 | 2  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
 
 
@@ -43,6 +44,13 @@ def unmap(address: int, size: int) -> None:
 
 def advise(address: int, size: int, advice: int) -> None:
     _libc().madvise(address, size, advice)
+
+
+def copy_on_write_now(address: int, size: int) -> None:
+    """Give a private mapping its own pages, so that it no longer follows the file."""
+    if _libc().madvise(address, size, _MADV_POPULATE_WRITE):  # New in Linux 5.14.
+        pages = memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+        pages[:: mmap.PAGESIZE] = pages[:: mmap.PAGESIZE]  # One step, which keeps the GIL.
 
 
 def move(source: int, size: int, target: int) -> None:

@@ -32,18 +32,17 @@ class SlotParcel(Parcel):
 
     def __init__(self, arena: Arena, slot: Slot, most_leases: int) -> None:
         self._arena, self._slot, self._most_leases = arena, slot, most_leases
+        self._claim = arena.claim(slot)
+        self._empty = not slot.used  # After a fork, the slot may be another task's.
         self._contents: Bytes | None = None
         self._copy = False
 
     def open(self, packed: Any) -> Any:
-        if not self._slot.used:
+        if self._empty:
             return unpack(packed, aligned_bytes(0), copy=False)
         if self._contents is None:
             # A user who keeps many batches gets copies, so that the pool neither grows nor stalls.
-            self._copy = len(self._arena.leased) >= self._most_leases
-            self._contents = self._arena.lease(self._slot)
+            self._copy = self._arena.leases >= self._most_leases
+            self._contents = self._arena.lease(self._slot, self._claim)
+            del self._claim
         return unpack(packed, self._contents, self._copy)
-
-    def __del__(self) -> None:
-        if self._contents is None:
-            self._arena.release(self._slot)

@@ -7,22 +7,22 @@ is the region used again: a batch that the user keeps is never overwritten.
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import os
-import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from feedline._finalizers import Claim, WeakBag, finalizer
 from feedline._transport import libc
 
 ALIGNMENT = 64
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
-_regions: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
+_regions: WeakBag[Region] = WeakBag()
 
 
 def aligned(size: int, to: int = ALIGNMENT) -> int:
@@ -38,90 +38,88 @@ def aligned_bytes(size: int) -> Bytes:
 class Region:
     """Addresses that stay valid for as long as this object lives."""
 
-    def __init__(self, address: int, size: int) -> None:
+    def __init__(self, address: int, size: int, free: Callable[[], None]) -> None:
         self.address, self.size = address, size
         # Called once, before the pages behind the addresses go. A device unpins them here.
         self.before_release: list[Callable[[], None]] = []
-        self._pid = os.getpid()
-        _regions[address] = self
+        self._undo = [free]
+        self._finalizer = finalizer(partial(_unwind, os.getpid(), self.before_release, self._undo))
+        _regions.add(self)
 
-    def _notify(self, getpid: Callable[[], int] = os.getpid) -> None:
-        while self.before_release and getpid() == self._pid:
-            self.before_release.pop()()
+
+def _unwind(
+    pid: int, *stacks: list[Callable[[], None]], getpid: Callable[[], int] = os.getpid
+) -> None:
+    for stack in stacks:
+        while (
+            stack and getpid() == pid
+        ):  # In a forked child, the addresses may be something else's.
+            stack.pop()()
 
 
 class HeapRegion(Region):
     """Private memory, for batches that are loaded in the trainer's own process."""
 
     def __init__(self, size: int) -> None:
-        # Whole pages, since that is how memory is pinned.
-        self._memory = np.empty(aligned(size, mmap.PAGESIZE) + mmap.PAGESIZE, np.uint8)
-        address = aligned(self._memory.__array_interface__["data"][0], mmap.PAGESIZE)
-        super().__init__(address, aligned(size, mmap.PAGESIZE))
-
-    def __del__(self) -> None:
-        if hasattr(self, "before_release"):
-            self._notify()
+        size = aligned(size, mmap.PAGESIZE)  # Whole pages, since that is how memory is pinned.
+        memory = [np.empty(size + mmap.PAGESIZE, np.uint8)]
+        address = aligned(memory[0].__array_interface__["data"][0], mmap.PAGESIZE)
+        super().__init__(address, size, memory.clear)
 
 
 class MappedRegion(Region):
-    """Part of a file. While it is shared, forked children don't inherit it."""
+    """Part of a file. If it is shared, forked children don't inherit it."""
 
-    shared = False
-    size = 0
-
-    def __init__(self, fd: int, offset: int, size: int, flags: int = 0) -> None:
-        flags = flags or mmap.MAP_SHARED
-        super().__init__(libc.map_file(fd, offset, size, flags), size)
+    def __init__(self, fd: int, offset: int, size: int, flags: int) -> None:
+        address = libc.map_file(fd, offset, size, flags)
+        super().__init__(address, size, partial(libc.unmap, address, size))
         if flags & mmap.MAP_SHARED:
-            self.shared = True
-            libc.advise(self.address, size, mmap.MADV_DONTFORK)
+            libc.advise(address, size, mmap.MADV_DONTFORK)
+
+
+class SlotRegion(MappedRegion):
+    """The trainer's view of a slot, which can turn private while other threads write to it."""
+
+    def __init__(self, fd: int, offset: int, size: int) -> None:
+        super().__init__(fd, offset, size, mmap.MAP_SHARED)
+        self.shared = self._recycled = True
+        # A copy-on-write view, mapped now since the file may be closed by the time it is needed.
+        self._twin = libc.map_file(fd, offset, size, mmap.MAP_PRIVATE)
+        self._unmap_twin = partial(libc.unmap, self._twin, size)
+        self._undo.append(self._unmap_twin)
+        libc.advise(self._twin, size, mmap.MADV_DONTFORK)
 
     def make_private(self, used: int) -> None:
-        """Swap the shared pages for a private copy at the same addresses."""
-        self._notify()
-        copy = libc.map_file(-1, 0, self.size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        libc.advise(copy, self.size, mmap.MADV_HUGEPAGE)
-        ctypes.memmove(copy, self.address, used)
-        libc.move(copy, self.size, self.address)
-        self.shared = False
+        """Earlier writes are in the file and later ones go to a copy, so none falls in between."""
+        _unwind(os.getpid(), self.before_release)
+        if self.shared:
+            self.shared = False
+            self._undo.remove(self._unmap_twin)
+            libc.move(self._twin, self.size, self.address)
+        libc.advise(self.address, self.size, mmap.MADV_DOFORK)
+        if self._recycled:
+            libc.copy_on_write_now(self.address, used)
 
-    def discard_pages(self) -> None:
-        self._notify()
-        libc.advise(self.address, self.size, mmap.MADV_REMOVE)
-
-    def __del__(
-        self, getpid: Callable[[], int] = os.getpid, unmap: Callable[[int, int], None] = libc.unmap
-    ) -> None:
-        # In a forked child, the addresses of a shared region belong to something else by now.
-        if self.size and (getpid() == self._pid or not self.shared):
-            self._notify()
-            unmap(self.address, self.size)
+    def keep_slot(self) -> None:
+        """The slot won't be used again, and its pages are to go when this region does."""
+        self._recycled = False
+        self._undo.append(partial(libc.advise, self.address, self.size, mmap.MADV_REMOVE))
 
 
 class Lease:
-    """The base of the arrays over a region's first `size` bytes. Its death calls `on_return`."""
+    """The base of the arrays over a region's first `size` bytes. `claim` dies with the last."""
 
-    __slots__ = ("__array_interface__", "__weakref__", "on_return", "region")
+    __slots__ = ("__array_interface__", "__weakref__", "claim", "region", "size")
 
-    def __init__(
-        self, region: Region, size: int, on_return: Callable[[], None] | None = None
-    ) -> None:
-        self.region, self.on_return = region, on_return
+    def __init__(self, region: Region, size: int, claim: Claim | None = None) -> None:
+        self.region, self.size, self.claim = region, size, claim
         data = (region.address, False)
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": data}
-
-    def __del__(self) -> None:
-        if self.on_return is not None:
-            self.on_return()
 
 
 def region_at(address: int) -> Region | None:
     """The region that holds this address, if one does."""
-    for reference in _regions.valuerefs():
-        if (region := reference()) is not None and 0 <= address - region.address < region.size:
-            return region
-    return None
+    return next((each for each in _regions if 0 <= address - each.address < each.size), None)
 
 
 def region_of(array: np.ndarray[Any, Any]) -> Region | None:

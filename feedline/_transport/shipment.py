@@ -9,6 +9,7 @@ import io
 import mmap
 import os
 import pickle
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -36,21 +37,25 @@ class Shipment(NamedTuple):
             region = MappedRegion(arena_fd, self.slot * SLOT_SPAN, size, mmap.MAP_PRIVATE)
             contents = np.asarray(Lease(region, size))
             buffers = [contents[span].data for span in self.spans]
-        unpickler = pickle.Unpickler(io.BytesIO(self.data), buffers=buffers)
-        try:
-            value = unpickler.load()
-            classes.home_ids.update(unpickler.load())
-        except Exception as error:
-            raise Unsendable(f"A worker could not rebuild the dataset: {summary(error)}") from error
-        return value
+        return loads(self.data, buffers)
 
 
-def ship(value: Any, parts: dict[str, Any], arena: Arena | None) -> tuple[Shipment, Slot | None]:
-    """Pickle `value`, blaming one of its named `parts` if that fails. The caller frees the slot."""
+def loads(data: bytes, buffers: Sequence[Any]) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
+    try:
+        value = unpickler.load()
+        classes.home_ids.update(unpickler.load())
+    except Exception as error:
+        raise Unsendable(f"A worker could not rebuild the dataset: {summary(error)}") from error
+    return value
+
+
+def dumps(value: Any, parts: dict[str, Any], share: bool) -> tuple[bytes, list[memoryview]]:
+    """The pickle, and with `share` the large buffers left out of it. Blames one of `parts`."""
     file, large = io.BytesIO(), []
 
     def is_in_band(buffer: pickle.PickleBuffer) -> bool:
-        if arena is None or buffer.raw().nbytes < _SHARED_FROM:
+        if not share or buffer.raw().nbytes < _SHARED_FROM:
             return True
         large.append(buffer.raw())
         return False
@@ -64,15 +69,21 @@ def ship(value: Any, parts: dict[str, Any], arena: Arena | None) -> tuple[Shipme
             f"Cannot send {_culprit(parts)} to a worker that is a fresh interpreter: "
             f"{summary(error)}. Create it on first use, or leave it out in __getstate__."
         ) from error
+    return file.getvalue(), large
+
+
+def ship(value: Any, parts: dict[str, Any], arena: Arena | None) -> tuple[Shipment, Slot | None]:
+    """Pickle `value`, with its large buffers in a slot that the caller frees."""
+    data, large = dumps(value, parts, share=arena is not None)
     if arena is None or not large:
-        return Shipment(file.getvalue(), 0, []), None
+        return Shipment(data, 0, []), None
 
     slot, spans, offset = arena.acquire(), [], 0
     for buffer in large:
         spans.append(slice(offset, offset + buffer.nbytes))
         _write(arena.file.fileno(), buffer, slot.number * SLOT_SPAN + offset)
         offset = aligned(offset + buffer.nbytes)
-    return Shipment(file.getvalue(), slot.number, spans), slot
+    return Shipment(data, slot.number, spans), slot
 
 
 def _write(fd: int, data: memoryview, offset: int) -> None:

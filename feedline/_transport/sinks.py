@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import mmap
 import os
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from feedline import _machine, _units
+from feedline._finalizers import Claim
 from feedline._transport.arena import SLOT_SPAN
 from feedline._transport.regions import Bytes, HeapRegion, Lease, MappedRegion, aligned
 from feedline._transport.wire import Packer
@@ -53,7 +53,7 @@ class LocalSink(Sink):
         if size < _MIB // 8 or dtype.hasobject:
             return np.empty(shape, dtype)
         region = self._take(size)
-        lease = Lease(region, size, functools.partial(self._free.append, region))
+        lease = Lease(region, size, Claim(self._free.append, region))
         return np.ndarray(shape, dtype, np.asarray(lease))
 
     def pack(self, batch: Any) -> Any:
@@ -65,7 +65,7 @@ class LocalSink(Sink):
                 with suppress(ValueError):  # Another thread's return may have pushed it out.
                     self._free.remove(region)
                     return region
-        _check_room(size)
+        check_room(size)
         return HeapRegion(size)
 
 
@@ -112,7 +112,7 @@ class SlotSink(Sink):
         start = self._slot * SLOT_SPAN
         if size > self.capacity:
             capacity = aligned(size + min(size, max(_MIB, size // 16)), _MIB // 16)
-            _check_room(capacity - self.capacity, total=capacity)
+            check_room(capacity - self.capacity, total=capacity)
             # Reserved now, a shortage is an exception here rather than a bus error later.
             os.posix_fallocate(self._fd, start, capacity)
             self.capacity = capacity
@@ -128,7 +128,7 @@ class MessageSink(Sink):
         self._packer = Packer(self._place)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        _check_room(2 * math.prod(shape) * dtype.itemsize)
+        check_room(2 * math.prod(shape) * dtype.itemsize)
         return np.empty(shape, dtype)
 
     def pack(self, batch: Any) -> Any:
@@ -149,7 +149,7 @@ class MessageSink(Sink):
 _NO_BYTES: Bytes = np.empty(0, np.uint8)
 
 
-def _check_room(extra: int, total: int = 0) -> None:
+def check_room(extra: int, total: int = 0) -> None:
     """Refuse now what the kernel would otherwise answer by killing some process."""
     total = max(total, extra)
     if extra > 64 * _MIB and (total > SLOT_SPAN or extra > _machine.available_memory()):

@@ -15,6 +15,7 @@ MAX_WORKERS = 4096
 ROW, POSITION, TASK = range(3)
 NO_ROW = -1  # between samples, or in a call that loads them all
 IDLE = 0  # in place of a task's id
+READY = -1  # likewise, in a process that has started up and had no task yet
 
 _WIDTH = 8  # Integers in a cache line, so that workers don't contend.
 _SIZE = (MAX_WORKERS + 1) * _WIDTH * 8

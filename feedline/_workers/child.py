@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import _thread
 import faulthandler
+import functools
 import os
 import signal
 import socket
 import sys
+import time
 import traceback
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,14 +18,15 @@ from feedline._transport.channel import Channel, frame
 from feedline._transport.failures import Failure
 from feedline._transport.sinks import MessageSink, SlotSink
 from feedline._workers import hygiene
-from feedline._workers.cells import SharedCells
+from feedline._workers.cells import READY, TASK, SharedCells
 from feedline._workers.clock import runnable_clock
 from feedline._workers.identity import keep_torch_out_of_dev_shm
-from feedline._workers.pool import make_reader
+from feedline._workers.pool import GRACE, make_reader
 from feedline._workers.reader import Reader
 from feedline._workers.tasks import Broken, Hello, Job, Reply, Request
 
 STACK_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
+_TERMINATED = 128 + signal.SIGTERM
 
 
 class Handles(NamedTuple):
@@ -37,8 +41,7 @@ def main(connection: socket.socket, number: int, handles: Handles, job: Job | No
     """Serve until the trainer hangs up. A fresh interpreter gets its job as a message."""
     status = 1
     try:
-        # Unwinding releases any lock that the dataset shares with other processes.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, functools.partial(_unwind, os.getpid()))
         if STACK_SIGNAL is not None and handles.stacks is not None:
             faulthandler.register(STACK_SIGNAL, handles.stacks, all_threads=False)
         hygiene.keep_freed_memory()
@@ -46,8 +49,9 @@ def main(connection: socket.socket, number: int, handles: Handles, job: Job | No
     except EOFError:
         status = 0
     except KeyboardInterrupt:
-        status = 128 + signal.SIGTERM
+        status = _TERMINATED
     except BaseException:
+        _exit_soon(status)
         traceback.print_exc()
     finally:
         try:
@@ -56,6 +60,24 @@ def main(connection: socket.socket, number: int, handles: Handles, job: Job | No
             hygiene.flush_output()
         finally:
             os._exit(status)  # The exit handlers in this process are the trainer's.
+
+
+def _unwind(worker: int, *_: object) -> NoReturn:
+    """Unwinding releases any lock that the dataset shares with other processes."""
+    if os.getpid() != worker:  # A process that the dataset forked has inherited this handler.
+        os._exit(_TERMINATED)
+    _exit_soon(_TERMINATED)
+    raise KeyboardInterrupt
+
+
+def _exit_soon(status: int) -> None:
+    """The dataset's clean-up may wait for ever, and the trainer is waiting for us."""
+
+    def wait_and_exit() -> None:
+        time.sleep(GRACE)
+        os._exit(status)
+
+    _thread.start_new_thread(wait_and_exit, ())
 
 
 class _Server:
@@ -85,6 +107,7 @@ class _Server:
         hygiene.keep_off_accelerators()
         reader = make_reader(job, "process", self._number, self._cells)
         keep_torch_out_of_dev_shm()
+        self._cells.of(self._number)[TASK] = READY
         return reader
 
     def _run(self, reader: Reader, request: Request, runnable: Any) -> Reply:

@@ -3,6 +3,7 @@
 So every worker sees the dataset as it was at the epoch's start, and growing the pool or replacing
 a worker never forks a trainer in mid-step. The template is also the one that cleans up: when its
 socket closes, because the pool did or because the trainer was killed, it ends all workers.
+Each worker leads a process group, so that whatever the dataset starts ends with it.
 """
 
 from __future__ import annotations
@@ -21,7 +22,9 @@ from contextlib import suppress
 from typing import NoReturn
 
 from feedline import _forks
+from feedline._transport.arena import make_kept_batches_private
 from feedline._workers import child, hygiene
+from feedline._workers.inheritance import Inheritance
 from feedline._workers.pool import GRACE
 from feedline._workers.tasks import Job
 
@@ -29,17 +32,19 @@ from feedline._workers.tasks import Job
 # From the template: (token, exit code).
 _MESSAGE = struct.Struct("qq")
 _PR_SET_PDEATHSIG = 1
+_PATIENCE = 5.0  # Seconds after which a template that doesn't answer is killed.
 
 
 class ForkLauncher:
     def __init__(self, job: Job, handles: child.Handles) -> None:
-        files, pools = hygiene.files_being_read(job.dataset), hygiene.thread_pools()
+        inheritance, pools = Inheritance(job), hygiene.thread_pools()
+        make_kept_batches_private()  # The fork would do it too, but would swallow a Ctrl-C.
         hygiene.flush_output()  # Or each child would print it again.
         self._exits: dict[int, int] = {}
         self._tokens = 0
 
         def run_worker(connection: socket.socket, number: int) -> None:
-            hygiene.reopen(files)
+            inheritance.take_over()
             hygiene.adopt_multiprocessing()
             child.main(connection, number, inherited, job)
 
@@ -62,33 +67,56 @@ class ForkLauncher:
     def start(self, connection: socket.socket, number: int) -> int:
         """Returns a token for the worker. ConnectionError if the template is gone."""
         self._tokens += 1
-        with suppress(BlockingIOError):
-            while self._receive(socket.MSG_DONTWAIT):
-                pass
+        self._signal(signal.SIGCONT)
+        while self._receive(0.0):
+            pass
+        if self._control.fileno() < 0:
+            raise ConnectionError("The template has been closed")
         socket.send_fds(self._control, [_MESSAGE.pack(self._tokens, number)], [connection.fileno()])
         return self._tokens
 
     def reap(self, token: int) -> int:
         """Make sure that the worker is dead, and return its exit code."""
-        with suppress(OSError):  # Workers die with their template.
+        self._signal(signal.SIGCONT)
+        with suppress(OSError):
             self._control.send(_MESSAGE.pack(token, 0))
-            while token not in self._exits and self._receive():
-                pass
-        return self._exits.pop(token, -signal.SIGKILL)
+        while token not in self._exits:
+            if not self._receive(_PATIENCE):
+                self._kill()  # Workers die with their template.
+                return -signal.SIGKILL
+        return self._exits.pop(token)
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._control.shutdown(socket.SHUT_RDWR)
-        self._control.close()
-        with suppress(ProcessLookupError, ChildProcessError):
-            os.kill(self._pid, signal.SIGCONT)
-            os.waitpid(self._pid, 0)
+        try:
+            self._signal(signal.SIGCONT)
+            with suppress(OSError):
+                self._control.shutdown(socket.SHUT_WR)
+            while self._receive(GRACE + _PATIENCE):
+                pass
+        finally:
+            self._kill()
 
-    def _receive(self, flags: int = 0) -> bool:
-        if data := self._control.recv(_MESSAGE.size, flags):
-            token, code = _MESSAGE.unpack(data)
-            self._exits[token] = code
-        return bool(data)
+    def _kill(self) -> None:
+        if self._control.fileno() >= 0:
+            self._signal(signal.SIGKILL)
+            self._control.close()
+            with suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
+
+    def _signal(self, number: int) -> None:
+        if self._control.fileno() >= 0:  # Afterwards, its process id may be another's.
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, number)
+
+    def _receive(self, seconds: float) -> bool:
+        """Note one worker's exit. False if the template is silent for that long, or gone."""
+        with suppress(ConnectionError):
+            if self._control.fileno() >= 0 and _readable([self._control], seconds):
+                if data := self._control.recv(_MESSAGE.size):
+                    token, code = _MESSAGE.unpack(data)
+                    self._exits[token] = code
+                return bool(data)
+        return False
 
 
 class _Template:
@@ -97,6 +125,7 @@ class _Template:
     ) -> None:
         self._control, self._run_worker = control, run_worker
         self._tokens: dict[int, int] = {}  # by process id
+        self._lifelines: dict[int, socket.socket] = {}
 
     def run(self, prepare: Callable[[], None]) -> NoReturn:
         try:
@@ -118,8 +147,6 @@ class _Template:
         except Exception:
             traceback.print_exc()
         finally:
-            if os.getpgrp() == os.getpid():  # Ourselves, and whatever the dataset started.
-                os.killpg(0, signal.SIGKILL)
             os._exit(1)
 
     def _serve(self) -> None:
@@ -137,22 +164,26 @@ class _Template:
                 self._control.send(_MESSAGE.pack(token, code))
 
     def _fork(self, token: int, number: int, fd: int) -> None:
-        template = os.getpid()
+        ours, theirs = socket.socketpair()
         if (pid := os.fork()) == 0:
             try:
                 hygiene.drop_signal_handlers()
+                os.setpgid(0, 0)
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-                if os.getppid() == template:
-                    os.set_inheritable(fd, False)
-                    connection = socket.socket(fileno=fd)
-                    connection.setblocking(True)
-                    self._run_worker(connection, number)
+                for end in (ours, theirs):  # The group goes if either we or the template do.
+                    hygiene.kill_group_on_hangup(_forks.private(end).fileno())
+                ours.close()
+                os.set_inheritable(fd, False)
+                connection = socket.socket(fileno=fd)
+                connection.setblocking(True)
+                self._run_worker(connection, number)
             except Exception:
                 traceback.print_exc()
             finally:
                 os._exit(1)
         os.close(fd)
-        self._tokens[pid] = token
+        theirs.close()
+        self._tokens[pid], self._lifelines[pid] = token, _forks.private(ours)
 
     def _end_workers(self) -> None:
         self._signal(signal.SIGTERM)
@@ -172,14 +203,19 @@ class _Template:
     def _reap(self) -> list[tuple[int, int]]:
         exits = []
         while self._tokens and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            self._lifelines.pop(ended[0]).close()
             exits.append((self._tokens.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])))
         return exits
 
     def _wait(self, sockets: list[socket.socket], seconds: float | None) -> list[int]:
-        poller = select.poll()
-        for each in sockets:
-            poller.register(each, select.POLLIN)
-        ready = [fd for fd, _ in poller.poll(None if seconds is None else seconds * 1000)]
+        ready = _readable(sockets, seconds)
         if self._woken.fileno() in ready:
             self._woken.recv(4096)
         return ready
+
+
+def _readable(sockets: list[socket.socket], seconds: float | None) -> list[int]:
+    poller = select.poll()
+    for each in sockets:
+        poller.register(each, select.POLLIN)
+    return [fd for fd, _ in poller.poll(None if seconds is None else seconds * 1000)]

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import io
 import os
 import signal
-import stat
 import sys
 from contextlib import suppress
 from typing import Any
-
-from feedline._attributes import reachable
 
 # Workers run side by side, so each gets one thread. It also keeps OpenMP from waiting, after a
 # fork, for threads that stayed behind in the parent.
@@ -101,36 +97,19 @@ def adopt_multiprocessing() -> None:
 
 def finish_multiprocessing() -> None:
     if (util := sys.modules.get("multiprocessing.util")) is not None:
+        for process in sys.modules["multiprocessing"].active_children():
+            if not process.daemon:  # It would be waited for.
+                process.terminate()
         util._exit_function()
 
 
-def files_being_read(dataset: Any) -> list[tuple[int, int, int]]:
-    """(descriptor, flags, offset) of files open read-only, and of those that the dataset holds."""
+def kill_group_on_hangup(fd: int) -> None:
+    """Have Linux kill our process group when this pipe's or socket's other end closes.
+
+    That needs nothing of us, so it works when we are stuck holding the GIL, or dead.
+    """
     import fcntl
 
-    held = set()
-    for _, value in reachable(dataset):
-        if issubclass(type(value), io.IOBase):
-            with suppress(OSError, ValueError):
-                if value.readable():
-                    held.add(value.fileno())
-    found = []
-    with suppress(FileNotFoundError):
-        for fd in map(int, os.listdir("/proc/self/fd")):
-            with suppress(OSError):
-                flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-                reads = flags & os.O_ACCMODE == os.O_RDONLY or fd in held
-                if fd > 2 and reads and stat.S_ISREG(os.fstat(fd).st_mode):
-                    flags &= os.O_ACCMODE | os.O_APPEND | os.O_DIRECT
-                    found.append((fd, flags, os.lseek(fd, 0, os.SEEK_CUR)))
-    return found
-
-
-def reopen(files: list[tuple[int, int, int]]) -> None:
-    """Forked processes share a file's offset, so that one's seek would move another's read."""
-    for fd, flags, offset in files:
-        with suppress(OSError):
-            own = os.open(f"/proc/self/fd/{fd}", flags)
-            os.lseek(own, offset, os.SEEK_SET)
-            os.dup2(own, fd, os.get_inheritable(fd))
-            os.close(own)
+    fcntl.fcntl(fd, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)

@@ -42,6 +42,7 @@ class ProcessWorker(Worker):
         super().__init__(number)
         self.channel, self.launcher, self.token = channel, launcher, token
         self.sending = False
+        self.unopened = 0  # shipments
 
 
 Launcher = ForkLauncher | SpawnLauncher
@@ -57,12 +58,12 @@ class ProcessPool(Pool[ProcessWorker]):
         self._most_leases = _KEPT_SLOTS + (job.stream.lanes if job.stream else 0)
         self._selector: selectors.BaseSelector = _Selector()
         self._shipment = b""
-        self._shipment_slot: Slot | None = None
+        self._shipment_slots: list[Slot | None] = []  # The latest is last.
         self._stacks, their_stacks = _forks.socket_pair()
         self._cleanup = ExitStack()
         for resource in (cells, self._stacks, their_stacks):
             self._cleanup.callback(resource.close)
-        self._cleanup.callback(self._free_shipment)
+        self._cleanup.callback(self._free_shipments, keep=0)
         self._handles = child.Handles(
             None if arena is None else arena.file.fileno(),
             cells.handle,
@@ -73,12 +74,13 @@ class ProcessPool(Pool[ProcessWorker]):
         except BaseException:
             self._cleanup.close()
             raise
+        self._cleanup.callback(lambda: self._launcher.close())  # It may have been replaced.
 
     def renew(self, job: Job) -> None:
         self.job = job
         self._ship()
         for worker in self.workers.values():
-            self._post(worker, self._shipment)
+            self._post_shipment(worker)
 
     def collect(self, timeout: float) -> list[Ticket | Death]:
         events: list[Ticket | Death] = []
@@ -95,7 +97,7 @@ class ProcessPool(Pool[ProcessWorker]):
                 if isinstance(message, Reply):
                     events.append(self._accept(worker, message))
                 elif isinstance(message, Hello):
-                    worker.pid, worker.ready = message
+                    self._greet(worker, message)
                 else:
                     raise message.error
         return events
@@ -115,21 +117,18 @@ class ProcessPool(Pool[ProcessWorker]):
         self.cells.cancel_through(sys.maxsize)
         workers = list(self.workers.values())
         self.workers.clear()
-        for worker in workers:
-            self._stop(worker)
-        self._cleanup.close()
+        with self._cleanup:
+            for worker in workers:
+                self._stop(worker)
         for worker in workers:  # Only now is nobody writing to their slots.
             self._take_back(worker)
 
     def _make_launcher(self) -> Launcher:
-        launcher: Launcher
         if can_fork() and not self._spawn:
-            launcher = ForkLauncher(self.job, self._handles)
-        else:
-            self._ship()
-            launcher, self.reusable = SpawnLauncher(self._handles), True
-        self._cleanup.callback(launcher.close)
-        return launcher
+            return ForkLauncher(self.job, self._handles)
+        self._ship()
+        self.reusable = True
+        return SpawnLauncher(self._handles)
 
     def _ship(self) -> None:
         from feedline._transport.shipment import ship
@@ -137,14 +136,26 @@ class ProcessPool(Pool[ProcessWorker]):
         job = self.job
         parts = {"dataset": job.dataset, "collate_fn": job.collate}
         shipment, slot = ship(job, {**parts, "worker_init_fn": job.worker_init_fn}, self._arena)
-        self._free_shipment()
-        self._shipment, self._shipment_slot = frame(shipment), slot
+        self._shipment = frame(shipment)
+        self._shipment_slots.append(slot)
 
-    def _free_shipment(self) -> None:
-        if self._arena is not None and self._shipment_slot is not None:
-            self._arena.empty(self._shipment_slot)
-            self._arena.release(self._shipment_slot)
-        self._shipment_slot = None
+    def _post_shipment(self, worker: ProcessWorker) -> None:
+        worker.unopened += 1
+        self._post(worker, self._shipment)
+
+    def _greet(self, worker: ProcessWorker, hello: Hello) -> None:
+        worker.pid, worker.ready = hello
+        if hello.ready and worker.unopened:
+            worker.unopened -= 1
+            # A worker that is slow to start has yet to open those of earlier epochs.
+            if not any(each.unopened for each in self.workers.values()):
+                self._free_shipments(keep=1)
+
+    def _free_shipments(self, keep: int) -> None:
+        while len(self._shipment_slots) > keep:
+            if (slot := self._shipment_slots.pop(0)) is not None and self._arena is not None:
+                self._arena.empty(slot)
+                self._arena.release(slot)
 
     def _start(self, number: int) -> ProcessWorker:
         self.cells.of(number)[TASK] = IDLE
@@ -160,7 +171,7 @@ class ProcessPool(Pool[ProcessWorker]):
         worker = ProcessWorker(number, Channel(ours), self._launcher, token)
         self._selector.register(ours, _READ, worker)
         if isinstance(self._launcher, SpawnLauncher):
-            self._post(worker, self._shipment)
+            self._post_shipment(worker)
         return worker
 
     def _send(self, worker: ProcessWorker, ticket: Ticket) -> None:

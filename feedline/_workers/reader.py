@@ -15,7 +15,7 @@ from feedline import _seeding
 from feedline._autotune.measures import Kind, TaskTiming
 from feedline._collate import collates_in_place, is_plain
 from feedline._context import WorkerInfo, current
-from feedline._errors import located, name_samples
+from feedline._errors import located, name_samples, user_errors
 from feedline._transport.sinks import Sink
 from feedline._workers.cells import IDLE, NO_ROW, POSITION, ROW, TASK, Cells
 from feedline._workers.tasks import Item, Job, Note, Result, Task
@@ -26,8 +26,10 @@ USER_ERRORS = (Exception, SystemExit, GeneratorExit)
 
 
 class BatchFailed(Exception):
-    def __init__(self, error: BaseException, where: str) -> None:
-        self.error = located(error, where)
+    """`final` if the batches after it can't be trusted either, so that the pass has to end."""
+
+    def __init__(self, error: BaseException, where: str, final: bool = False) -> None:
+        self.error, self.final = located(error, where), final
 
 
 class Reader(ABC):
@@ -87,7 +89,12 @@ class Reader(ABC):
             try:
                 item = self._load(task, position, sink)
             except BatchFailed as failure:
-                item = None, 0, Note(error=failure.error)
+                # A stream that has raised may have lost its place, or be over.
+                final = failure.final or self._job.stream is not None
+                item = None, 0, Note(error=failure.error, last=final)
+                if final:
+                    items.append(item)
+                    break
             cell[ROW] = NO_ROW
             if item is None:
                 break
@@ -140,8 +147,8 @@ class Reader(ABC):
             task_id, self._cell[TASK] = self._cell[TASK], IDLE  # A crash here is no sample's fault.
             try:
                 self._job.worker_init_fn(info.id)
-            except USER_ERRORS as error:
-                raise BatchFailed(error, f"in worker_init_fn({info.id})") from None
+            except user_errors() as error:
+                raise BatchFailed(error, f"in worker_init_fn({info.id})", final=True) from None
             self._cell[TASK], self._held = task_id, None
 
     def _own_seed(self, task: Task, number: int) -> int:
@@ -161,7 +168,7 @@ class Reader(ABC):
             else:
                 assert collate is not None
                 batch = collate(samples)
-        except USER_ERRORS as error:
+        except user_errors() as error:
             raise BatchFailed(error, f"while collating {name_samples(keys)}") from None
         self._collated += perf_counter() - start
         return self._pack(batch, keys, sink)
@@ -170,7 +177,7 @@ class Reader(ABC):
         start = perf_counter()
         try:
             packed = sink.pack(batch)
-        except Exception as error:
+        except user_errors() as error:
             raise BatchFailed(error, f"while sending {name_samples(keys)} to the trainer") from None
         self._packed += perf_counter() - start
         return packed

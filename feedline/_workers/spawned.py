@@ -90,15 +90,12 @@ def main() -> NoReturn:
 def _die_with_the_trainer(lifeline: int) -> None:
     """Only the trainer holds the other end of this pipe, and never writes to it again."""
     if sys.platform == "linux":
-        import fcntl
-
-        # The kernel does it, so it works for a worker that is stuck while holding the GIL.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        hygiene.kill_group_on_hangup(lifeline)
 
     def watch() -> None:
         os.read(lifeline, 1)
+        if hasattr(os, "killpg"):
+            os.killpg(0, signal.SIGKILL)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -6,12 +6,13 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 
 from feedline._transport.sinks import LocalSink
 from feedline._workers.cells import Cells
 from feedline._workers.clock import runnable_clock
+from feedline._workers.inheritance import file_locks
 from feedline._workers.pool import GRACE, Death, Pool, Ticket, Worker, make_reader
 from feedline._workers.tasks import Job, Result, Task
 
@@ -21,20 +22,25 @@ class ThreadWorker(Worker):
         super().__init__(number)
         self.ready = True
         self.inbox: SimpleQueue[tuple[Task, int] | None] = SimpleQueue()
-        arguments = pool.job, pool.cells, pool.outbox, pool.sink
+        arguments = pool.job, pool.cells, pool.outbox, pool.sink, pool.locks
         # A daemon, so that one stuck in a sample can't keep the interpreter from exiting.
         self.thread = threading.Thread(
             target=self._serve, args=arguments, name=f"feedline-{number}", daemon=True
         )
         self.thread.start()
 
-    def _serve(self, job: Job, cells: Cells, outbox: Outbox, sink: LocalSink) -> None:
+    def _serve(
+        self, job: Job, cells: Cells, outbox: Outbox, sink: LocalSink, locks: list[threading.Lock]
+    ) -> None:
         try:
             reader, sink = make_reader(job, "thread", self.number, cells), sink.sibling()
             with runnable_clock() as runnable:
                 while (message := self.inbox.get()) is not None:
                     task, reader.workers = message
-                    outbox.put((self, reader.run(task, sink, runnable)))
+                    with ExitStack() as held:
+                        for lock in locks:
+                            held.enter_context(lock)
+                        outbox.put((self, reader.run(task, sink, runnable)))
         except BaseException as error:
             outbox.put((self, error))
 
@@ -49,6 +55,7 @@ class ThreadPool(Pool[ThreadWorker]):
         super().__init__(job, Cells())
         self.outbox: Outbox = SimpleQueue()
         self.sink = LocalSink()
+        self.locks = file_locks(job)
         self._leaving: list[threading.Thread] = []
 
     def collect(self, timeout: float) -> list[Ticket | Death]:
