@@ -47,8 +47,8 @@ def tune(
         tuning_steps: The most batches to load in one timing.
         time_budget: About how many seconds all the timings may take.
         progress: Show a progress bar on standard error.
-        **loader_options: Any other argument of `DataLoader` except ``num_workers``, such as
-            ``sampler``, ``collate_fn``, ``lanes``, ``max_workers`` or ``memory_limit``.
+        **loader_options: Any other argument of `DataLoader` except ``num_workers`` and
+            ``executor``, such as ``sampler``, ``collate_fn``, ``lanes`` or ``max_workers``.
     """
     from feedline._autotune.subset import time_candidates
 
@@ -58,6 +58,10 @@ def tune(
         raise ValueError("time_budget must be more than 0")
     if "num_workers" in loader_options:
         raise TypeError("tune() chooses num_workers itself; pass max_workers to cap it")
+    if loader_options.get("executor") is not None:
+        raise TypeError(
+            'tune() times workers on this machine; with an executor, use num_workers="auto"'
+        )
 
     with (
         DataLoader(dataset, batch_size, **loader_options) as loader,

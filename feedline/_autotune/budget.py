@@ -11,7 +11,7 @@ from feedline._autotune.measures import Choices, Kind
 MB = 1 << 20
 
 # A loop with no step would take workers without end. `max_workers` replaces these.
-_MOST = {"inline": 0, "thread": 256, "process": 128}
+_MOST = {"inline": 0, "thread": 256, "process": 128, "remote": 256}
 _UNMEASURED_WORKER = 512 * MB  # a fresh interpreter that has imported a framework
 
 
@@ -33,9 +33,12 @@ class Budget:
     batch_bytes: float = 0.0
     share: float = math.inf  # bytes of the machine's memory that fall to this rank
     open_files: int | None = None  # the process's limit
+    room: int | None = None  # for remote workers
 
     def cap(self, kind: Kind, cpu_share: float) -> Cap:
         """The most workers to grow to, if each spends `cpu_share` of its time on a core."""
+        if kind == "remote":
+            return self.hard_cap(kind, growing=True)
         # Workers that wait may outnumber the cores. Their bursts of CPU collide, the more so on
         # few cores, so it takes some extra to keep the cores busy.
         waiting = self.cores * (1 / cpu_share - 1) * (1 + 2 / math.sqrt(max(1, self.cores)))
@@ -53,7 +56,9 @@ class Budget:
             caps.insert(0, Cap(choices.lanes, "lanes"))
         if self.steps:
             caps.append(Cap(self.steps, "batches in an epoch"))
-        if self.open_files:  # each worker takes one, and may open more
+        if self.room is not None:
+            caps.append(Cap(self.room, "room in the cluster"))
+        if self.open_files and kind != "remote":  # each worker takes one, and may open more
             caps.append(Cap(self.open_files // 4, "open files"))
         each = max(1.0, self._worker(kind) + (choices.prefetch_factor or 2) * self.batch_bytes)
         caps += [

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-Kind = Literal["inline", "thread", "process"]
+Kind = Literal["inline", "thread", "process", "remote"]
 
 
 class Settings(NamedTuple):
@@ -29,6 +29,11 @@ class Choices:
     max_group: int | None = None
     lanes: int | None = None  # a stream: at most a worker per lane, changed only between epochs
     own_groups: bool = False  # the dataset decides how many batches a worker's task holds
+    may_alias: bool = False  # batches that stay in this process may share one reused buffer
+
+    @property
+    def remote(self) -> bool:
+        return "remote" in self.kinds
 
 
 class TaskTiming(NamedTuple):
@@ -45,6 +50,7 @@ class TaskTiming(NamedTuple):
     pack: float
     slowest: tuple[float, Any] | None  # its slowest sample and that sample's index, if timed
     first: bool  # the worker's first task, which pays for cold caches and page faults
+    round_trip: float = 0.0  # to a remote worker and back, beyond `wall`
 
 
 class LoopTiming(NamedTuple):
@@ -68,3 +74,4 @@ class PoolState(NamedTuple):
     pids: tuple[int, ...]  # worker processes
     ready: int  # batches loaded and not yet delivered
     slot_bytes: int
+    room: int | None = None  # the most workers that a cluster has room for, these included

@@ -18,7 +18,7 @@ from feedline._autotune.window import Window
 from feedline._units import count, duration, number, percent
 
 _HEADROOM = 1.1
-_PATIENCE = 1.5  # seconds of evidence for anything but a plain shortage of workers
+PATIENCE = 1.5  # seconds of evidence for anything but a plain shortage of workers
 _HANDOVER = 15e-6  # about what the loop pays for a small batch that a worker made
 _GIL_FULL = 0.6  # cores' worth of Python at which threads start to queue
 
@@ -40,6 +40,7 @@ class Policy:
 
     def __init__(self, budget: Budget) -> None:
         self.limit: str | None = None
+        self.patience = PATIENCE
         self._budget = budget
         self._lessons = Lessons()
         self._trial: Trial | None = None
@@ -82,7 +83,7 @@ class Policy:
     def _look_back(self, current: Settings) -> Move | None:
         """The moves that can wait for a second or two of evidence."""
         windows = self._evidence
-        if sum(w.seconds for w in windows) < _PATIENCE:
+        if sum(w.seconds for w in windows) < self.patience:
             return None
         w = sum(windows, Window())
         if w.delivered < 8 and len(windows) < 4:
@@ -121,7 +122,8 @@ class Policy:
     def _speed_up(self, current: Settings, w: Window) -> Move | None:
         kind, now, load = current.kind, current.workers, _load(w, current)
         cap, self.limit = self._budget.cap(kind, w.cpu / w.cost)
-        if cap > now and (w.cpu + w.overhead) / period(w, current) > 0.92 * self._budget.cores:
+        busy = (w.cpu + w.overhead) / period(w, current)
+        if cap > now and kind != "remote" and busy > 0.92 * self._budget.cores:
             cap, self.limit = now, "cores"
         if move := self._change_kind(current, w, capped=cap <= now):
             return self._try(current, w, move)

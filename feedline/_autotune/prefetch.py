@@ -11,6 +11,7 @@ from feedline._autotune.window import Window
 from feedline._units import duration
 
 _TASK_PERIOD = (0.01, 0.08)  # least and most seconds of the loop that one task should last
+_REMOTE_TASK_PERIOD = 0.03  # the least, where sending a task costs the trainer more
 _LONGEST_TASK = 3  # such periods of loading, or a change of workers would be slow to show
 _TASK_BYTES = 4 * MB
 _MOST_GROUPED = 256
@@ -28,7 +29,8 @@ class Prefetch:
         self._earlier = self._lately = Window()
         self._latest: Window | None = None
         self._pace = 0.0
-        self._task_period = _TASK_PERIOD[0]
+        self._least_period = _REMOTE_TASK_PERIOD if budget.choices.remote else _TASK_PERIOD[0]
+        self._task_period = self._least_period
         self._small_tasks = 0  # still ahead of the loop from before tasks were made larger
 
     def observe(self, window: Window, inline: bool) -> None:
@@ -41,8 +43,7 @@ class Prefetch:
             # Scheduling is all the wait that is left, and should take 1% of the loop. A task costs
             # it anything from 0.05 ms to ten times that, if the step leaves the caches cold.
             each = (window.waiting - window.blocked - window.handover) / window.deliveries
-            least, most = _TASK_PERIOD
-            self._task_period = min(max(100 * each, least), most)
+            self._task_period = min(max(100 * each, self._least_period), _TASK_PERIOD[1])
 
     def fit(self, kind: Kind, workers: int, old: Settings | None) -> tuple[Settings, str]:
         """Settings for this pool, and why they differ from `old` if the pool is the same."""
@@ -56,7 +57,8 @@ class Prefetch:
         room = self._budget.prefetch_bytes(kind, workers)
         # Rare slow batches show only over the longer stretch, and a slowdown only in the latest.
         cost = max(latest.cost / (1 + 3 * latest.error), past.cost)
-        group = self._group(cost, workers, room, old.group)
+        aliased = self._budget.choices.may_alias and kind in ("inline", "thread")
+        group = 1 if aliased else self._group(cost, workers, room, old.group)
         why = f"tasks are sized to make scheduling cheap: a batch takes {duration(cost)} to load"
         if kind == "inline":
             return Settings(kind, 0, 1, group), why
@@ -70,13 +72,15 @@ class Prefetch:
         cost = min(latest.cost, past.cost)
         period = group * max(self._pace, cost / workers)
         cover = max(2 * past.longest_task - group * cost, latest.longest_step - self._pace)
+        cover += latest.longest_trip
         task_bytes = max(1.0, group * self._budget.batch_bytes)
         # Workers that are behind, on batches of even cost, lose more to cold slots than they gain.
-        behind = past.spread < 1 and cost / workers > self._pace
+        behind = past.spread < 1 and cost / workers > self._pace and kind != "remote"
         most = _DEEP_BYTES_IF_EVEN if behind else _DEEP_BYTES
         deep = min(workers + math.ceil(cover / period), _DEEPEST, int(most / task_bytes))
         depth = max(2 * workers, deep)
-        if (old.workers, old.group) == (workers, group) and depth / 1.5 <= old.depth <= depth * 2:
+        slack = 1.1 if latest.longest_trip > period else 1.5  # tasks in transit are no reserve
+        if (old.workers, old.group) == (workers, group) and depth / slack <= old.depth <= depth * 2:
             depth = max(old.depth, 2 * workers)
         if group > old.group:
             self._small_tasks = old.depth

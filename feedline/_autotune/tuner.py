@@ -9,7 +9,7 @@ from feedline._autotune.budget import Budget
 from feedline._autotune.host import Host
 from feedline._autotune.measures import Choices, Kind, LoopTiming, PoolState, Settings, TaskTiming
 from feedline._autotune.meter import Meter
-from feedline._autotune.policy import Move, Policy, pool_of
+from feedline._autotune.policy import PATIENCE, Move, Policy, pool_of
 from feedline._autotune.prefetch import Prefetch
 from feedline._autotune.trial import STARVED
 from feedline._autotune.window import Window
@@ -17,6 +17,8 @@ from feedline._autotune.window import Window
 _QUICK = 0.03  # seconds between reviews just after a change
 _SLOW = 0.3  # and otherwise
 _AMPLE = 1.5  # between looks at memory, while there is plenty
+_MOST_PATIENCE = 60.0
+_POOLED: tuple[Kind, ...] = ("process", "thread", "remote")  # in the order to start with
 
 
 class Tuner:
@@ -42,6 +44,7 @@ class Tuner:
         self._starved = False
         self._changed_at = self._look_at = -math.inf
         self._weighed = False
+        self._starting_since: float | None = None
 
         kind, workers, reason = self._opening()
         self.settings = self._prefetch.fit(kind, workers, None)[0]
@@ -57,8 +60,8 @@ class Tuner:
         """The private memory of one worker process, as last measured."""
         return self._budget.worker_bytes
 
-    def begin_epoch(self, now: float, steps: int | None) -> None:
-        self._budget.steps = steps
+    def begin_epoch(self, now: float, steps: int | None, room: int | None = None) -> None:
+        self._budget.steps, self._budget.room = steps, room or self._budget.room
         if self._changed_at == -math.inf:
             self._changed_at = now
         if epochs := self._meter.next_epoch(stream=self._stream):
@@ -75,8 +78,8 @@ class Tuner:
         self._meter.delivered(timing)
 
     def review(self, now: float, pool: PoolState) -> None:
-        if pool.starting:
-            self._meter.skip(pool.workers if self._policy.trying else 0)
+        self._budget.room = pool.room
+        self._note_start_up(now, pool)
         window = self._meter.take(self.settings.workers)
         # A worker shows its true size only once it has worked, and more may be about to follow.
         urgent = window is not None and not self._weighed
@@ -86,8 +89,10 @@ class Tuner:
             window = None
         if window:
             self._observe(window)
-            self._apply(now, None if self._meter.by_epoch else self._decide(window))
-        self.due = now + (_QUICK if now < self._changed_at + 1 or pool.starting else _SLOW)
+            self._apply(
+                now, None if self._meter.by_epoch or pool.starting else self._decide(window)
+            )
+        self.due = now + (_QUICK if now < self._changed_at + 1 else _SLOW)
 
     def restrict(self, choices: Choices, reason: str) -> None:
         """Carries on under different choices."""
@@ -105,9 +110,21 @@ class Tuner:
     def _stream(self) -> bool:
         return self._budget.choices.lanes is not None
 
+    def _note_start_up(self, now: float, pool: PoolState) -> None:
+        """A pool is judged only on what follows the arrival of its last worker."""
+        since = self._starting_since
+        if pool.starting and since is None:
+            self._starting_since = now
+        elif not pool.starting and since is not None:
+            self._starting_since, self._changed_at = None, now
+            self._meter.skip(pool.workers if self._policy.trying else 0)
+            if self._budget.choices.remote:  # a worker that is slow to get is slow to be let go
+                self._policy.patience = min(max(PATIENCE, 10 * (now - since)), _MOST_PATIENCE)
+
     def _opening(self) -> Move:
-        choices, cores = self._budget.choices, math.ceil(self._budget.cores)
-        pooled: list[Kind] = [kind for kind in ("process", "thread") if kind in choices.kinds]
+        choices = self._budget.choices
+        cores = math.ceil(self._budget.cores)
+        pooled = [kind for kind in _POOLED if kind in choices.kinds]
         if (
             choices.workers == 0
             or not pooled
@@ -119,11 +136,11 @@ class Tuner:
             return Move(kind, choices.workers, f"{pool_of(kind, choices.workers)}, as asked")
         if choices.lanes is not None:
             # It may never get to change: err towards enough for lanes that wait on storage.
-            workers = min(choices.lanes, 4 * cores)
+            workers = choices.lanes if choices.remote else min(choices.lanes, 4 * cores)
         elif "inline" in choices.kinds:
             return Move("inline", 0, "starting inline, to see what a batch costs")
         else:
-            workers = min(2, cores)
+            workers = 2 if choices.remote else min(2, cores)
         workers = min(workers, self._budget.hard_cap(kind, growing=True).workers)
         return Move(kind, workers, f"starting with {pool_of(kind, workers)}")
 

@@ -22,6 +22,7 @@ class Window:
     runnable: float = 0.0
     squares: float = 0.0  # of each task's cost per batch, weighted by its batches
     longest_task: float = 0.0
+    longest_trip: float = 0.0
 
     delivered: int = 0  # batches
     deliveries: int = 0
@@ -45,6 +46,8 @@ class Window:
         self.squares += cost**2 / task.batches
         if cost > self.longest_task:
             self.longest_task = cost
+        if task.round_trip > self.longest_trip:
+            self.longest_trip = task.round_trip
 
     def add_loop(self, loop: LoopTiming) -> None:
         self.delivered += loop.batches

@@ -21,6 +21,7 @@ from feedline.datasets._traits import traits
 class Pilot:
     def __init__(self, dataset: Any, options: Options, stream: StreamShape | None) -> None:
         self._dataset, self._options, self._stream = dataset, options, stream
+        self._connected = False
         self.choices, reason = _choices(dataset, options, stream)
         self.recorder = Recorder(self.choices)
         self.tuner = Tuner(self.choices, self.recorder.decided)
@@ -28,8 +29,12 @@ class Pilot:
             self.tuner.restrict(self.choices, reason)
 
     def begin_epoch(self, now: float, epoch: int, steps: int | None) -> None:
+        # Asking connects to the cluster, so it waits until now. From then on, the pool says.
+        executor, room = self._options.executor, None
+        if executor is not None and not self._connected:
+            room, self._connected = executor._room(), True
         self.recorder.begin_epoch(now, epoch)
-        self.tuner.begin_epoch(now, steps)
+        self.tuner.begin_epoch(now, steps, room)
 
     def task_done(self, worker: int, result: Result) -> None:
         assert result.timing is not None
@@ -55,7 +60,7 @@ class Pilot:
 
     def do_without_processes(self, why: str) -> bool:
         """The dataset can't run in one. False if the user asked for what needs them."""
-        kinds = tuple(kind for kind in self.choices.kinds if kind != "process")
+        kinds = tuple(kind for kind in self.choices.kinds if kind in ("inline", "thread"))
         if not kinds and _may_force_inline(self._options):
             kinds = ("inline",)
         if kinds:
@@ -69,7 +74,9 @@ def _choices(dataset: Any, options: Options, stream: StreamShape | None) -> tupl
     reason = _why_only_inline(dataset) if _may_force_inline(options) else ""
     plain = is_plain(options.collate_fn)
     kinds: list[Kind] = []
-    if reason or 0 in (workers, options.max_workers):
+    if options.executor is not None:
+        kinds = ["remote"]
+    elif reason or 0 in (workers, options.max_workers):
         kinds = ["inline"]
     else:
         # Without a worker there would be no timeout, and nothing for worker_init_fn to set up.
@@ -97,12 +104,14 @@ def _choices(dataset: Any, options: Options, stream: StreamShape | None) -> tupl
         max_group=1 if singly else None,
         lanes=stream.lanes if stream else None,
         own_groups=in_blocks(dataset),
+        may_alias=not plain or (known.draws and not options.batched),
     )
     return choices, reason and f"loading inline: {reason}"
 
 
 def _may_force_inline(options: Options) -> bool:
-    return options.fixed_workers is None and options.worker_mode == "auto" and not options.timeout
+    free = options.fixed_workers is None and options.worker_mode == "auto"
+    return free and not options.timeout and options.executor is None
 
 
 def _why_only_inline(dataset: Any) -> str:

@@ -81,7 +81,9 @@ def choose_workers(engine: Engine, steps: int, seconds: float) -> None:
     from feedline._autotune.subset import time_candidates
 
     options, pilot = engine.options, engine.pilot
-    if engine.source.stream is not None and not options.own_globals:
+    if options.executor is not None:
+        pilot.restrict("keeping num_workers: remote workers take too long to start for timing")
+    elif engine.source.stream is not None and not options.own_globals:
         pilot.restrict("keeping num_workers: it decides how this stream is divided")
     elif consumed := _one_shot(engine):
         pilot.restrict(f"keeping num_workers: timing would use up {consumed}, an iterator")

@@ -31,6 +31,7 @@ GROWTH = 32 << 20
 # What to do about each thing that can stop the tuner from adding workers.
 _LIFT = {
     "cores": "every core is in use, so more cores",
+    "room in the cluster": "the cluster has no room for more workers, so a larger cluster",
     "memory": "no more workers fit in memory, so more memory",
     "memory_limit": "no more workers fit, so a higher memory_limit",
     "max_workers": "the pool is at its cap, so a higher max_workers",
@@ -150,7 +151,8 @@ def _busy(run: Run, totals: Totals) -> Finding:
     choices = run.choices
     crowded = name != "storage" and ratio(totals.runnable, totals.wall) > CROWDED
     if crowded:
-        remedy = f"every core is busy, so only more cores or {cheaper} would help"
+        cores = "the workers' machines are" if choices.remote else "every core is"
+        remedy = f"{cores} busy, so only more cores or {cheaper} would help"
     elif choices.lanes and run.workers >= choices.lanes:
         lanes = "single lane" if choices.lanes == 1 else f"{choices.lanes} lanes"
         return (

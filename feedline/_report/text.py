@@ -15,7 +15,8 @@ def describe(settings: Settings) -> str:
     """Such as ``3 worker processes, 12 batches ahead in tasks of 2``."""
     if settings.kind == "inline":
         return "no workers"
-    workers = count(settings.workers, f"worker {settings.kind}")
+    noun = "remote worker" if settings.kind == "remote" else f"worker {settings.kind}"
+    workers = count(settings.workers, noun)
     ahead = count(settings.depth * settings.group, "batch")
     return f"{workers}, {ahead} ahead" + f" in tasks of {settings.group}" * (settings.group > 1)
 

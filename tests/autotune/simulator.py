@@ -36,6 +36,7 @@ class Work:
     worker_bytes: int = 20 * MB
     start: float = 0.015  # to start one worker process
     pauses: dict = field(default_factory=dict)  # batch number -> seconds
+    round_trip: float = 0.0  # to a remote worker and back
     burst: int = 1  # the step's time all falls on every nth batch
 
 
@@ -110,6 +111,7 @@ class Machine:
         self.steps, self.persistent = steps, persistent
         self.clock, self.random = Clock(), random.Random(seed)
         self.cpu, self.storage = Shared(self.clock, cores), Shared(self.clock, work.storage)
+        self.room = choices.pop("room", None)  # in a cluster
         self.rank_count, self.peak_memory = ranks, 0
         choices = Choices(**{"kinds": ("process",), **choices})
         self.ranks = [Rank(self, choices) for _ in range(ranks)]
@@ -166,8 +168,7 @@ class Worker:
             timing = yield from rank.load(batches, self.kind, self.first)
             rank.busy -= 1
             self.first = False
-            rank.arrived.append((self, number, timing))
-            rank.wake()
+            rank.receive(self, number, timing)
         self.idle = True
 
 
@@ -179,7 +180,7 @@ class Rank:
         self.gil = Shared(self.clock, 1)
         self.workers, self.arrived, self.sleeper = [], [], None
         self.batches = self.blocked = self.busy = self.alarm = 0
-        self.pools, self.reasons = [], []
+        self.pools, self.reasons, self.task_seconds = [], [], 1.0
         self.tuner = Tuner(choices, self._decided, self)
         self.clock.start(self._train())
 
@@ -205,7 +206,8 @@ class Rank:
         machine, work, start = self.machine, self.machine.work, self.clock.now
         cpu = machine.vary(work.cpu * batches * (1.5 if first else 1))
         overhead = TASK_OVERHEAD / (8 if kind == "inline" else 1)
-        yield (self.gil if kind == "thread" else machine.cpu).use(cpu + overhead)
+        cores = self.gil if kind == "thread" else machine.cpu
+        yield cpu + overhead if kind == "remote" else cores.use(cpu + overhead)
         # A thread sleeps on the GIL, which the system doesn't count as waiting for a core.
         runnable = 0 if kind == "thread" else max(0, self.clock.now - start - cpu - overhead)
         yield machine.storage.use(machine.vary(work.io * batches))
@@ -213,6 +215,19 @@ class Rank:
             yield 0.3 * sum(machine.random.random() < work.stragglers for _ in range(batches))
         wall, nbytes = self.clock.now - start - overhead, batches * work.batch_bytes
         return TaskTiming(batches, batches, nbytes, wall, cpu, runnable, wall, 0, 0, None, first)
+
+    def receive(self, worker, number, timing):
+        trip = self.machine.work.round_trip
+
+        def arrive():
+            self.arrived.append((worker, number, timing._replace(round_trip=trip)))
+            self.wake()
+
+        if trip:
+            self.task_seconds = timing.wall
+            self.clock.after(trip, arrive)
+        else:
+            arrive()
 
     def wake(self):
         sleeper, self.sleeper = self.sleeper, None
@@ -236,7 +251,7 @@ class Rank:
             self.results = {}
             if not self.machine.persistent:
                 self.workers = []
-            self.tuner.begin_epoch(self.clock.now, self.machine.steps)
+            self.tuner.begin_epoch(self.clock.now, self.machine.steps, self.machine.room)
             self._resize()
             while self.left or self.taken < self.sent:
                 start, blocked = self.clock.now, self.blocked
@@ -257,7 +272,7 @@ class Rank:
             if self.clock.now >= self.tuner.due:
                 starting = sum(worker.ready_at > self.clock.now for worker in self.workers)
                 state = PoolState(len(self.workers), starting, self._pids(), 0, self._slot_bytes())
-                self.tuner.review(self.clock.now, state)
+                self.tuner.review(self.clock.now, state._replace(room=self.machine.room))
                 self._resize()
             if not self.workers and self.taken == self.sent:
                 timing = yield from self.load(self._take(), "inline", self.batches == 0)
@@ -300,14 +315,16 @@ class Rank:
         self.workers = [worker for worker in self.workers if worker.kind == kind][:count]
         while len(self.workers) < count:
             last = max([self.clock.now, *(worker.ready_at for worker in self.workers[-1:])])
-            start = self.machine.work.start if kind == "process" else 1e-4
-            self.workers.append(Worker(self, kind, last + start))
+            start = 1e-4 if kind == "thread" else self.machine.work.start
+            after = self.clock.now if kind == "remote" else last  # those start side by side
+            self.workers.append(Worker(self, kind, after + start))
 
     def _top_up(self):
         while self.workers and self.left and self.sent - self.taken < self.tuner.settings.depth:
             ready = [worker for worker in self.workers if worker.ready_at <= self.clock.now]
             worker = min(ready or self.workers, key=lambda worker: worker.load)
-            if worker.load >= (self.choices.prefetch_factor or 2):
+            in_transit = math.ceil(self.machine.work.round_trip / self.task_seconds)
+            if worker.load >= (self.choices.prefetch_factor or min(max(2, 1 + in_transit), 8)):
                 return
             worker.submit((self.sent, self._take()))
             self.sent += 1

@@ -130,3 +130,14 @@ def test_the_next_epoch_starts_with_what_the_last_one_learned():
         again = Loop(loader, step=0)
         again.until(lambda workers: True)
     assert again.counts == [6]
+
+
+def test_a_collate_fn_that_reuses_its_buffer_is_not_run_ahead_inline():
+    buffer = np.empty(2, np.int64)
+
+    def collate(samples):
+        buffer[:] = samples
+        return buffer
+
+    with feedline.DataLoader(list(range(60_000)), 2, collate_fn=collate) as loader:
+        assert [int(batch[0]) for batch in loader] == list(range(0, 60_000, 2))

@@ -274,3 +274,54 @@ def test_a_low_limit_on_open_files_leaves_most_of_them_to_the_user(monkeypatch):
     machine = Machine(Work(io=0.1), kinds=ANY_KIND)
     assert max(machine.run(5).workers) == 16
     assert machine.rank.tuner.limit == "open files"
+
+
+REMOTE = {"kinds": ("remote",), "cores": 2}
+
+
+@pytest.mark.parametrize("round_trip", [0.002, 0.1])
+def test_remote_workers_outnumber_local_cores_and_depth_hides_the_round_trip(round_trip):
+    work = Work(cpu=0.08, step=0.01, start=3, round_trip=round_trip)
+    machine = Machine(work, room=100, **REMOTE)
+    machine.run(12)
+    later = machine.run(10)
+    assert later.blocked < 0.02
+    assert max(later.workers) <= allowed(8) + 1
+
+
+def test_remote_workers_follow_the_room_in_the_cluster():
+    machine = Machine(Work(cpu=0.1, start=1), room=6, **REMOTE)
+    assert max(machine.run(6).workers) == 6
+    assert machine.rank.tuner.limit == "room in the cluster"
+    machine.room = 3
+    assert machine.run(2).workers[-1] == 3
+
+
+def test_a_remote_stream_starts_no_more_workers_than_there_is_room_for():
+    machine = Machine(Work(cpu=0.1), room=3, lanes=8, steps=100, **REMOTE)
+    machine.run(0.01)
+    assert len(machine.rank.workers) == 3
+
+
+def test_workers_that_were_slow_to_start_outlast_a_short_lull():
+    machine = Machine(Work(cpu=0.08, step=0.01, start=3), room=100, **REMOTE)
+    workers = machine.run(10).workers[-1]
+    assert min(machine.run(6, cpu=0.008).workers) == workers >= 8
+    assert machine.run(70).workers[-1] <= 2
+
+
+def test_tasks_are_sized_though_some_workers_never_start():
+    machine = Machine(Work(cpu=1e-4), workers=4, room=2, **REMOTE)
+    machine.run(0.001)
+    machine.rank.workers[-1].ready_at = math.inf
+    machine.run(3)
+    assert machine.rank.tuner.settings.group > 10
+
+
+def test_batches_that_may_share_a_buffer_are_grouped_only_in_other_processes():
+    def group(kind):
+        machine = Machine(Work(cpu=5e-5), kinds=(kind,), may_alias=True)
+        machine.run(0.5)
+        return machine.rank.tuner.settings.group
+
+    assert group("inline") == group("thread") == 1 < group("process")
