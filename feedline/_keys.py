@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import numpy as np
@@ -34,3 +35,9 @@ def key_array(name: str, keys: Any) -> NDArray[Any]:
         )
     array: NDArray[Any] = keys.astype(np.int64 if keys.dtype.kind in "iubf" else object)
     return array
+
+
+def checksum(array: NDArray[Any]) -> str:
+    """Stands for an array in a fingerprint."""
+    data = repr(array.tolist()).encode() if array.dtype == object else array.data
+    return f"{len(array)} values, crc32 {zlib.crc32(data):08x}"

@@ -165,7 +165,7 @@ def _is_array(value: Any) -> bool:
 
 def _is_sequence(value: Any) -> bool:
     if type(value) in (list, tuple):
-        return not value or (isinstance(value[0], _NUMBERS) and isinstance(value[-1], _NUMBERS))
+        return all(issubclass(kind, _NUMBERS) for kind in set(map(type, value)))
     return _is_array(value) and value.ndim > 0
 
 

@@ -43,7 +43,14 @@ _LOCAL_SIZE_VARIABLES = (
 
 def detect() -> Shard:
     """Ask the frameworks whose process group is up, then the launchers' variables."""
-    return _from_torch() or _from_paddle() or _from_jax() or _from_launcher() or ALONE
+    return (
+        _from_torch()
+        or _from_paddle()
+        or _from_jax()
+        or _from_ray_train()
+        or _from_launcher()
+        or ALONE
+    )
 
 
 def resolve(shard: str | Sequence[int] | None) -> Shard:
@@ -102,6 +109,17 @@ def _from_jax() -> Shard | None:
     if dist and dist.global_state.client is not None:
         return Shard(dist.global_state.process_id, dist.global_state.num_processes)
     return None
+
+
+def _from_ray_train() -> Shard | None:
+    if (train := sys.modules.get("ray.train")) is None:
+        return None
+    try:
+        context = train.get_context()
+        rank, world = context.get_world_rank(), context.get_world_size()
+    except RuntimeError:  # This is not one of its workers.
+        return None
+    return Shard(rank, world) if world else None
 
 
 def _from_launcher() -> Shard | None:

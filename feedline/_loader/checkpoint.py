@@ -31,7 +31,13 @@ def save(position: Position, fingerprint: dict[str, Any]) -> dict[str, Any]:
 
 
 def load(state: Any, fingerprint: dict[str, Any], seed: int | None) -> Position:
-    """`seed` is the one that the user asked for, if any."""
+    position, saved = read(state)
+    compare(position, saved, fingerprint, seed)
+    return position
+
+
+def read(state: Any) -> tuple[Position, dict[str, Any]]:
+    """The position, and the fingerprint of the loader that saved it."""
     if not isinstance(state, Mapping):
         raise TypeError(f"The checkpoint must be a dict from state_dict(), got {state!r:.80}")
     version = state.get("version")
@@ -50,8 +56,14 @@ def load(state: Any, fingerprint: dict[str, Any], seed: int | None) -> Position:
         position = Position(saved["seed"], saved["epoch"], _plain.decode(saved["cursor"]))
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"The checkpoint is damaged: {error}") from None
+    return position, saved["fingerprint"]
 
-    theirs = {**saved["fingerprint"], "seed": position.seed}
+
+def compare(
+    position: Position, saved: dict[str, Any], fingerprint: dict[str, Any], seed: int | None
+) -> None:
+    """`seed` is the one that the user asked for, if any."""
+    theirs = {**saved, "seed": position.seed}
     ours = {**json.loads(json.dumps(fingerprint)), "seed": position.seed if seed is None else seed}
     differences = [
         f"{key} was {theirs.get(key)!r} and is now {ours.get(key)!r}"
@@ -62,7 +74,6 @@ def load(state: Any, fingerprint: dict[str, Any], seed: int | None) -> Position:
         raise ValueError(
             f"The checkpoint is for other data or another order: {'; '.join(differences)}"
         )
-    return position
 
 
 def _checksum(state: dict[str, Any]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from time import perf_counter
@@ -12,7 +12,7 @@ from typing import Any
 from feedline._autotune.config import subset_steps
 from feedline._collate import default_collate
 from feedline._devices.handover import Handover
-from feedline._loader import checkpoint
+from feedline._loader import checkpoint, streams
 from feedline._loader.epoch import BatchIterator, Epoch
 from feedline._loader.feed import Feed, Pass
 from feedline._loader.options import Options
@@ -23,6 +23,8 @@ from feedline._loader.sources import Source, make_source
 from feedline._loader.staff import Staff
 from feedline._ranks import detect
 from feedline._seeding import fresh_seed
+from feedline._workers.herald import Herald
+from feedline._workers.orders import HeldOrders
 from feedline._workers.tasks import Job
 from feedline.datasets._traits import traits
 
@@ -42,13 +44,17 @@ class Engine:
         self.pilot = Pilot(dataset, options, source.stream)
         self.asked_seed = source.seed if options.seed is None else options.seed
         # Ranks have to agree on the order without talking.
-        drawn = fresh_seed() if source.shard.world == 1 else 0
+        drawn = fresh_seed() if options.shard is None and source.shard.world == 1 else 0
         self.seed = drawn if self.asked_seed is None else self.asked_seed
         self.epoch = 0  # of the next pass
         self._cursor: Any = None  # where the next pass starts, if it is resumed
         self._latest: Feed | None = None  # the pass that a checkpoint is about, if one is
         self._epoch_was_set = self._started = False
         self._ignored_request: int | None = None
+        self.moves = 0  # How often the position has been set from outside.
+        self._herald = Herald(dataset)
+        self.live: set[Epoch] = set()
+        self._orders = HeldOrders()  # A stream's, from before the live passes.
         self._staff = Staff(handover)
 
     def __del__(self) -> None:
@@ -75,10 +81,11 @@ class Engine:
         """Begin the next epoch. With `seed_worker`, a framework's rule replaces seeds per batch."""
         if not self._started:
             self._time_subset_if_asked()
+        elif self.options.own_globals:
+            streams.check_another_pass(self.dataset, self.options, self.pilot.choices.kinds)
         self._started = True
         which = self._next_pass()
-        if which.announce:
-            self.dataset.set_epoch(which.epoch)
+        self._prepare_dataset(which, ours=seed_worker is None)
         feed = self.source.open(which, self._cursor)
         scheduler = self._staff.take_idle() or Scheduler(self.options, self.pilot)
         early = scheduler.following
@@ -90,6 +97,7 @@ class Engine:
         skips = SkipBudget(self.pilot.recorder)
         epoch = Epoch(feed, scheduler, self.pilot, self.handover, skips, self._epoch_ended)
         iterator = self._staff.add(epoch)
+        self.live.add(epoch)
         self.pilot.begin_epoch(perf_counter(), which.epoch, feed.steps)
         overlap = self.options.persistent_workers and self.source.predictable
         following = functools.partial(self._open_early, which._replace(epoch=self.epoch))
@@ -106,8 +114,8 @@ class Engine:
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:  # Loops call this on resuming too, which mustn't lose the place.
             self._cursor = None
-        self.epoch, self._latest, self._epoch_was_set = epoch, None, True
-        self._ignored_request = self.source.requested_epoch()
+        self._epoch_was_set = True
+        self.seek(checkpoint.Position(self.seed, epoch, self._cursor))
 
     def position(self) -> checkpoint.Position:
         if (feed := self._latest) is not None:
@@ -119,15 +127,23 @@ class Engine:
     def seek(self, position: checkpoint.Position) -> None:
         self.seed, self.epoch, self._cursor = position
         self._latest, self._ignored_request = None, self.source.requested_epoch()
+        self.moves += 1
 
     def state_dict(self) -> dict[str, Any]:
-        return checkpoint.save(self.position(), self.source.fingerprint())
+        # A dataset's length may depend on the epoch that it was last told.
+        told = {"dataset_epoch": self._herald.told[1]} if self._herald.told else {}
+        return checkpoint.save(self.position(), {**self.source.fingerprint(), **told})
 
     def load_state_dict(self, state: Any) -> None:
-        saved = state.get("fingerprint") if isinstance(state, Mapping) else None
-        if isinstance(saved, Mapping) and self.source.rewind(saved):
+        position, saved = checkpoint.read(state)
+        if self.source.rewind(saved):
             self._staff.close()
-        self.seek(checkpoint.load(state, self.source.fingerprint(), self.asked_seed))
+        told = saved.pop("dataset_epoch", None)
+        if told is not None and hasattr(self.dataset, "set_epoch"):
+            self._prepare_dataset(Pass(position.seed, told, announce=True), ours=True)
+        checkpoint.compare(position, saved, self.source.fingerprint(), self.asked_seed)
+        streams.check_resumable(self.dataset, position.epoch)
+        self.seek(position)
 
     def close(self) -> None:
         self._staff.close()
@@ -144,6 +160,15 @@ class Engine:
         announce = self.options.announce_epochs or self._epoch_was_set
         return Pass(self.seed, self.epoch, announce and hasattr(self.dataset, "set_epoch"))
 
+    def _prepare_dataset(self, which: Pass, ours: bool) -> None:
+        """`ours` is False where a framework's rules decide what one epoch leaves to the next."""
+        if which.announce:
+            self._herald.tell(which.seed, which.epoch, seed_held=ours)
+        if self.source.stream:
+            self._herald.undo()  # Each lane makes the call again.
+            if ours and not self.live:  # Without a worker process, a lane reads this very object.
+                self._orders = HeldOrders(self.dataset)
+
     def _open_early(self, which: Pass) -> Feed | None:
         # Opening would make the sampler forget an epoch that the user has just set on it.
         return self.source.open(which, None) if self.source.requested_epoch() is None else None
@@ -152,6 +177,7 @@ class Engine:
         options, skips = self.options, self.options.on_error == "skip"
         return Job(
             dataset=self.dataset,
+            herald=self._herald,
             collate=options.collate_fn or (default_collate if options.batched else None),
             batched=options.batched,
             stream=self.source.stream,
@@ -166,6 +192,10 @@ class Engine:
         if complete and self._latest is epoch.feed:
             self._latest = None
         self._staff.remove(epoch)
+        self.live.discard(epoch)
+        if not self.live:
+            self._orders.restore()
+            self._orders = HeldOrders()
 
     def _progress_bar(self, feed: Feed) -> Any:
         from tqdm.auto import tqdm

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 
@@ -14,7 +13,8 @@ class Stepper:
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self._batches: Iterator[Any] | None = None
+        self._batches: Any = None
+        self._moves = 0
 
     @property
     def steps_per_epoch(self) -> int:
@@ -23,9 +23,16 @@ class Stepper:
 
     def next_batch(self) -> Any:
         """The next batch, from the next epoch if this one is over."""
+        loader = self._loader
+        if self._batches is not None:
+            if loader._engine.moves != self._moves:  # by set_epoch or load_state_dict
+                self._batches = None
+            elif self._batches._epoch not in loader._engine.live:  # closed, or interrupted
+                self._batches = None
+                loader.load_state_dict(loader.state_dict())
         for _ in range(3):  # This epoch's end, a checkpoint's empty remainder, a whole epoch.
             if self._batches is None:
-                self._batches = iter(self._loader)
+                self._batches, self._moves = iter(loader), loader._engine.moves
             try:
                 return next(self._batches)
             except StopIteration:
@@ -34,7 +41,7 @@ class Stepper:
 
     def last_batch(self) -> bool:
         """Whether the batch that `next_batch` last returned ends its epoch."""
-        return self._batches is not None and self._batches._epoch.is_spent()  # type: ignore[attr-defined]
+        return self._batches is not None and self._batches._epoch.is_spent()
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next batch the first of this epoch."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 from feedline._attributes import reachable
@@ -15,6 +17,8 @@ from feedline._workers.tasks import StreamShape
 
 DEFAULT_LANES = 4
 DEFAULT_SHUFFLE_BUFFER = 1000
+
+_ADVICE = "Pass an object whose __iter__ starts the stream afresh."
 
 
 class _Habits(NamedTuple):
@@ -27,8 +31,36 @@ class _Habits(NamedTuple):
 
 def is_one_shot(dataset: Any) -> bool:
     """Whether it is an iterator with no way back to its start."""
-    restarts = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
-    return isinstance(dataset, Iterator) and not restarts
+    if not isinstance(dataset, Iterator):
+        return False
+    code = getattr(type(dataset).__iter__, "__code__", None)
+    resets = code is not None and bool(code.co_names)  # A bare `return self` names nothing.
+    return not (resets or any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__))
+
+
+def _never_restarts(dataset: Any) -> bool:
+    """An iterator written in Python may yet reset itself when it ends."""
+    return is_one_shot(dataset) and not hasattr(type(dataset).__next__, "__code__")
+
+
+def check_another_pass(dataset: Any, options: Options, kinds: Collection[str]) -> None:
+    if not _never_restarts(dataset):
+        return
+    if "process" in kinds and not options.persistent_workers:
+        raise RuntimeError(
+            f"A worker has read its own copy of this iterator, so another pass would repeat it. "
+            f"{_ADVICE}"
+        )
+    if isinstance(dataset, GeneratorType) and dataset.gi_frame is None:
+        warnings.warn(f"This epoch is empty: the generator was used up. {_ADVICE}", stacklevel=4)
+
+
+def check_resumable(dataset: Any, epoch: int) -> None:
+    if epoch and _never_restarts(dataset):
+        raise ValueError(
+            f"Can't resume in epoch {epoch}: the dataset is an iterator, and the checkpoint "
+            f"doesn't say how much of it earlier epochs read. {_ADVICE}"
+        )
 
 
 def shape_of(dataset: Any, options: Options, shard: Shard) -> StreamShape:
@@ -40,7 +72,7 @@ def shape_of(dataset: Any, options: Options, shard: Shard) -> StreamShape:
         require("torch.utils.data", "torch")
     buffer = (options.shuffle_buffer or DEFAULT_SHUFFLE_BUFFER) if options.shuffle else 0
     # Ranks that divide a stream themselves rely on its generators agreeing, and our seeds may not.
-    ours_to_seed = not habits.known and (shard != ALONE or detect() == ALONE)
+    ours_to_seed = not habits.known and (options.shard is not None or detect() == ALONE)
     return StreamShape(
         lanes=lanes,
         batch_size=options.batch_size or 1,

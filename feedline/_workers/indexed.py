@@ -32,12 +32,11 @@ class IndexReader(Reader):
         self._gather = self._traits.gather if collates_plainly else None
         self._get_many = getattr(job.dataset, "__getitems__", None) if job.batched else None
         self._info: WorkerInfo | None = None
-        self._epoch: int | None = None
         self._timed_batches = 1
 
     def _load(self, task: Task, position: int, sink: Sink) -> Item:
         number = position - task.start
-        if number == 0 and self._kind != "inline":
+        if number == 0:
             self._introduce(task)
         keys = task.keys[number]
         if self._gather is not None and isinstance(keys, np.ndarray) and not task.fatal:
@@ -70,22 +69,22 @@ class IndexReader(Reader):
 
     def _introduce(self, task: Task) -> None:
         """Tell the dataset which worker and which epoch it is in."""
-        before, dataset = self._info, self._job.dataset
-        if before is None or before.num_workers != self.workers:
+        before, job = self._info, self._job
+        if self._kind != "inline" and (before is None or before.num_workers != self.workers):
             seed = self._own_seed(task, self._worker) if before is None else before.seed
-            current.info = info = WorkerInfo(self._worker, self.workers, seed, dataset)
+            current.info = info = WorkerInfo(self._worker, self.workers, seed, job.dataset)
             if self._kind == "process":
                 FrameworkIdentity(info).show()
             if before is None:
                 self._initialise(info)
             self._info = info
         # Threads share the trainer's dataset, which has been told.
-        if task.announce and task.epoch != self._epoch and self._kind == "process":
+        if task.announce and job.herald.told != (task.seed, task.epoch) and self._kind != "thread":
             try:
-                dataset.set_epoch(task.epoch)
+                job.herald.tell(task.seed, task.epoch, seed_held=job.seed_worker is None)
             except USER_ERRORS as error:
                 raise BatchFailed(error, f"in the dataset's set_epoch({task.epoch})") from None
-            self._epoch = task.epoch
+            self._held = None  # It may have made new generators.
 
     def _load_in_one_gather(self, keys: np.ndarray[Any, Any], sink: Sink) -> Item:
         assert self._gather is not None

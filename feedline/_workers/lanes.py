@@ -24,6 +24,7 @@ from feedline._seeding import HeldGenerators, batch_entropy, derive
 from feedline._transport.sinks import Sink
 from feedline._workers.cells import NO_ROW, ROW, Cells
 from feedline._workers.identity import FrameworkIdentity
+from feedline._workers.orders import HeldOrders
 from feedline._workers.reader import USER_ERRORS, BatchFailed, Reader
 from feedline._workers.tasks import Item, Job, Note, Task
 
@@ -42,6 +43,7 @@ class Lane:
         self.iterator: Iterator[Any] | None = None
         self.ended = True
         self.first_state: bytes | None = None  # An epoch starts from it, wherever the last stopped.
+        self.orders = HeldOrders()  # as the last epoch found them
         self.drawn = 0  # samples, since the stream's start
         self.buffer: list[Any] = []
         self.shuffler = random.Random(0)
@@ -98,7 +100,10 @@ class LaneReader(Reader):
         assert task.resume is not None
         dataset, job = self._job.dataset, self._job
         ours = job.seed_worker is None  # Or else a framework's rules apply.
-        if task.resume.own_copy or (ours and self._kind != "process" and job.worker_init_fn):
+        shared = self._kind != "process" and (
+            self._shape.lanes > 1 or (ours and job.worker_init_fn)
+        )
+        if task.resume.own_copy or shared:
             try:
                 dataset = _copy_for_lane(dataset)
             except USER_ERRORS as error:
@@ -125,6 +130,8 @@ class LaneReader(Reader):
         lane.iterator, lane.buffer, lane.drawn, lane.ended = None, [], 0, True
         lane.shuffler.seed(derive(task.seed, "buffer", job.rank, task.epoch, task.lap, task.lane))
         if job.seed_worker is None:  # Persistent workers must show what new ones would.
+            lane.orders.restore()
+            lane.orders = HeldOrders(dataset)
             seed = self._own_seed(task, task.lane)
             lane.info = WorkerInfo(task.lane, self._shape.lanes, seed, dataset)
             lane.identity = FrameworkIdentity(lane.info)
@@ -138,6 +145,7 @@ class LaneReader(Reader):
                 # Alike in all lanes: those that shuffle files and then divide them must agree.
                 HeldGenerators(dataset).seed(derive(task.seed, "held", task.epoch, task.lap))
             if task.announce:
+                self._seed(derive(task.seed, "set_epoch", task.epoch))
                 dataset.set_epoch(task.epoch)
             if state is not None:
                 dataset.load_state_dict(pickle.loads(state))

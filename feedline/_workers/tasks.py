@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from feedline._autotune.measures import TaskTiming
 from feedline._ranks import Shard
+from feedline._workers.herald import Herald
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Job:
     """What all tasks have in common. A worker gets it once."""
 
     dataset: Any
+    herald: Herald
     collate: Callable[[Any], Any] | None  # None leaves an unbatched sample as it is.
     batched: bool
     stream: StreamShape | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from bisect import bisect_right
 from collections import defaultdict
@@ -12,7 +13,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from feedline._base import is_stream
-from feedline._keys import key_array
+from feedline._keys import checksum, key_array
 from feedline.datasets._gather import position
 from feedline.datasets._traits import Builtin, Traits, of_parts, of_subset, reads_as_ours
 
@@ -92,6 +93,13 @@ class Subset(Combined):
 
     def _traits(self) -> Traits:
         return of_subset(self.dataset, self.indices)
+
+    def _fingerprint(self) -> dict[str, Any]:
+        return {"subset": self._checksum}
+
+    @functools.cached_property
+    def _checksum(self) -> str:
+        return checksum(self.indices)
 
 
 class ConcatDataset(Combined):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline._checks import integer
 from feedline._keyed import Lookup
@@ -76,9 +74,3 @@ def sized(name: str, value: Sized) -> Sized:
     if not hasattr(value, "__len__"):
         raise TypeError(f"{name} must have a length, and {type(value).__name__} has none")
     return value
-
-
-def checksum(array: NDArray[Any]) -> str:
-    """Stands for an array in a fingerprint."""
-    data = repr(array.tolist()).encode() if array.dtype == object else array.data
-    return f"{len(array)} values, crc32 {zlib.crc32(data):08x}"

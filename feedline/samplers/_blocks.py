@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from feedline._keyed import Indices, Lookup, permutation, shuffled
+from feedline._keys import checksum
 from feedline._seeding import derive
-from feedline.samplers._base import IndexSampler, checksum
+from feedline.samplers._base import IndexSampler
 
 
 class BlockSampler(IndexSampler):

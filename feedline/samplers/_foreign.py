@@ -68,7 +68,9 @@ class ForeignPlan(Plan):
 
     def requested_epoch(self) -> int | None:
         epoch = self.guest.epoch()
-        return None if epoch == self.known_epoch else epoch
+        if epoch is None or (epoch == self.known_epoch and type(epoch) is type(self.known_epoch)):
+            return None
+        return int(epoch)
 
     def open(self, seed: int, epoch: int, cursor: Any = None) -> Order:
         place = self._start() if cursor is None else self._checked(cursor)

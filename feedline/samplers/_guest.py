@@ -13,6 +13,13 @@ from feedline._ranks import ALONE, Shard
 from feedline.samplers._base import Sampler
 
 
+class _OurEpoch(int):
+    """Tells the epoch that we set from the same number, set again by the user."""
+
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
 class Guest:
     """Looks at a sampler and, if it is a batch sampler, at the samplers inside it."""
 
@@ -53,7 +60,7 @@ class Guest:
                 sampler._spare_seed = seed
         for sampler in self.nested:
             if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
+                sampler.set_epoch(_OurEpoch(epoch))
                 return
 
     def generator_states(self) -> dict[str, Any]:

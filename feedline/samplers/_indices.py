@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from feedline._checks import optional_integer
 from feedline._keyed import Indices, Lookup, hashes, identity, permutation
-from feedline._keys import key_array
+from feedline._keys import checksum, key_array
 from feedline._seeding import derive
-from feedline.samplers._base import IndexSampler, checksum, sized
+from feedline.samplers._base import IndexSampler, sized
 from feedline.samplers._indexed import Laps
 
 

@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from feedline._checks import integer
 from feedline._keyed import Indices, Lookup, uniform
+from feedline._keys import checksum
 from feedline._tensors import as_array, framework_of
-from feedline.samplers._base import BLOCK, IndexSampler, checksum
+from feedline.samplers._base import BLOCK, IndexSampler
 
 
 class WeightedRandomSampler(IndexSampler):
