@@ -64,7 +64,7 @@ class BlockFeed(Feed):
         if (start := self._issued) == self._end:
             return None
         if self._window is None or start not in self._window.steps:
-            self._window = self._windows.at(start)
+            self._window = self._windows.at(start, workers)
         steps, (rank, world) = self._window.steps, self._shard
         # Inline, the one reader keeps its window from task to task.
         size = self._portions.size(len(steps), self._end, workers) if workers else group

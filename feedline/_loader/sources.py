@@ -95,7 +95,8 @@ class BlockSource(Source):
         self._layout = Layout(
             dataset._counts,
             options.batch_size or (1 if dataset._by_row else None),
-            options.shuffle_buffer or dataset._window_rows() if options.shuffle else None,
+            options.shuffle,
+            options.shuffle_buffer or dataset._window_rows(),
             options.drop_last,
             self.shard,
             options.steps_per_epoch,
@@ -114,7 +115,7 @@ class BlockSource(Source):
             "order": "blocks",
             "batch_size": layout.batch_size,
             "drop_last": layout.drop_last,
-            "shuffle_buffer": layout.window_rows,
+            "shuffle_buffer": layout.window_rows if layout.shuffle else None,
             "steps_per_epoch": layout.steps_per_epoch,
             "world_size": self.shard.world,
         }
@@ -122,7 +123,7 @@ class BlockSource(Source):
     def rewind(self, fingerprint: Mapping[str, Any]) -> bool:
         rows, saved = self._layout.window_rows, fingerprint.get("shuffle_buffer")
         # Ours is an estimate, which another version of a library may not repeat.
-        if rows and self._options.shuffle_buffer is None and type(saved) is int and saved > 0:
+        if self._options.shuffle_buffer is None and type(saved) is int and saved > 0:
             rows = saved
         changed = self._dataset._rewind(fingerprint) or rows != self._layout.window_rows
         self._layout = replace(self._layout, counts=self._dataset._counts, window_rows=rows)

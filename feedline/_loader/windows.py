@@ -26,7 +26,8 @@ class Layout:
 
     counts: Indices
     batch_size: int | None  # None: each block is a batch.
-    window_rows: int | None  # None: no shuffling
+    shuffle: bool
+    window_rows: int
     drop_last: bool
     shard: Shard
     steps_per_epoch: int | None
@@ -56,12 +57,11 @@ class Windows(ABC):
         self._order = lru_cache(maxsize=2)(self._shuffle_blocks)
 
     @abstractmethod
-    def at(self, step: int) -> Window:
-        """The window that holds this batch."""
+    def at(self, step: int, workers: int) -> Window:
+        """The window that holds this batch. `workers` matters only where it changes no batch."""
 
     def _key(self, *parts: int | str) -> int | None:
-        shuffle = self._layout.window_rows is not None
-        return derive(self._seed, "blocks", self._epoch, *parts) if shuffle else None
+        return derive(self._seed, "blocks", self._epoch, *parts) if self._layout.shuffle else None
 
     def _shuffle_blocks(self, lap: int) -> tuple[Indices, Indices]:
         """The lap's blocks, and where each one ends."""
@@ -71,7 +71,7 @@ class Windows(ABC):
 
 
 class _WholeBlocks(Windows):
-    def at(self, step: int) -> Window:
+    def at(self, step: int, workers: int) -> Window:
         counts, (rank, world) = self._layout.counts, self._layout.shard
         turn = (self._origin + step) * world + rank
         lap, place = divmod(turn, len(counts))
@@ -101,11 +101,14 @@ class _EvenBatches(Windows):
             self._first = rank * full * size + min(rank * last, left)
             self._padding = min(max((rank + 1) * last - left, 0), last)
 
-    def at(self, step: int) -> Window:
+    def at(self, step: int, workers: int) -> Window:
         size, step = self._size, self._origin + step
-        cuts = self._cuts(step * size // self._share)
+        shuffle, rows = self._layout.shuffle, min(self._layout.window_rows, self._share)
+        if not shuffle and workers:
+            rows = min(rows, self._share // workers)
+        cuts = self._cuts(step * size // self._share, max(1, rows))
         after = int(np.searchsorted(cuts, step, "right"))
-        first, last = int(cuts[after - 1]), int(cuts[after])
+        first, last = int(cuts[after - 1]) if shuffle else step, int(cuts[after])
         stop = last * size if self._endless else min(last * size, self._share)
         return Window(
             tuple(self._pieces(first * size, stop)),
@@ -122,12 +125,11 @@ class _EvenBatches(Windows):
         turn = key is not None and (layout.drop_last or layout.shard.world > 1)
         return self._first + (key % self._total if key and turn else 0)
 
-    def _cut(self, lap: int) -> Indices:
+    def _cut(self, lap: int, rows: int) -> Indices:
         """The steps at which the lap's windows start, and the one after its last."""
         ends = np.sort((self._order(lap)[1] - self._offset(lap)) % self._total)
         ends = ends[ends < self._share]
-        if (rows := self._layout.window_rows) is not None:
-            ends = ends[np.diff(ends // min(rows, self._share), prepend=0) > 0]
+        ends = ends[np.diff(ends // rows, prepend=0) > 0]
         cuts: Indices = -(-(lap * self._share + np.r_[0, ends, self._share]) // self._size)
         return cuts
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline._autotune.measures import Kind
-from feedline._collate import Allocate, default_collate
+from feedline._collate import Allocate, Collator
 from feedline._errors import summary
 from feedline._keyed import Indices, hashes
 from feedline._seeding import batch_entropy
@@ -30,7 +30,8 @@ class BlockReader(IndexReader):
     def __init__(self, job: Job, kind: Kind, worker: int, cells: Cells) -> None:
         super().__init__(job, kind, worker, cells)
         self._dataset: BlockDataset = job.dataset
-        self._then = None if job.collate is default_collate else job.collate
+        # A fresh interpreter has a copy of `default_collate`, so identity wouldn't tell.
+        self._then = None if type(job.collate) is Collator else job.collate
         self._forget()
 
     def _load(self, task: Task, position: int, sink: Sink) -> Item:

@@ -10,6 +10,7 @@ from feedline.datasets._mixed import MixedDataset
 from feedline.datasets._shared_list import SharedList
 
 if TYPE_CHECKING:
+    from feedline.datasets._tables import ParquetDataset, TableAdapter, TableDataset
     from feedline.datasets._tar.dataset import TarDataset
 
 __all__ = [
@@ -17,13 +18,21 @@ __all__ = [
     "ConcatDataset",
     "ImageFolder",
     "MixedDataset",
+    "ParquetDataset",
     "SharedList",
     "Subset",
+    "TableAdapter",
+    "TableDataset",
     "TarDataset",
 ]
 
 # Imported on first use, to keep `import feedline` quick.
-_READERS = {"TarDataset": "_tar.dataset"}
+_READERS = {
+    "ParquetDataset": "_tables",
+    "TableAdapter": "_tables",
+    "TableDataset": "_tables",
+    "TarDataset": "_tar.dataset",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -51,7 +51,7 @@ class BlockDataset(Builtin, IterableDataset[Any]):
 
     @abstractmethod
     def _window_rows(self) -> int:
-        """How many rows to shuffle together, if the user doesn't say."""
+        """How many rows to decode and shuffle together, if the user doesn't say."""
 
     @abstractmethod
     def _fingerprint(self) -> dict[str, Any]: ...

@@ -1,0 +1,201 @@
+"""`ParquetDataset` and `TableDataset`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from feedline._checks import optional_integer, require
+from feedline._errors import located
+from feedline.datasets._blocks import Batcher, BlockDataset, Piece
+from feedline.datasets._storage import Paths
+from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._traits import PLAIN, Traits
+
+if TYPE_CHECKING:
+    from feedline.datasets._tables.codecs import Codec
+
+BatchFormat = Literal["numpy", "pyarrow", "row"]
+
+
+class _Tabular(BlockDataset):
+    def __init__(
+        self,
+        adapter: TableAdapter,
+        columns: Sequence[str] | None,
+        filter: Any,
+        limit: int | None,
+        stored_codecs: Mapping[str, Codec],
+        **output: Any,
+    ) -> None:
+        self._query = columns, filter, optional_integer("limit", limit)
+        self._output_options = {"stored_codecs": stored_codecs, **output}
+        self._open(adapter)
+
+    @property
+    def schema(self) -> Any:
+        """The `pyarrow.Schema` of the chosen columns, before codecs and the transform."""
+        return self._scan.schema
+
+    def __iter__(self) -> Iterator[Any]:
+        """A batch for each row group or split, in order; or the rows, if those were asked for."""
+        for block, count in enumerate(self._counts.tolist()):
+            try:
+                batcher = self._batcher(list(self._decode(Piece(block, 0, count))))
+                batch = batcher(np.arange(count), np.empty)
+            except Exception as error:
+                raise located(error, f"while reading {self._name(block)}") from None
+            yield from batch if self._by_row else [batch]
+
+    def _open(self, adapter: TableAdapter) -> None:
+        from feedline.datasets._tables.output import Output
+        from feedline.datasets._tables.scan import Scan, chosen_columns
+
+        # Counting may take long, so the other options are checked first.
+        output = Output(chosen_columns(adapter.schema, self._query[0]), **self._output_options)
+        self._scan, self._output = Scan(adapter, *self._query), output
+        self._counts, self._fork_safe = self._scan.counts, adapter.fork_safe
+        self._costly, self._by_row = output.costly, output.by_row
+
+    def _decode(self, piece: Piece) -> Generator[Any, None, None]:
+        return self._scan.decode(piece)
+
+    def _batcher(self, chunks: list[Any]) -> Batcher:
+        return self._output.batcher(chunks)
+
+    def _name(self, block: int) -> str:
+        return self._scan.name(block)
+
+    def _window_rows(self) -> int:
+        return self._scan.window_rows
+
+    def _fingerprint(self) -> dict[str, Any]:
+        return self._scan.fingerprint()
+
+    def _rewind(self, fingerprint: Mapping[str, Any]) -> bool:
+        adapter, snapshot = self._scan.adapter, fingerprint.get("snapshot")
+        if snapshot in (None, adapter.snapshot):
+            return False
+        try:
+            self._open(adapter.at(snapshot))
+        except Exception as error:
+            raise ValueError(
+                f"The checkpoint is for snapshot {snapshot!r}, which this table can't open: {error}"
+            ) from error
+        return True
+
+    def _traits(self) -> Traits:
+        if not (functions := self._output.users_functions):
+            return PLAIN
+        safe = all(getattr(function, "thread_safe", None) is True for function in functions)
+        return Traits(thread_safe=safe, inline_safe=True)
+
+
+class ParquetDataset(_Tabular):
+    """Parquet files, which a loader reads a batch at a time. Its length is its number of rows.
+
+    Args:
+        paths: A file, folder or glob, or a list of those. Hive partitions become columns.
+        columns: The columns to read, in this order.
+        filter: A pyarrow expression, or tuples such as `[("year", ">=", 2020)]`.
+        limit: Use only the first so many rows that pass the filter, over all ranks.
+        transform: Takes a whole batch, and returns what the loop gets.
+        batch_format: "numpy" for a dict of columns, "pyarrow" for a RecordBatch, or "row".
+        to_tensor_fn: Turns a RecordBatch into a batch, in place of the conversion to NumPy.
+        lists: "auto" makes a batch's lists dense if they are equally long. "dense" insists on it,
+            "ragged" never does it, and "pad" pads them and adds `<name>_lengths`. Or a dict of
+            those, by column.
+        pad_value: What padding is made of: a value, or a dict by column.
+        mask_nulls: True, or the columns that get a `<name>_mask`, which is false at nulls.
+        fill_nulls: What stands in for nulls: a value, or a dict by column.
+        codecs: By binary column: "ndarray", "compressed_ndarray", "image", or a function from
+            bytes to an array. A Petastorm dataset brings its own, and None switches one off.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        columns: Sequence[str] | None = None,
+        filter: Any = None,
+        limit: int | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        batch_format: BatchFormat = "numpy",
+        *,
+        to_tensor_fn: Callable[[Any], Any] | None = None,
+        lists: str | Mapping[str, str] = "auto",
+        pad_value: Any = 0,
+        mask_nulls: bool | Collection[str] = False,
+        fill_nulls: Any = None,
+        codecs: Mapping[str, Any] | None = None,
+    ) -> None:
+        require("pyarrow", "parquet")
+        from feedline.datasets._tables.parquet import ParquetFiles
+        from feedline.datasets._tables.scan import expression
+
+        files = ParquetFiles(paths, expression(filter))
+        super().__init__(
+            files,
+            columns,
+            filter,
+            limit,
+            files.codecs,
+            transform=transform,
+            batch_format=batch_format,
+            to_tensor_fn=to_tensor_fn,
+            lists=lists,
+            pad_value=pad_value,
+            mask_nulls=mask_nulls,
+            fill_nulls=fill_nulls,
+            codecs=codecs,
+        )
+
+
+class TableDataset(_Tabular):
+    """One version of a table, read like a `ParquetDataset` and with the same options.
+
+    Args:
+        table: A Paimon, Lance, Delta or Iceberg table, as its own library opens it, or its
+            folder; an Arrow table; a pandas or Polars frame; or a `TableAdapter`.
+    """
+
+    def __init__(
+        self,
+        table: Any,
+        columns: Sequence[str] | None = None,
+        filter: Any = None,
+        limit: int | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        batch_format: BatchFormat = "numpy",
+        *,
+        to_tensor_fn: Callable[[Any], Any] | None = None,
+        lists: str | Mapping[str, str] = "auto",
+        pad_value: Any = 0,
+        mask_nulls: bool | Collection[str] = False,
+        fill_nulls: Any = None,
+        codecs: Mapping[str, Any] | None = None,
+    ) -> None:
+        require("pyarrow", "parquet")
+        from feedline.datasets._tables.formats import adapter_for
+
+        super().__init__(
+            adapter_for(table),
+            columns,
+            filter,
+            limit,
+            {},
+            transform=transform,
+            batch_format=batch_format,
+            to_tensor_fn=to_tensor_fn,
+            lists=lists,
+            pad_value=pad_value,
+            mask_nulls=mask_nulls,
+            fill_nulls=fill_nulls,
+            codecs=codecs,
+        )
+
+    @property
+    def snapshot(self) -> int | str | None:
+        """The version being read. Loading a checkpoint goes back to the one that it saw."""
+        return self._scan.adapter.snapshot

@@ -1,0 +1,60 @@
+"""Apache Iceberg. A split is a data file, with the delete files that apply to it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from pyiceberg.expressions import AlwaysTrue
+from pyiceberg.io.pyarrow import ArrowScan, schema_to_pyarrow
+from pyiceberg.table import DataScan, StaticTable
+
+from feedline.datasets._tables.adapter import TableAdapter
+
+
+def open_table(path: str) -> Any:
+    if os.path.isdir(path) and not os.path.exists(f"{path}/metadata/version-hint.text"):
+        raise ValueError(
+            f"Only its catalog knows the current version of the Iceberg table at {path}. Pass "
+            "catalog.load_table(...), or the path of a .metadata.json file"
+        )
+    return StaticTable.from_metadata(path)
+
+
+class Adapter(TableAdapter):
+    """Of a table, or of a scan of one, whose snapshot, filter and columns then apply."""
+
+    fork_safe = False  # It keeps a pool of threads.
+
+    def __init__(self, table: Any) -> None:
+        scan = table if isinstance(table, DataScan) else table.scan()
+        if scan.limit is not None:
+            raise ValueError("Give limit= to the TableDataset, not to the Iceberg scan")
+        snapshot = scan.snapshot()
+        self.snapshot = None if snapshot is None else str(snapshot.snapshot_id)  # Beyond a double.
+        # A scan holds its catalog, which doesn't pickle.
+        self._metadata, self._io, self._projection = scan.table_metadata, scan.io, scan.projection()
+        self._filter, self._case_sensitive = scan.row_filter, scan.case_sensitive
+        self._selected = scan.selected_fields
+        self.schema = schema_to_pyarrow(self._projection, include_field_ids=False)
+        self._tasks = sorted(scan.plan_files(), key=lambda task: task.file.file_path)
+
+    def splits(self, filter: Any) -> list[Any]:
+        return self._tasks
+
+    def count(self, split: Any) -> int | None:
+        whole = not split.delete_files and split.residual == AlwaysTrue()
+        return int(split.file.record_count) if whole else None
+
+    def read(self, split: Any, columns: Sequence[str]) -> Any:
+        projection = self._projection.select(*columns)
+        scan = ArrowScan(self._metadata, self._io, projection, self._filter, self._case_sensitive)
+        return scan.to_record_batches([split])
+
+    def at(self, snapshot: Any) -> Adapter:
+        settings = self._filter, self._selected, self._case_sensitive
+        return Adapter(DataScan(self._metadata, self._io, *settings, snapshot_id=int(snapshot)))
+
+    def name(self, split: Any) -> str:
+        return str(split.file.file_path)

@@ -1,0 +1,145 @@
+"""Makes batches from a decoded window, in the form that the user asked for."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from feedline._checks import choice
+from feedline._collate import Allocate
+from feedline._keyed import Indices
+from feedline.datasets._blocks import Batcher
+from feedline.datasets._tables import convert, schemas
+from feedline.datasets._tables.codecs import Codec, chosen_codecs
+from feedline.datasets._tables.nesting import Rule
+
+
+class Output:
+    def __init__(
+        self,
+        schema: Any,
+        *,
+        transform: Callable[[Any], Any] | None,
+        batch_format: str,
+        to_tensor_fn: Callable[[Any], Any] | None,
+        lists: str | Mapping[str, str],
+        pad_value: Any,
+        mask_nulls: bool | Collection[str],
+        fill_nulls: Any,
+        codecs: Mapping[str, Any] | None,
+        stored_codecs: Mapping[str, Codec],
+    ) -> None:
+        choice("batch_format", batch_format, ("numpy", "pyarrow", "row"))
+        for name, function in (("transform", transform), ("to_tensor_fn", to_tensor_fn)):
+            if not (function is None or callable(function)):
+                raise TypeError(f"{name} must be callable, got {function!r:.80}")
+        if to_tensor_fn is not None and batch_format == "row":
+            raise ValueError('to_tensor_fn takes a RecordBatch, so it excludes batch_format="row"')
+        self._format = "pyarrow" if to_tensor_fn is not None else batch_format
+        self._steps = [step for step in (to_tensor_fn, transform) if step is not None]
+        self._rules = _rules(schema, lists, pad_value, mask_nulls, fill_nulls)
+        if self._format != "numpy" and any(rule != Rule() for rule in self._rules.values()):
+            raise ValueError(
+                "lists, pad_value, mask_nulls and fill_nulls steer the conversion to NumPy, "
+                "which this batch_format or to_tensor_fn replaces"
+            )
+        if self._format == "pyarrow" and codecs:
+            raise ValueError("codecs make NumPy arrays, which a RecordBatch can't hold")
+        self._codecs = chosen_codecs(schema, stored_codecs, codecs)
+
+        self.by_row = self._format == "row"
+        self.users_functions = [*self._steps, *filter(callable, (codecs or {}).values())]
+        pads = any(rule.lists == "pad" for rule in self._rules.values())
+        self.costly = bool(self._steps or self._codecs or pads or self.by_row)
+        if self._format == "numpy":  # Finds clashing names now.
+            nothing = [(field.name, pa.nulls(0, field.type)) for field in schema]
+            self._columns(nothing, np.empty(0, np.int64), np.empty)
+
+    def batcher(self, chunks: list[Any]) -> Batcher:
+        table = pa.concat_tables(chunks)
+        pending = dict(zip(table.column_names, table.columns, strict=True))
+        del table, chunks[:]  # Each column is freed as soon as it has been copied.
+        columns = [(name, schemas.joined(pending.pop(name))) for name in list(pending)]
+        if self._format != "numpy":
+            make = functools.partial(self._records, pa.record_batch(dict(columns)))
+        else:
+            columns = [(name, self._fastest_form(name, array)) for name, array in columns]
+            make = functools.partial(self._columns, columns)
+        return functools.partial(self._transformed, make) if self._steps else make
+
+    def _fastest_form(self, name: str, array: Any) -> Any:
+        rule = self._rules[name]
+        adds_or_splits = rule.mask or (schemas.is_list(array.type) and rule.lists in _NOT_DENSE)
+        view = None if adds_or_splits or name in self._codecs else convert.dense_view(array)
+        return array if view is None else view
+
+    def _columns(self, columns: list[tuple[str, Any]], rows: Indices, allocate: Allocate) -> Any:
+        batch: dict[str, Any] = {}
+        count = len(rows)
+        for name, column in columns:
+            if type(column) is np.ndarray:
+                out = allocate((count, *column.shape[1:]), column.dtype)
+                # With the default mode, NumPy would gather into a buffer and then copy.
+                batch[name] = column.take(rows, 0, out, "clip")
+                continue
+            array, rule = column.take(rows), self._rules[name]
+            if (codec := self._codecs.get(name)) is not None:
+                entries = codec.column(array, name, rule, allocate)
+            else:
+                entries = convert.column(array, name, rule, allocate)
+            convert.merge(batch, entries)
+        return batch
+
+    def _records(self, records: Any, rows: Indices, allocate: Allocate) -> Any:
+        batch = records.take(rows)
+        if not self.by_row:
+            return batch
+        dicts = batch.to_pylist()
+        for name, codec in self._codecs.items():
+            for row in dicts:
+                row[name] = codec.value(row[name], name)
+        return dicts
+
+    def _transformed(self, make: Batcher, rows: Indices, allocate: Allocate) -> Any:
+        batch = make(rows, allocate)
+        for step in self._steps:
+            batch = [_applied(step, row) for row in batch] if self.by_row else _applied(step, batch)
+        return batch
+
+
+_NOT_DENSE = ("pad", "ragged")
+
+
+def _applied(function: Callable[[Any], Any], value: Any) -> Any:
+    if (result := function(value)) is None:
+        raise TypeError(f"{getattr(function, '__name__', function)} returned None, not a batch")
+    return result
+
+
+def _rules(schema: Any, lists: Any, pad: Any, mask: Any, fill: Any) -> dict[str, Rule]:
+    if isinstance(mask, str):
+        mask = [mask]
+    if not isinstance(mask, (bool, Collection)):
+        raise TypeError(f"mask_nulls must be True, False or column names, got {mask!r:.80}")
+    if not isinstance(mask, (bool, Mapping)):
+        mask = dict.fromkeys(mask, True)
+    rules = dict.fromkeys(schema.names, Rule())
+    given = {
+        "lists": ("lists", lists),
+        "pad_value": ("pad", pad),
+        "mask_nulls": ("mask", mask),
+        "fill_nulls": ("fill", fill),
+    }
+    for argument, (field, value) in given.items():
+        by_column = value if isinstance(value, Mapping) else dict.fromkeys(rules, value)
+        schemas.require_columns(argument, by_column, schema)
+        for name, setting in by_column.items():
+            rules[name] = replace(rules[name], **{field: setting})
+    for rule in rules.values():
+        choice("lists", rule.lists, ("auto", "dense", *_NOT_DENSE))
+    return rules

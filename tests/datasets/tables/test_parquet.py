@@ -1,0 +1,200 @@
+import datetime
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+
+from feedline import DataLoader, PadCollate
+from feedline.datasets import ParquetDataset
+from feedline.datasets._storage.local import LocalFile
+from tests.datasets.tables.files import ROOT, flat, ids, load, numbered, plain, public, write_parts
+
+
+@pytest.fixture
+def parts(tmp_path):
+    return write_parts(tmp_path, [25, 3, 12])
+
+
+@pytest.fixture
+def bytes_read(monkeypatch):
+    lengths, read = [], LocalFile.read
+    monkeypatch.setattr(LocalFile, "read", lambda f, at, n: lengths.append(n) or read(f, at, n))
+    return lengths
+
+
+def rows(*arguments, **options):
+    return list(ParquetDataset(*arguments, batch_format="row", **options))
+
+
+def test_batches_are_exact_across_row_groups_and_files(parts):
+    for paths in (parts, f"{parts}/*.parquet", sorted(parts.iterdir())):
+        batches = load(ParquetDataset(paths), 7)
+        assert ids(batches) == [list(range(at, min(at + 7, 40))) for at in range(0, 40, 7)]
+    assert plain(batches[-1])["pair"] == [[i, -i] for i in range(35, 40)]
+    assert batches[0]["x"].dtype == np.float32
+
+
+def test_without_a_batch_size_each_row_group_is_a_batch(parts):
+    dataset = ParquetDataset(parts)
+    assert list(map(len, ids(load(dataset, None)))) == [10, 10, 5, 3, 10, 2]
+    assert ids(dataset) == ids(load(dataset, None))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_other_forms_of_batch(parts, workers):
+    def first(size, options=(), **more):
+        dataset = ParquetDataset(parts, **more)
+        return load(dataset, size, num_workers=workers, worker_mode="process", **dict(options))[0]
+
+    head = numbered(0, 3)
+    assert first(3, batch_format="pyarrow") == head.to_batches()[0]
+    assert first(3, batch_format="row") == head.to_pylist()
+    assert first(None, batch_format="row") == head.to_pylist()[0]
+    assert first(3, to_tensor_fn=lambda records: records["id"].to_pylist()) == [0, 1, 2]
+    reshaped = first(2, transform=lambda batch: {"flat": batch["pair"].ravel()})
+    assert plain(reshaped) == {"flat": [0, 0, 1, -1]}
+    assert first(3, {"collate_fn": PadCollate()}, batch_format="row")["mask"].shape == (3, 2)
+
+
+def test_batches_arrive_in_the_loaders_framework(parts):
+    import torch
+
+    batch = load(ParquetDataset(parts), 2, framework="torch", num_workers=1)[0]
+    assert torch.equal(batch["pair"], torch.tensor([[0, 0], [1, -1]]))
+
+
+def test_a_folder_as_spark_leaves_it(tmp_path):
+    for folder, name, table in [
+        ("n=1/city=S%C3%A3o%2FP/zip=007", "part-0.snappy.parquet", numbered(0, 2)),
+        ("n=2/city=__HIVE_DEFAULT_PARTITION__/zip=1", "000000_0", numbered(2, 3).select([2, 1, 0])),
+        ("n=3/city=x/zip=1", "empty.parquet", pa.table({"id": pa.array([], pa.string())})),
+        ("_temporary/0", "part-9.parquet", numbered(50, 51)),
+    ]:
+        (tmp_path / folder).mkdir(parents=True)
+        pq.write_table(table, tmp_path / folder / name)
+        (tmp_path / folder / f".{name}.crc").write_bytes(b"crc")
+    (tmp_path / "_SUCCESS").touch()
+    (tmp_path / "zero.parquet").touch()
+    (tmp_path / "README.md").write_text("notes")
+    found = rows(tmp_path, ["id", "n", "city", "zip"])
+    expected = [(0, 1, "São/P", "007"), (1, 1, "São/P", "007"), (2, 2, None, "1")]
+    assert [tuple(row.values()) for row in found] == expected
+    assert rows(tmp_path, ["n"], [("n", "=", 2)]) == [{"n": 2}]
+    assert rows(tmp_path, ["id"], pc.field("city").is_null()) == [{"id": 2}]
+    assert rows(tmp_path, ["id"], (pc.field("n") == 1) & (pc.field("x") > 0)) == [{"id": 1}]
+    assert load(ParquetDataset(tmp_path, filter=[("n", "=", 9)])) == []
+
+
+def test_partitions_as_pandas_and_polars_write_them(tmp_path):
+    data = {"id": [0, 1], "day": [datetime.date(2024, 1, day) for day in (1, 2)], "s": ["a", "b"]}
+    pd.DataFrame(data).astype({"s": "category"}).to_parquet(tmp_path / "pd", partition_cols=["day"])
+    pl.DataFrame(data).write_parquet(tmp_path / "pl", partition_by="day")
+    for paths in (tmp_path / "pd", tmp_path / "pl", sorted(tmp_path.glob("pd/*/*"))):
+        assert plain(load(ParquetDataset(paths))) == [data]
+
+
+def test_schemas_are_widened_or_their_files_named(tmp_path):
+    old = {"n": pa.array([1], pa.int8()), "s": [{"a": 1, "b": 2}]}
+    pq.write_table(pa.table(old), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"s": [{"b": 4, "a": 3}], "n": [2**40], "new": [1]}), tmp_path / "b.pq")
+    assert rows(tmp_path) == [
+        {"n": 1, "s": {"a": 1, "b": 2}, "new": None},
+        {"n": 2**40, "s": {"a": 3, "b": 4}, "new": 1},
+    ]
+    assert rows(tmp_path, ["n"], pc.field("new").is_null()) == [{"n": 1}]
+    assert rows(tmp_path, ["n"], pc.field("n") > 300) == [{"n": 2**40}]
+    pq.write_table(pa.table({"n": ["text"]}), tmp_path / "c.parquet")
+    with pytest.raises(ValueError, match=r"'n' is int64 in .*b.pq, but string in .*c.parquet"):
+        ParquetDataset(tmp_path)
+
+
+def test_a_filter_gives_exact_lengths_and_comes_before_the_limit(parts):
+    dataset = ParquetDataset(parts, ["id"], (pc.field("x") >= 4) & (pc.field("id") != 11), 21)
+    assert len(dataset) == 21
+    assert len(DataLoader(dataset, 4)) == 6
+    assert sorted(flat(load(dataset, 4, shuffle=True))) == [8, 9, 10, *range(12, 30)]
+    assert flat(ParquetDataset(parts, filter=[[("id", "in", [3, 26])], [("x", ">", 19)]])) == [
+        3,
+        26,
+        39,
+    ]
+
+
+def test_only_the_needed_columns_and_row_groups_are_read(tmp_path, bytes_read):
+    noise = np.random.default_rng(0).random(400_000)
+    table = pa.table({"id": np.arange(400_000), "a": noise, "b": noise})
+    pq.write_table(table, path := tmp_path / "t.parquet", row_group_size=20_000)
+    assert len(load(ParquetDataset(path, ["a"], [("id", "<", 20_000)]), 20_000)) == 1
+    assert sum(bytes_read) < path.stat().st_size * 0.07
+    bytes_read.clear()
+    load(ParquetDataset(path), 999, shuffle=True, shuffle_buffer=200_000)
+    assert 1 < sum(bytes_read) / path.stat().st_size < 1.1
+
+
+def test_damage_is_reported_with_the_file(parts):
+    data = (path := parts / "part-1.parquet").read_bytes()
+    path.write_bytes(data[:4] + bytes(60) + data[64:])
+    with pytest.raises(OSError, match=r"row group 0 of .*part-1.parquet"):
+        load(ParquetDataset(parts), 4, num_workers=1)
+    path.write_bytes(data[:-20])
+    with pytest.raises(ValueError, match=r"part-1.parquet is not a whole"):
+        ParquetDataset(parts)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"columns": ["idd"]}, "columns names 'idd'"),
+        ({"columns": ["id", "id"]}, "more than once"),
+        ({"columns": []}, "no columns"),
+        ({"filter": "id > 3"}, "filter must be"),
+        ({"filter": [("y", "=", 1)]}, "filter .* doesn't suit"),
+        ({"limit": -1}, "limit must be"),
+        ({"batch_format": "pandas"}, "batch_format must be"),
+        ({"lists": "padded"}, "lists must be"),
+        ({"fill_nulls": {"y": 0}}, "fill_nulls names 'y'"),
+        ({"mask_nulls": True, "batch_format": "pyarrow"}, "conversion to NumPy"),
+        ({"codecs": {"id": "image"}}, "'id' is int64"),
+        ({"transform": 3}, "transform must be"),
+        ({"transform": lambda batch: None}, "returned None"),
+    ],
+)
+def test_bad_options_are_named(parts, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        load(ParquetDataset(parts, **options))
+
+
+def test_feedline_does_not_import_pyarrow():
+    code = "import sys, feedline; sys.exit('pyarrow' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_public_files_read_as_pyarrow_reads_them():
+    paths = sorted(public("parquet-testing").glob("*.parquet"))
+    assert len(paths) > 10
+    for path in paths:
+        expected = pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read()
+        for size in (1, 4):
+            batches = load(ParquetDataset(path, batch_format="pyarrow"), size)
+            assert sum(map(len, batches)) == len(expected)
+            if "int96" not in path.name:  # Its years are beyond Python's.
+                assert repr([row for b in batches for row in b.to_pylist()]) == repr(
+                    expected.to_pylist()
+                )
+            for lists in ("auto", "pad"):
+                for batch in load(ParquetDataset(path, mask_nulls=True, lists=lists), size):
+                    assert batch.keys() >= set(expected.column_names)
+
+
+def test_a_wrong_footer_total_and_far_off_spark_timestamps():
+    assert len(ParquetDataset(public("parquet-testing/repeated_no_annotation.parquet"))) == 6
+    (batch,) = load(
+        ParquetDataset(public("parquet-testing/int96_from_spark.parquet"), mask_nulls=True)
+    )
+    assert batch["a"][2] == np.datetime64("9999-12-31T03:00")
