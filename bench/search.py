@@ -12,6 +12,7 @@ import math
 import platform
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,6 +52,11 @@ PEERS = {
     ),
     "torch-numpy": Space(),
 }
+
+
+def enters(peer: str, workload: str) -> bool:
+    """A hand-written collate is shown only where collating is most of the work."""
+    return peer != "torch-numpy" or workload == "tiny"
 
 
 def climb(
@@ -140,7 +146,7 @@ class Settings:
         workload = "remote" if workload == "remote-threads" else workload
         if WORKLOADS[workload].cpu_bound:
             return search(PEERS[peer], timer, patience=1)
-        return search(PEERS[peer], timer, start=16)
+        return search(PEERS[peer], timer, start=32)
 
     def forget(self, workload: str, peer: str) -> None:
         prefix = f"{workload} {peer} "
@@ -152,9 +158,9 @@ class Settings:
         try:
             rate = round(trial.run().rate)
         except TooSlowError as error:
-            print(error)
+            print(error, file=sys.stderr)
             rate = 0
-        print(f"{key}: {rate:,}", flush=True)
+        print(f"{key}: {rate:,}", file=sys.stderr)
         self._rates.setdefault(key, []).append(rate)
         lines = ",\n".join(f"  {json.dumps(k)}: {v}" for k, v in sorted(self._rates.items()))
         self._path.write_text(f'{{"machine": {json.dumps(machine())}, "rates": {{\n{lines}\n}}}}\n')
@@ -174,7 +180,7 @@ def main() -> None:
     args = parser.parse_args()
 
     settings = Settings(budget=args.budget)
-    pairs = [(workload, peer) for workload in args.workloads for peer in args.contenders]
+    pairs = [(w, peer) for w in args.workloads for peer in args.contenders if enters(peer, w)]
     for pair in pairs if args.again else ():
         settings.forget(*pair)
     try:

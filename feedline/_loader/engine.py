@@ -87,6 +87,7 @@ class Engine:
         which = self._next_pass()
         self._prepare_dataset(which, ours=seed_worker is None)
         feed = self.source.open(which, self._cursor)
+        self.pilot.begin_epoch(perf_counter(), which.epoch, feed.steps)
         scheduler = self._staff.take_idle() or Scheduler(self.options, self.pilot)
         early = scheduler.following
         if early and self._cursor is None and (early.which, early.steps) == (which, feed.steps):
@@ -98,7 +99,6 @@ class Engine:
         epoch = Epoch(feed, scheduler, self.pilot, self.handover, skips, self._epoch_ended)
         iterator = self._staff.add(epoch)
         self.live.add(epoch)
-        self.pilot.begin_epoch(perf_counter(), which.epoch, feed.steps)
         overlap = self.options.persistent_workers and self.source.predictable
         following = functools.partial(self._open_early, which._replace(epoch=self.epoch))
         try:
