@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import os
 import random
 import signal
 import sys
@@ -15,7 +16,7 @@ import threading
 import time
 import warnings
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,8 @@ import feedline
 
 BATCH_SIZE = 4
 EPOCHS = 10
+WEIGHINGS = 100
+ALLOWANCE = 8e6  # Bytes by which a peak may rise: tasks of a few more batches take more slots.
 
 
 class Augmented:
@@ -44,13 +47,32 @@ class Outcome:
     checksum: int = 0
     batches: int = 0
     events: Counter[str] = field(default_factory=Counter)
-    memory: list[int] = field(default_factory=list)  # the trainer's resident bytes, now and then
-    descriptors: list[int] = field(default_factory=list)
+    memory: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # bytes
+    leftovers: set[tuple[int, int]] = field(default_factory=set)  # descriptors, processes
 
     def add(self, batch: Any) -> None:
         self.batches += 1
         for column in batch:
             self.checksum = zlib.crc32(column, self.checksum)
+
+    def weigh(self, me: psutil.Process, family: list[psutil.Process]) -> None:
+        """Per worker, since their number changes at random."""
+        workers = [0]
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                workers.append(process.memory_info().rss)
+        self.memory["trainer"].append(me.memory_info().rss)
+        self.memory["largest worker"].append(max(workers))
+        self.memory["slots"].append(_slot_bytes())
+
+
+def _slot_bytes() -> int:
+    total = 0
+    for entry in os.scandir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            if os.readlink(entry).startswith("/memfd:feedline "):
+                total += entry.stat().st_blocks * 512
+    return total
 
 
 def make_loader(batches: int, seed: int, **options: Any) -> feedline.DataLoader:
@@ -71,6 +93,10 @@ def chaotic(batches: int, seed: int, events: int) -> Outcome:
     outcome, dice, me = Outcome(), random.Random(seed), psutil.Process()
     others = set(me.children(recursive=True))
     state = None
+
+    def family() -> list[psutil.Process]:
+        return [process for process in me.children(recursive=True) if process not in others]
+
     while outcome.batches < batches // EPOCHS * EPOCHS:
         workers = dice.choice(["auto", 1, 2, 5])
         persistent = dice.random() < 0.5
@@ -81,8 +107,8 @@ def chaotic(batches: int, seed: int, events: int) -> Outcome:
                 loader.load_state_dict(json.loads(state))
             for batch in _passes(loader):
                 outcome.add(batch)
-                if outcome.batches % (batches // 20) == 0:
-                    outcome.memory.append(me.memory_info().rss)
+                if outcome.batches % (batches // WEIGHINGS) == 0:
+                    outcome.weigh(me, family())
                 if outcome.batches == batches // EPOCHS * EPOCHS:
                     break
                 if dice.random() < events / batches:
@@ -91,9 +117,8 @@ def chaotic(batches: int, seed: int, events: int) -> Outcome:
                     if event == "restart":
                         state = json.dumps(loader.state_dict())
                         break
-                    family = [p for p in me.children(recursive=True) if p not in others]
-                    _strike(event, loader, family, dice.random())
-        outcome.descriptors.append(me.num_fds())
+                    _strike(event, loader, family(), dice.random())
+        outcome.leftovers.add((me.num_fds(), len(family())))
     return outcome
 
 
@@ -129,12 +154,16 @@ def main() -> None:
     stormy = chaotic(args.batches, args.seed, args.events)
     seconds = time.perf_counter() - start
     calm = quiet(args.batches, args.seed)
-    early, late = max(stormy.memory[:5]), max(stormy.memory[-5:])
     print(f"{stormy.batches:,} batches in {seconds:.0f} s, through {dict(stormy.events)}")
     print(f"checksum {stormy.checksum:08x}; quiet and inline, {calm.checksum:08x}")
-    print(f"peak memory {early / 1e6:.1f} MB in the first quarter, {late / 1e6:.1f} MB in the last")
-    print(f"descriptors after each restart: {sorted(set(stormy.descriptors))}")
-    flat = late < 1.1 * early and len(set(stormy.descriptors)) == 1
+    print(f"(descriptors, processes) after each restart: {sorted(stormy.leftovers)}")
+    flat = len(stormy.leftovers) == 1 and min(stormy.leftovers)[1] == 0
+    for name, sizes in stormy.memory.items():
+        early, late = max(sizes[: WEIGHINGS // 4]), max(sizes[-WEIGHINGS // 4 :])
+        print(
+            f"{name}: peak {early / 1e6:.1f} MB in the first quarter, {late / 1e6:.1f} in the last"
+        )
+        flat &= late < early + ALLOWANCE
     sys.exit(0 if stormy.checksum == calm.checksum and flat else 1)
 
 

@@ -1,5 +1,6 @@
 """What the loop sees when the user's code raises."""
 
+import dataclasses
 import errno
 import sys
 import threading
@@ -48,6 +49,12 @@ class Reformatting(Exception):
         super().__init__(f"cannot read {path}")
 
 
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    path: str
+    code: int = 3
+
+
 def unpicklable():
     error = ValueError("cannot read a.jpg")
     error.lock = threading.Lock()
@@ -60,15 +67,19 @@ def unpicklable():
         lambda: Demanding("a.jpg", code=3),
         lambda: Reformatting("a.jpg"),
         unpicklable,
+        lambda: Frozen("a.jpg"),
+        lambda: Frozen(path="a.jpg", code=4),
+        lambda: ValueError(np.arange(3)),
         lambda: KeyError("a.jpg"),
         lambda: FileNotFoundError(errno.ENOENT, "missing", "a.jpg"),
         lambda: UnicodeDecodeError("utf-8", b"\xff", 0, 1, "in a.jpg"),
     ],
 )
-def test_awkward_exceptions_keep_their_type_message_and_attributes(make_error):
+@pytest.mark.parametrize("count", [0, 1])
+def test_awkward_exceptions_keep_their_type_message_and_attributes(make_error, count):
     original = make_error()
     with pytest.raises(type(original)) as caught:
-        list(DataLoader(Calls(4, failing({2}, make_error)), 2, num_workers=1))
+        list(DataLoader(Calls(4, failing({2}, make_error)), 2, num_workers=count))
     assert str(caught.value).startswith(str(original))
     assert "sample 2" in printed(caught.value)
     for attribute in ("code", "errno"):

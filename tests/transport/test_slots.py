@@ -3,11 +3,13 @@
 import dataclasses
 import gc
 import os
+import threading
 
 import numpy as np
 import pytest
 
 from feedline import DataLoader
+from feedline._transport import libc
 from feedline._transport.regions import region_of
 from tests.support import Calls, frozen, output_of, slot_bytes
 
@@ -134,7 +136,10 @@ def test_bfloat16_is_collated_with_or_without_ml_dtypes(ml_dtypes):
 
 
 @pytest.mark.linux
-def test_a_kept_batch_is_private_in_a_forked_child():
+@pytest.mark.parametrize("kernel", ["new", "old"])
+def test_a_kept_batch_is_private_in_a_forked_child(kernel, monkeypatch):
+    if kernel == "old":
+        monkeypatch.setattr(libc, "_MADV_POPULATE_WRITE", 9999)
     batches = iter(DataLoader(Calls(60, image), num_workers=1, prefetch_factor=1))
     written, dropped = next(batches), next(batches)
     wait, go = os.pipe()
@@ -149,6 +154,62 @@ def test_a_kept_batch_is_private_in_a_forked_child():
     assert (written == 0).all()
     os.close(wait)
     os.close(go)
+
+
+def fork_and_wait():
+    if (pid := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(pid, 0)
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_fork_loses_none_of_another_threads_writes_to_a_kept_batch(closed):
+    def count():
+        while not done.is_set():
+            np.add(pages, 1, out=pages)
+            rounds.append(None)
+
+    with DataLoader(Calls(3, lambda _: np.zeros(4_000_000)), None, num_workers=1) as loader:
+        batches = iter(loader)
+        pages, done, rounds = next(batches)[::512], threading.Event(), []
+        if closed:
+            loader.close()
+        writer = threading.Thread(target=count)
+        writer.start()
+        fork_and_wait()
+        done.set()
+        writer.join()
+    assert set(pages.tolist()) == {len(rounds)}
+
+
+@pytest.mark.linux
+def test_a_fork_between_the_batches_of_one_task_changes_none():
+    dataset = Calls(200, lambda i: np.full(3, i) if i < 8 else str(i))
+    loader = DataLoader(dataset, None, num_workers=1)
+    tuner = loader._engine.pilot.tuner
+    tuner.begin_epoch = tuner.review = lambda *_: None
+    tuner.settings = tuner.settings._replace(group=8, depth=1)
+    batches = iter(loader)
+    next(batches)
+    fork_and_wait()
+    arena = batches._epoch.scheduler._crew.arena
+    arena.acquire().used = 0  # Its slot goes to a task that has no arrays.
+    assert [next(batches)[0] for _ in range(7)] == list(range(1, 8))
+
+
+@pytest.mark.linux
+def test_a_closed_loaders_slots_are_freed_one_by_one_as_their_batches_go():
+    with DataLoader(Calls(2, lambda _: np.ones(1_000_000)), None, num_workers=1) as loader:
+        batches = iter(loader)
+        kept = [next(batches), next(batches)]
+        file = os.dup(batches._epoch.scheduler._crew.arena.file.fileno())
+    sizes = []
+    for _ in range(3):
+        sizes.append(os.fstat(file).st_blocks * 512 // 8_000_000)
+        del kept[-1:]
+    os.close(file)
+    assert sizes == [2, 1, 0]
 
 
 @pytest.mark.linux

@@ -5,14 +5,16 @@ import os
 import sqlite3
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import psutil
 import pytest
 
 from feedline import DataLoader
-from tests.support import Calls, lists
+from tests.support import Calls, eventually, first_time, lists
 
 
 def flat(dataset, **options):
@@ -45,6 +47,13 @@ def test_a_file_opened_in_init_reads_right(processes, records, buffering):
     assert dataset.file.tell() == 0
 
 
+@pytest.mark.parametrize("buffering", [0, -1])
+def test_threads_take_turns_at_a_file_opened_in_init(records, buffering):
+    with pytest.warns(RuntimeWarning, match=r"dataset\.file is an open file"):
+        values = flat(Records(records, "rb", buffering), num_workers=4, worker_mode="thread")
+    assert values == list(range(4000))
+
+
 @pytest.mark.linux
 def test_a_file_opened_for_update_reads_right(records):
     assert flat(Records(records, "r+b", 0), num_workers=3) == list(range(4000))
@@ -69,6 +78,27 @@ def test_a_dataset_may_start_threads_and_processes(processes):
             return pool.apply(int, [text])
 
     assert flat(Calls(4, load), **processes) == [0, 1, 2, 3]
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("held", [True, False])
+def test_an_executor_that_the_trainer_has_used_works_in_workers(held, monkeypatch):
+    with ThreadPoolExecutor(2) as threads:
+        monkeypatch.setitem(globals(), "THREADS", threads)
+        if held:
+            dataset = Calls(9, lambda i: threads.submit(int, i).result())
+        else:
+            dataset = Calls(9, lambda i: globals()["THREADS"].submit(int, i).result())
+        assert list(threads.map(time.sleep, [0.01] * 2)) == [None] * 2
+        assert flat(dataset, num_workers=2, timeout=30) == list(range(9))
+
+
+@pytest.mark.linux
+def test_a_pool_that_workers_cannot_inherit_is_named():
+    dataset = Calls(2)
+    with multiprocessing.get_context("fork").Pool(1) as dataset.pool:  # noqa: SIM117
+        with pytest.warns(RuntimeWarning, match=r"dataset\.pool.* is a running thread"):
+            assert flat(dataset, num_workers=1) == [0, 1]
 
 
 @pytest.mark.linux
@@ -100,23 +130,54 @@ def test_openmp_and_opencv_work_after_the_trainer_used_them():
     ]
 
 
-@pytest.mark.linux
-def test_h5py_and_sqlite_handles_opened_in_init_work(tmp_path):
+class Stores:
+    def __init__(self, folder):
+        self.folder, self.opened = folder, {}
+
+    def open(self):
+        import h5py
+
+        return h5py.File(self.folder / "x.h5"), sqlite3.connect(self.folder / "x.db")
+
+    def __len__(self):
+        return 500
+
+    def __getitem__(self, i):
+        if (thread := threading.get_ident()) not in self.opened:
+            self.opened[thread] = self.open()
+        file, database = self.opened[thread]
+        (stored,) = database.execute("select x from t where rowid = ?", [i + 1]).fetchone()
+        return file["x"][i] + stored
+
+
+@pytest.fixture
+def stores(tmp_path):
     import h5py
 
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("x", data=np.arange(500), chunks=(7,), compression="gzip")
-    database = sqlite3.connect(tmp_path / "x.db")
-    with database:
+    with closing(sqlite3.connect(tmp_path / "x.db")) as database, database:
         database.execute("create table t (x)")
         database.executemany("insert into t values (?)", [(i,) for i in range(500)])
+    return Stores(tmp_path)
 
-    def load(i):
-        (stored,) = database.execute("select x from t where rowid = ?", [i + 1]).fetchone()
-        return file["x"][i] + stored
 
-    with h5py.File(tmp_path / "x.h5") as file:
-        assert flat(Calls(500, load), num_workers=3) == list(range(0, 1000, 2))
+def test_h5py_and_sqlite_handles_opened_on_first_use_work(workers, stores):
+    assert flat(stores, **workers) == list(range(0, 1000, 2))
+
+
+@pytest.mark.linux
+def test_h5py_and_sqlite_handles_opened_in_the_trainer_work(stores):
+    assert stores[1] == 2
+    assert flat(stores, num_workers=3) == list(range(0, 1000, 2))
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["h5py", "sqlite"])
+def test_h5py_and_sqlite_handles_that_cannot_be_sent_are_named(which, stores, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_START_METHOD", "spawn")
+    stores.handle = stores.open()[which]
+    with pytest.raises(TypeError, match=r"dataset\.handle.*first use"):
+        flat(stores, num_workers=1)
 
 
 def test_what_cannot_be_sent_is_named(monkeypatch):
@@ -159,3 +220,36 @@ def test_fresh_interpreters_share_large_arrays_and_are_kept(monkeypatch, tmp_pat
     assert values == part[:2].tolist()
     assert anonymous < table.nbytes / 2
     assert pid == same_pid
+
+
+class Gate:
+    """Holds up the first worker that unpickles it."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if first_time(self.folder / "held"):
+            eventually((self.folder / "go").exists)
+
+
+class Checked(Calls):
+    def __setstate__(self, state):
+        vars(self).update(state)
+        (self.gate.folder / f"intact={self.table.all()}").touch()
+
+
+@pytest.mark.linux
+def test_a_worker_that_starts_an_epoch_late_finds_its_arrays_intact(monkeypatch, tmp_path):
+    monkeypatch.setenv("FEEDLINE_START_METHOD", "spawn")
+    dataset = Checked(0, lambda _: os.getpid())
+    dataset.gate, dataset.table = Gate(tmp_path), np.ones(100_000)
+    with DataLoader(dataset, None, num_workers=2) as loader:
+        assert not list(loader)
+        assert eventually((tmp_path / "held").exists)
+        assert not list(loader)
+        (tmp_path / "go").touch()
+        dataset.length, pids = 8, set()
+        assert eventually(lambda: pids.update(loader) or len(pids) == 2)
+    assert [path.name for path in tmp_path.glob("intact=*")] == ["intact=True"]

@@ -2,9 +2,11 @@
 
 import ctypes
 import faulthandler
+import multiprocessing
 import os
 import signal
 import socket
+import subprocess
 import time
 from contextlib import suppress
 
@@ -13,14 +15,18 @@ import pytest
 
 from feedline import DataLoader
 from feedline._loader import scheduler
+from feedline._workers import forked
+from feedline._workers.cells import READY, TASK
 from tests.support import (
     Calls,
     StatefulStream,
     Stream,
     augmented,
     epochs,
+    eventually,
     first_time,
     frozen,
+    is_running,
     lists,
 )
 
@@ -100,6 +106,87 @@ def test_a_worker_killed_half_way_through_sending_is_replaced(processes, tmp_pat
         assert epochs(dataset, 2, **processes) == epochs(Calls(12, augmented), 2, num_workers=0)
 
 
+@pytest.mark.parametrize("obstacle", ["process", "unwinding"])
+def test_a_terminated_worker_does_not_wait_for_what_the_dataset_started(obstacle, tmp_path):
+    def terminate():
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=[600]).start()
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        finally:
+            time.sleep(600 * (obstacle == "unwinding"))
+
+    dataset = Calls(4, doomed(1, terminate, tmp_path / "once"))
+    with pytest.warns(RuntimeWarning, match="SIGTERM"):
+        assert len(list(DataLoader(dataset, num_workers=1, timeout=60))) == 4
+
+
+@pytest.mark.parametrize(
+    ("method", "victims"),
+    [("spawn", "worker"), ("fork", "worker"), ("fork", "template"), ("fork", "template, worker")],
+)
+def test_a_dead_workers_subprocesses_die_with_it(method, victims, monkeypatch):
+    def load(_):
+        return os.getppid(), os.getpid(), subprocess.Popen(["sleep", "600"]).pid
+
+    monkeypatch.setenv("FEEDLINE_START_METHOD", method)
+    with DataLoader(Calls(1, load), None, num_workers=1, persistent_workers=True) as loader:
+        (pids,) = loader
+        template, worker, helper = map(psutil.Process, pids)
+        for victim in victims.split(", "):
+            with suppress(psutil.NoSuchProcess):
+                {"template": template, "worker": worker}[victim].kill()
+        assert eventually(lambda: list(loader) and not is_running(helper))
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("for_good", [False, True])
+def test_a_stopped_template_holds_nothing_up(for_good, tmp_path, monkeypatch, leftovers):
+    def stop_template_and_die():
+        os.kill(os.getppid(), signal.SIGSTOP)
+        kill()
+
+    if for_good:  # As under a debugger, which keeps SIGCONT from it.
+        send = os.kill
+        monkeypatch.setattr(os, "kill", lambda pid, n: n == signal.SIGCONT or send(pid, n))
+        monkeypatch.setattr(forked, "_PATIENCE", 0.5)
+    dataset = Calls(6, doomed(3, stop_template_and_die, tmp_path / "once"))
+    assert epochs(dataset, num_workers=1) == epochs(Calls(6, augmented), num_workers=0)
+    assert eventually(lambda: not leftovers())
+
+
+@pytest.mark.linux
+def test_a_dead_templates_process_id_is_not_used_again(monkeypatch):
+    loader = DataLoader(Calls(40, lambda _: os.getppid()), None, num_workers=1, prefetch_factor=1)
+    batches = iter(loader)
+    template = psutil.Process(int(next(batches)))
+    template.kill()
+    assert any(pid != template.pid for pid in batches)
+    signalled, send = [], os.kill
+    monkeypatch.setattr(os, "kill", lambda pid, n: signalled.append(pid) or send(pid, n))
+    loader.close()
+    assert signalled
+    assert template.pid not in signalled
+
+
+@pytest.mark.linux
+def test_a_worker_with_nothing_to_do_may_be_killed_any_number_of_times():
+    def spare():
+        next(batches)
+        worker = batches._epoch.scheduler._pool.workers[1]
+        return worker.pid not in killed and cell[TASK] == READY and worker.pid
+
+    with DataLoader(Stream(10**9), num_workers=1, prefetch_factor=1) as loader:
+        batches, killed = iter(loader), set()
+        pool = batches._epoch.scheduler._pool
+        pool.resize(2)  # The one lane stays with worker 0.
+        cell = pool.cells.of(1)
+        for _ in range(12):
+            assert eventually(spare)
+            killed.add(pid := pool.workers[1].pid)
+            os.kill(pid, signal.SIGKILL)
+    assert len(killed) == 12
+
+
 class Batched(Calls):
     def __getitems__(self, indices):
         return [self[index] for index in indices]
@@ -111,6 +198,11 @@ def test_a_sample_that_kills_every_worker_is_named_at_its_batch(kind):
     assert [next(batches)[0].tolist() for _ in range(2)] == [[0, 1, 2], [3, 4, 5]]
     with pytest.raises(RuntimeError, match=r"SIGSEGV.*sample 7\b"):
         next(batches)
+
+
+def test_a_stream_cannot_skip_a_sample_that_kills():
+    with pytest.raises(RuntimeError, match=r"SIGSEGV.*sample 4\b"):
+        list(DataLoader(Stream(6, doomed(4, segfault)), 3, num_workers=1, on_error="skip"))
 
 
 def test_a_sample_that_kills_can_be_skipped():

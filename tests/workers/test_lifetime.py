@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from feedline import DataLoader
-from tests.support import ROOT, Calls, eventually, is_running, lists, output_of, script, slot_bytes
+from tests.support import ROOT, Calls, eventually, is_running, lists, output_of, script
 
 
 def image(index):
@@ -75,28 +75,63 @@ def test_close_ends_live_iterators_and_the_loader_can_start_again(workers, lefto
     assert lists(loader) == [[0, 1], [2, 3]]
 
 
-@pytest.mark.linux
-@pytest.mark.parametrize(("persistent", "count"), [(True, 1000), (False, 10)])
-def test_abandoned_iterators_cost_nothing(persistent, count, leftovers):
-    with DataLoader(Calls(64, image), 2, num_workers=2, persistent_workers=persistent) as loader:
-        for _ in range(count):
-            assert next(iter(loader))[1, 0] == 1
-        assert len(leftovers()) < 15
-        assert slot_bytes() < 40e6
-    assert not leftovers()
+KINDS = {
+    "inline": {"num_workers": 0},
+    "threads": {"num_workers": 1, "worker_mode": "thread"},
+    "persistent": {"num_workers": 1, "persistent_workers": True},
+    "forked": {"num_workers": 1},
+}
+
+
+def stays_flat(kind, loop):
+    """In an interpreter of its own, which is quick to fork and whose memory is all ours."""
+    source = f"""
+        import psutil, threading, numpy as np, feedline
+        from tests.support import Calls, slot_bytes
+
+        def loader(length):
+            dataset = Calls(length, lambda i: np.full(100_000, i, "float32"))
+            return feedline.DataLoader(dataset, 2, **{KINDS[kind]})
+
+        def census():
+            me = psutil.Process()
+            family = [me, *me.children(recursive=True)]
+            memory = slot_bytes() + sum(each.memory_full_info().uss for each in family)
+            print(len(family) + me.num_fds() + threading.active_count(), memory)
+
+        short, long = loader(6), loader(40)
+        for tenth in range(10):
+            {loop}
+            if tenth in (0, 9):
+                census()
+    """
+    things, memory, things_later, memory_later = map(int, output_of(source).split())
+    return things_later == things and memory_later < memory + 10e6
 
 
 @pytest.mark.linux
-def test_loaders_of_unequal_length_zipped_for_a_hundred_epochs_stay_flat(leftovers):
-    short = DataLoader(Calls(6, image), 2, num_workers=1, persistent_workers=True)
-    long = DataLoader(Calls(40, image), 2, num_workers=1, persistent_workers=True)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_thousand_abandoned_iterators_cost_nothing(kind):
+    assert stays_flat(kind, "for _ in range(100): assert next(iter(long))[1, 0] == 1")
+
+
+@pytest.mark.linux
+@pytest.mark.parametrize("kind", KINDS)
+def test_loaders_of_unequal_length_zipped_for_a_hundred_epochs_stay_flat(kind):
+    pairs = "[(a[0, 0], b[0, 0]) for a, b in zip(long, short)]"
+    assert stays_flat(kind, f"for _ in range(10): assert {pairs} == [(0, 0), (2, 2), (4, 4)]")
+
+
+def test_abandoned_passes_leave_no_fresh_interpreters(monkeypatch, leftovers):
+    monkeypatch.setenv("FEEDLINE_START_METHOD", "spawn")
+    short, long = (DataLoader(Calls(length, image), 2, num_workers=1) for length in (6, 40))
     with short, long:
-        for epoch in range(100):
-            assert [(a[0, 0], b[0, 0]) for a, b in zip(short, long, strict=False)][-1] == (4, 4)
-            if epoch == 10:
-                settled = len(leftovers())
-        assert len(leftovers()) == settled
-        assert slot_bytes() < 40e6
+        counts = set()
+        for _ in range(4):
+            assert len(list(zip(long, short, strict=False))) == 3
+            counts.add(len(leftovers()))
+    assert len(counts) == 1
+    assert not leftovers()
 
 
 STUCK = """
