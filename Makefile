@@ -1,5 +1,5 @@
 # Each target installs what it needs into .venv, and runs feedline from this checkout.
-# ARGS goes to the command: make test ARGS=tests/samplers, make bench ARGS="-w tiny".
+# ARGS goes to the command: make test ARGS=tests/samplers, make bench ARGS=race.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.bench
-	$(BIN)/python -m bench.race $(ARGS)
+	$(BIN)/python -m bench.publish $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

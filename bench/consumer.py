@@ -69,7 +69,7 @@ def consume(loader: Iterable[Any], dataset: Any, workload: Workload, workers: in
         trainer_cpu=cpu / (len(arrivals) - warm),
         report=(report := _report(loader)),
         workers=report.get("num_workers", workers),
-        memory=_memory(family),
+        memory=memory(family),
         pids=[process.pid for process in family],
     )
     check_contents(next(batches), dataset, workload.batch_size)
@@ -155,7 +155,7 @@ def _report(loader: Any) -> dict[str, Any]:
     return {**report.to_dict(), "num_workers": int(report.num_workers)}
 
 
-def _memory(processes: Iterable[psutil.Process]) -> int:
+def memory(processes: Iterable[psutil.Process]) -> int:
     total = 0
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):

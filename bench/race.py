@@ -5,31 +5,36 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from bench.chart import draw
 from bench.consumer import Result
-from bench.search import PEERS, Settings, describe, machine
-from bench.targets import TARGETS
+from bench.search import PEERS, Settings, describe, enters, machine
+from bench.targets import TARGETS, THREADS
 from bench.trial import Trial, interleave, medians
 from bench.workloads import WORKLOADS
 
-OURS = {"feedline": {"persistent_workers": True}, "feedline-default": {}}
-NAMES = [*OURS, *PEERS, "ceiling"]
+NAMES = ["feedline", "feedline-default", THREADS, *PEERS, "ceiling"]
 
 Standings = Mapping[str, Mapping[str, Result]]  # by workload, then by contender
 
 
 def line_up(workload: str, names: Sequence[str], settings: Settings) -> dict[str, Trial]:
-    trials = {}
-    for name in names:
-        if name in OURS:
-            trials[name] = Trial(workload, "feedline", OURS[name])
-        elif name in PEERS:
-            trials[name] = Trial(workload, name, settings.best(workload, name))
-        elif WORKLOADS[workload].cpu_bound or WORKLOADS[workload].step:
-            trials[name] = Trial(workload, "ceiling")
-    return trials
+    persistent, load = {"persistent_workers": True}, WORKLOADS[workload]
+    trials = {"feedline": Trial(workload, "feedline", persistent)}
+    if workload == "short":  # Elsewhere an epoch outlasts the run, so persistence changes nothing.
+        trials["feedline-default"] = Trial(workload, "feedline")
+    if workload == "remote":
+        trials[THREADS] = Trial("remote-threads", "feedline", persistent)
+    for peer in PEERS:
+        if peer in names and enters(peer, workload):
+            trials[peer] = Trial(workload, peer, settings.best(workload, peer))
+    if load.cpu_bound or load.step:
+        trials["ceiling"] = Trial(workload, "ceiling")
+    return {name: trial for name, trial in trials.items() if name in names}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -68,34 +73,47 @@ def targets_table(standings: Standings) -> str:
     )
 
 
+def race(workload: str, names: Sequence[str], runs: int) -> dict[str, Any]:
+    """Each contender's options and runs, as JSON."""
+    trials = line_up(workload, names, Settings())
+    results = interleave(trials, runs)
+    for name, each in results.items():
+        rates = " ".join(rounded(run.rate) for run in each)
+        print(f"{workload} {name} [{describe(trials[name].options)}]: {rates}", file=sys.stderr)
+    return {
+        name: {"options": trials[name].options, "runs": list(map(dataclasses.asdict, each))}
+        for name, each in results.items()
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Race feedline against its peers.")
-    parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("-w", "--workloads", nargs="+", choices=TARGETS, default=TARGETS)
     parser.add_argument("-c", "--contenders", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--runs", type=int, default=5, help="of each contender (default: 5)")
-    parser.add_argument("--json", type=Path, help="also write every run's figures here")
+    parser.add_argument(
+        "--json", type=Path, help="keep every run here, and race only what it lacks"
+    )
+    parser.add_argument("--chart", type=Path, help="draw the results in this image file")
     args = parser.parse_args()
     if args.runs < 1:
         parser.error("--runs must be at least 1")
 
-    settings = Settings()
-    standings, everything = {}, {}
+    kept = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
+    standings = {}
     for workload in args.workloads:
-        trials = line_up(workload, args.contenders, settings)
-        results = interleave(trials, args.runs)
-        standings[workload] = medians(results)
-        for name, runs in results.items():
-            rates = " ".join(rounded(run.rate) for run in runs)
-            print(f"{workload} {name} [{describe(trials[name].options)}]: {rates}", flush=True)
-        everything[workload] = {
-            name: {"options": trials[name].options, "runs": list(map(dataclasses.asdict, runs))}
-            for name, runs in results.items()
-        }
+        if workload not in kept:
+            kept[workload] = race(workload, args.contenders, args.runs)
         if args.json:
-            args.json.write_text(json.dumps({"machine": machine(), "workloads": everything}))
+            args.json.write_text(json.dumps(kept))
+        standings[workload] = medians(
+            {name: [Result(**run) for run in each["runs"]] for name, each in kept[workload].items()}
+        )
 
-    print(f"\nSamples a second (workers), median of {args.runs}; {machine()}.\n")
+    print(f"Samples a second (workers), median of {args.runs}; {machine()}.\n")
     print(rates_table(standings), targets_table(standings), sep="\n\n")
+    if args.chart:
+        draw(standings, args.chart)
 
 
 if __name__ == "__main__":

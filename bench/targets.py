@@ -9,12 +9,13 @@ from bench.consumer import Result
 
 EQUAL = 0.05  # Closer than this is noise.
 RIVALS = ("torch", "paddle", "grain", "spdl")
+THREADS = "feedline-threads"  # feedline, once the dataset says that it is thread-safe
 UNJUDGED = ("", "not run")
 
 Row = Mapping[str, Result]
 
 
-def _verdict(met: bool) -> str:
+def verdict(met: bool) -> str:
     return "met" if met else "missed"
 
 
@@ -25,15 +26,16 @@ def _best_peer(row: Row) -> str | None:
 @dataclass(frozen=True)
 class OverPeers:
     ratio: float
+    of: str = "feedline"
 
     def __str__(self) -> str:
-        return f"{self.ratio:g} times the best peer"
+        return f"{self.ratio:g} times the best peer" + (self.of == THREADS) * ", if thread-safe"
 
     def judge(self, row: Row) -> tuple[str, str]:
-        if "feedline" not in row or not (peer := _best_peer(row)):
+        if self.of not in row or not (peer := _best_peer(row)):
             return UNJUDGED
-        ratio = row["feedline"].rate / row[peer].rate
-        return f"{ratio:.2f} times {peer}", _verdict(ratio >= self.ratio * (1 - EQUAL))
+        ratio = row[self.of].rate / row[peer].rate
+        return f"{ratio:.2f} times {peer}", verdict(ratio >= self.ratio * (1 - EQUAL))
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class OfCeiling:
         if "feedline" not in row or "ceiling" not in row:
             return UNJUDGED
         share = row["feedline"].rate / row["ceiling"].rate
-        return f"{share:.1%}", _verdict(share >= self.share)
+        return f"{share:.1%}", verdict(share >= self.share)
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,13 @@ class OfPeerMemory:
     share: float
 
     def __str__(self) -> str:
-        return f"{self.share:.0%} of the best peer's memory"
+        return f"{self.share:.0%} of the best peer's memory, if thread-safe"
 
     def judge(self, row: Row) -> tuple[str, str]:
-        if "feedline" not in row or not (peer := _best_peer(row)):
+        if THREADS not in row or not (peer := _best_peer(row)):
             return UNJUDGED
-        share = row["feedline"].memory / row[peer].memory
-        return f"{share:.0%} of {peer}'s", _verdict(share <= self.share * (1 + EQUAL))
+        share = row[THREADS].memory / row[peer].memory
+        return f"{share:.0%} of {peer}'s", verdict(share <= self.share * (1 + EQUAL))
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class MostWorkers:
     def judge(self, row: Row) -> tuple[str, str]:
         if "feedline" not in row:
             return UNJUDGED
-        return str(row["feedline"].workers), _verdict(row["feedline"].workers <= self.count)
+        return str(row["feedline"].workers), verdict(row["feedline"].workers <= self.count)
 
 
 TARGETS: dict[str, list[OverPeers | OfCeiling | OfPeerMemory | MostWorkers]] = {
@@ -84,8 +86,7 @@ TARGETS: dict[str, list[OverPeers | OfCeiling | OfPeerMemory | MostWorkers]] = {
     "large": [OverPeers(1.8), OfCeiling(0.8)],
     "jpeg": [OverPeers(1), OfCeiling(0.9)],
     "text": [OverPeers(1), OfCeiling(0.9)],
-    "remote": [OverPeers(1)],
-    "remote-threads": [OverPeers(3), OfPeerMemory(0.2)],
+    "remote": [OverPeers(1), OverPeers(3, THREADS), OfPeerMemory(0.2)],
     "stragglers": [OfCeiling(0.95), MostWorkers(12)],
     "short": [OverPeers(1.5)],
 }

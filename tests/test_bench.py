@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench import search
+from bench import publish, search
 from bench.consumer import Result, WrongBatchesError, batch_rate, consume
 from bench.contenders import stack
 from bench.race import rates_table, targets_table
@@ -136,3 +136,8 @@ def test_a_real_trial_gives_a_rate_and_leaves_no_process(contender, options):
 def test_a_failed_trial_shows_why():
     with pytest.raises(TrialError, match="'nobody' is neither"):
         Trial("short", "nobody").run()
+
+
+def test_publishing_replaces_only_the_named_benchmarks_tables():
+    page = "<!-- bench.a -w x -->\nold\n<!-- end -->\ntext\n<!-- bench.b -->\nkept\n<!-- end -->\n"
+    assert publish.fill(page, {"a"}, "ran {}\n".format) == page.replace("old", "ran bench.a -w x")
