@@ -125,6 +125,7 @@ class Scheduler:
             pids=tuple(worker.pid for worker in workers if worker.pid),
             ready=sum(len(result.items) - taken for result, taken in results),
             slot_bytes=self._crew.arena.nbytes if self._crew.arena else 0,
+            room=self._pool.room(),
         )
 
     def _top_up(self, eager: bool = False) -> None:

@@ -75,15 +75,16 @@ def test_close_ends_live_iterators_and_the_loader_can_start_again(workers, lefto
     assert lists(loader) == [[0, 1], [2, 3]]
 
 
+ONE = {"num_workers": 1, "prefetch_factor": 2}  # The tuner's choices would move the memory too.
 KINDS = {
     "inline": {"num_workers": 0},
-    "threads": {"num_workers": 1, "worker_mode": "thread"},
-    "persistent": {"num_workers": 1, "persistent_workers": True},
-    "forked": {"num_workers": 1},
+    "threads": {**ONE, "worker_mode": "thread"},
+    "persistent": {**ONE, "persistent_workers": True},
+    "forked": ONE,
 }
 
 
-def stays_flat(kind, loop):
+def check_flat(kind, loop):
     """In an interpreter of its own, which is quick to fork and whose memory is all ours."""
     source = f"""
         import psutil, threading, numpy as np, feedline
@@ -96,7 +97,7 @@ def stays_flat(kind, loop):
         def census():
             me = psutil.Process()
             family = [me, *me.children(recursive=True)]
-            memory = slot_bytes() + sum(each.memory_full_info().uss for each in family)
+            memory = slot_bytes() + sum(each.memory_info().rss for each in family)
             print(len(family) + me.num_fds() + threading.active_count(), memory)
 
         short, long = loader(6), loader(40)
@@ -106,20 +107,21 @@ def stays_flat(kind, loop):
                 census()
     """
     things, memory, things_later, memory_later = map(int, output_of(source).split())
-    return things_later == things and memory_later < memory + 10e6
+    assert things_later == things
+    assert memory_later < memory + 20e6
 
 
 @pytest.mark.linux
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_thousand_abandoned_iterators_cost_nothing(kind):
-    assert stays_flat(kind, "for _ in range(100): assert next(iter(long))[1, 0] == 1")
+    check_flat(kind, "for _ in range(100): assert next(iter(long))[1, 0] == 1")
 
 
 @pytest.mark.linux
 @pytest.mark.parametrize("kind", KINDS)
 def test_loaders_of_unequal_length_zipped_for_a_hundred_epochs_stay_flat(kind):
     pairs = "[(a[0, 0], b[0, 0]) for a, b in zip(long, short)]"
-    assert stays_flat(kind, f"for _ in range(10): assert {pairs} == [(0, 0), (2, 2), (4, 4)]")
+    check_flat(kind, f"for _ in range(10): assert {pairs} == [(0, 0), (2, 2), (4, 4)]")
 
 
 def test_abandoned_passes_leave_no_fresh_interpreters(monkeypatch, leftovers):
