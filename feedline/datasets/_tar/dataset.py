@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import os
-from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline._checks import choice, optional_integer
-from feedline._errors import summary
 from feedline.datasets._gather import position
 from feedline.datasets._storage import Paths, find
 from feedline.datasets._tar import catalogue, dali
 from feedline.datasets._tar.decoders import Decoding
-from feedline.datasets._tar.fields import ABSENT, parse_fields
-from feedline.datasets._tar.headers import BLOCK, Member
-from feedline.datasets._tar.index import raw
-from feedline.datasets._tar.shards import Data, Request, Shards
+from feedline.datasets._tar.fields import parse_fields
+from feedline.datasets._tar.reader import Reader, Sample
 from feedline.datasets._traits import PLAIN, Builtin, Traits
 from feedline.samplers._blocks import BlockSampler
-
-Sample = dict[str, Any]
 
 _COMPRESSED_WINDOW = 1000
 _BYTES_WORTH_A_REQUEST = 1 << 21
@@ -77,8 +71,7 @@ class TarDataset(Builtin):
             found = find(index, dali.SUFFIXES, storage_options, "index")
             self._indexes = dali.pair(self._files, found)
         self._table = catalogue.build(self._files, self._indexes, wanted, missing, self._decoding)
-        self._decoders = [self._decoding.decoder(kind) for kind in self._table.kinds]
-        self._shards: Shards | None = None
+        self._reader: Reader | None = self._new_reader()
 
     def __len__(self) -> int:
         return self._table.ends[-1]
@@ -95,72 +88,19 @@ class TarDataset(Builtin):
         return f"<TarDataset of {len(self)} samples in {len(self._files)} shards>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_shards": None}
+        return {**vars(self), "_reader": None}
 
     def _read(self, indices: Sequence[Any]) -> list[Any]:
-        table, length = self._table, self._table.ends[-1]
-        # A memoryview gives up its numbers several times faster than an array does.
-        keys, key_at, member_at = (
-            table.keys.data,
-            table.first_key_byte.data,
-            table.first_member.data,
+        reader, length = self._reader, self._table.ends[-1]
+        if reader is None or reader.pid != os.getpid():
+            reader = self._reader = self._new_reader()
+        samples = reader.read(
+            [i if type(i) is int and 0 <= i < length else position(i, length) for i in indices]
         )
-        codes, blocks, sizes = table.codes.data, table.blocks.data, table.sizes.data
-        lead = BLOCK if self._indexes else 0  # someone else's index is checked against the header
-        located, requests = [], []
-        for index in indices:
-            at = index if type(index) is int and 0 <= index < length else position(index, length)
-            shard = bisect_right(table.ends, at)
-            key = table.prefixes[shard] + keys[key_at[at] : key_at[at + 1]]
-            members = range(member_at[at], member_at[at + 1])
-            located.append((shard, key.decode("utf-8", "surrogateescape"), members))
-            for member in members:
-                if blocks[member] != ABSENT:
-                    requests.append((shard, blocks[member] * BLOCK - lead, sizes[member] + lead))
+        return samples if self.transform is None else [self.transform(s) for s in samples]
 
-        contents = iter(self._fetch(requests, located))
-        samples = []
-        for shard, name, members in located:
-            sample: Sample = {"__key__": name}
-            for member in members:
-                kind, decoder = table.kinds[codes[member]], self._decoders[codes[member]]
-                if blocks[member] == ABSENT:
-                    sample[kind.field] = self._decoding.absent(kind)
-                    continue
-                data = (
-                    self._checked(shard, name, member, next(contents)) if lead else next(contents)
-                )
-                try:
-                    value = memoryview(data) if decoder is None else decoder(bytes(data))
-                except Exception as error:
-                    raise ValueError(
-                        f"can't decode {f'{name}.{kind.extension}'!r} in {self._files[shard].name} "
-                        f"(at offset {blocks[member] * BLOCK}): {summary(error)}"
-                    ) from error
-                sample[kind.field] = value
-            samples.append(sample if self.transform is None else self.transform(sample))
-        return samples
-
-    def _fetch(self, requests: list[Request], located: list[tuple[int, str, range]]) -> list[Data]:
-        shards = self._shards
-        if shards is None or shards.pid != os.getpid():
-            mapping = not self._decoding.enabled
-            shards = self._shards = Shards(self._files, self._table.compression, mapping)
-        try:
-            return shards.read(requests)
-        except OSError as error:
-            if len(located) != 1 or not requests:  # the loader asks again, one by one
-                raise
-            where = f"reading sample {located[0][1]!r} at offset {requests[0][1]}"
-            raise type(error)(f"{error} ({where})") from None
-
-    def _checked(self, shard: int, key: str, member: int, data: Data) -> memoryview:
-        assert self._indexes is not None
-        table = self._table
-        name = raw(f"{key}.{table.kinds[table.codes.item(member)].extension}")
-        expected = Member(name, table.blocks.item(member) * BLOCK, len(data) - BLOCK)
-        dali.check(self._indexes[shard], self._files[shard], expected, bytes(data[:BLOCK]))
-        return memoryview(data)[BLOCK:]
+    def _new_reader(self) -> Reader:
+        return Reader(self._files, self._indexes, self._table, self._decoding)
 
     def _block_sampler(self, batch_size: int, world: int) -> BlockSampler | None:
         table, window, run = self._table, self._window, self._run

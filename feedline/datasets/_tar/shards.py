@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from feedline.datasets._storage import File, fetch
 from feedline.datasets._storage.local import LocalFile
@@ -19,15 +18,17 @@ _SPOOLED_BYTES = 1 << 28
 
 
 class Shards:
-    def __init__(self, files: Sequence[File], compression: Sequence[str | None], map: bool) -> None:
-        self.pid = os.getpid()
-        self._files, self._compression, self._map = files, compression, map
+    def __init__(
+        self, files: Sequence[File], compression: Sequence[str | None], mapped: bool
+    ) -> None:
+        self._files, self._compression, self._map = files, compression, mapped
         self._mapped: dict[int, Mapped | None] = {}
         self._spools: dict[int, Spool] = {}
+        self._early: dict[Request, Data] = {}
         self._lock = threading.Lock()
 
-    def read(self, requests: Sequence[Request]) -> list[Data]:
-        """Each request's bytes. Those in a store are fetched together."""
+    def read(self, requests: Sequence[Request], ahead: Iterable[Request] = ()) -> list[Data]:
+        """Each request's bytes. If a store has to be asked, it is asked for `ahead` too."""
         by_shard: dict[int, list[int]] = {}
         for number, request in enumerate(requests):
             by_shard.setdefault(request[0], []).append(number)
@@ -41,10 +42,21 @@ class Shards:
                 _, offset, length = requests[number]
                 results[number] = reader.read(offset, length)
         if far:
-            wanted = [(self._files[requests[n][0]], *requests[n][1:]) for n in far]
-            for number, data in zip(far, fetch(wanted), strict=True):
-                results[number] = data
+            fetched = self._fetch([requests[number] for number in far], ahead)
+            for number in far:
+                results[number] = fetched[requests[number]]
         return results
+
+    def _fetch(self, requests: list[Request], ahead: Iterable[Request]) -> dict[Request, Data]:
+        early = self._early
+        if not (wanted := [request for request in requests if request not in early]):
+            return early
+        later = list(ahead)
+        wanted += later
+        found = fetch([(self._files[shard], offset, length) for shard, offset, length in wanted])
+        fetched = dict(zip(wanted, found, strict=True))
+        self._early = {request: fetched[request] for request in later}
+        return early | fetched
 
     def _reader(self, shard: int) -> File | Mapped | Spool | None:
         file = self._files[shard]
