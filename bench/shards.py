@@ -36,6 +36,15 @@ def shards() -> list[Path]:
     return sorted(corpus.cached(f"shards-{SHARDS}x{PER_SHARD}", write).glob("*.tar"))
 
 
+def cache_pages() -> None:
+    """Before each trial, since some machines evict idle pages even with memory to spare."""
+    buffer = bytearray(1 << 20)
+    for shard in shards():
+        with shard.open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
 def resized(image: Any) -> np.ndarray:
     from PIL import Image
 

@@ -22,7 +22,17 @@ import numpy as np
 
 import feedline
 from bench.race import rounded, table
-from bench.shards import BATCH, SAMPLES, Batch, forever, rate, resized, shards, webdataset_loader
+from bench.shards import (
+    BATCH,
+    SAMPLES,
+    Batch,
+    cache_pages,
+    forever,
+    rate,
+    resized,
+    shards,
+    webdataset_loader,
+)
 from feedline._machine import cpu_budget
 from feedline.datasets import TarDataset
 
@@ -134,6 +144,7 @@ def race(workload: str, rounds: int, scale: float) -> dict[str, tuple[float, str
     rates: dict[tuple[str, str], list[float]] = {}
     for _ in range(rounds):
         for key, contender in line_up(workload).items():
+            cache_pages()
             with contender() as batches:
                 next(batches)
                 rate(batches, seconds * scale / 3, use)

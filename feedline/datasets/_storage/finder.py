@@ -5,9 +5,10 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any
 
-from feedline.datasets._storage import braces, names
+from feedline.datasets._storage import braces, names, urls
 from feedline.datasets._storage.file import File
 from feedline.datasets._storage.local import LocalFile
 
@@ -20,7 +21,7 @@ def find(
     storage_options: Mapping[str, Any] | None = None,
     argument: str = "paths",
 ) -> list[File]:
-    """The files that a path, folder, glob or brace range names, or a list of those.
+    """The files that a path, folder, glob, brace range or URL names, or a list of those.
 
     Lists and braces keep their order; folders and globs are sorted. Folders are searched at any
     depth, for visible files with one of the lower-case `suffixes` if there are any. Whatever
@@ -28,10 +29,21 @@ def find(
     """
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise TypeError(f"storage_options must be a dict, not {type(storage_options).__name__}")
-    files: list[File] = []
-    for pattern in _patterns(paths, argument):
-        files += _on_disk(pattern, suffixes)
-    return files
+    found: list[File | Future[list[File]]] = []  # Stores are asked about all names at once.
+    try:
+        for pattern in _patterns(paths, argument):
+            url = urls.parse(pattern, argument)
+            if url is None or url.protocol == "file":
+                found += _on_disk(url.path if url else pattern, suffixes)
+            else:
+                from feedline.datasets._storage import remote
+
+                found += remote.search(url, suffixes, storage_options or {})
+        return [f for item in found for f in ([item] if isinstance(item, File) else item.result())]
+    finally:
+        for item in found:
+            if isinstance(item, Future):
+                item.cancel()
 
 
 def _patterns(paths: Any, argument: str) -> list[str]:
@@ -67,14 +79,10 @@ def _on_disk(pattern: str, suffixes: tuple[str, ...]) -> Iterator[File]:
             path for match in found for path in _files(os.path.abspath(match), suffixes, ())
         )
         if not paths:
-            raise FileNotFoundError(nothing_at(name, suffixes))
+            raise FileNotFoundError(names.nothing_at(name, suffixes))
         for path in paths:
             relative = os.path.relpath(path, pattern if literal else root)
             yield LocalFile(path, None if relative == "." else relative.replace(os.sep, "/"))
-
-
-def nothing_at(name: str, suffixes: tuple[str, ...]) -> str:
-    return f"found no {', '.join(suffixes) or 'data'} files at {name}"
 
 
 def _files(path: str, suffixes: tuple[str, ...], above: tuple[str, ...]) -> Iterator[str]:

@@ -27,3 +27,7 @@ def is_wanted_match(relative: str, pattern: str) -> bool:
     """A glob leaves out hidden names too, unless it spells out their first character."""
     spelt = {part[:1] for part in pattern.split("/")}
     return not any(is_hidden(part) and part[0] not in spelt for part in relative.split("/"))
+
+
+def nothing_at(name: str, suffixes: tuple[str, ...]) -> str:
+    return f"found no {', '.join(suffixes) or 'data'} files at {name}"

@@ -31,7 +31,9 @@ def folder() -> Path:
 
 def index_of(file: File) -> ShardIndex:
     """From the cache, or else from the shard's headers."""
-    path = folder() / hashlib.sha256(raw(file.name)).hexdigest()[:32]
+    # Two URLs may differ only in a query, which the name leaves out and the stamp reflects.
+    name = file.name + file.stamp.partition("?")[2]
+    path = folder() / hashlib.sha256(raw(name)).hexdigest()[:32]
     # Tools preserve a file's modification time, but none can preserve this one.
     stamp = file.stamp if file.remote else f"{file.stamp}-{os.stat(file.name).st_ctime_ns}"
     with suppress(OSError, ValueError):

@@ -1,0 +1,110 @@
+"""Files in object storage or on the web."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from feedline.datasets._storage import braces, names
+from feedline.datasets._storage.failures import Refusal
+from feedline.datasets._storage.file import File
+from feedline.datasets._storage.protocols import Http, store_for
+from feedline.datasets._storage.store import Entry, Store
+from feedline.datasets._storage.urls import Url
+
+# What an attempt is allowed before it counts as stalled.
+_SECONDS_TO_ANSWER, _SECONDS_TO_LIST = 60, 1200
+_SLOWEST_BYTES_A_SECOND = 50_000
+_SIGNING = re.compile(
+    r"x-amz-|x-goog-|awsaccess|googleaccess|expires|sig|s[et]=|policy|token", re.I
+)
+
+
+class RemoteFile(File):
+    remote = True
+
+    def __init__(self, store: Store, entry: Entry, relative: str, query: str) -> None:
+        assert entry.size is not None
+        # Without a version nothing can vouch for what was cached, so no stamp may match.
+        stamp = f"{entry.size}-{entry.version or os.urandom(8).hex()}"
+        if chosen := [part for part in query.split("&") if part and not _SIGNING.match(part)]:
+            stamp += "?" + hashlib.sha256(os.fsencode("&".join(chosen))).hexdigest()[:12]
+        super().__init__(f"{store.protocol}://{entry.path}", entry.size, stamp, relative)
+        self._store, self._entry = store, entry
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self.request(offset, length).result()
+
+    def request(self, offset: int, length: int) -> Future[bytes]:
+        self._check_range(offset, length)
+
+        async def attempt(system: Any) -> bytes:
+            if not length:  # which HTTP can't ask for
+                return b""
+            path, _, expected = self._entry
+            data, version = await self._store.read(system, path, offset, offset + length)
+            if version and expected and version != expected:
+                raise Refusal(str(self._changed()))
+            if len(data) != length:
+                raise OSError(f"the reply has {len(data)} bytes")
+            return data
+
+        doing = f"read {length} bytes at offset {offset} of {self.name}"
+        seconds = _SECONDS_TO_ANSWER + length / _SLOWEST_BYTES_A_SECOND
+        return self._store.submit(attempt, doing, seconds)
+
+
+def search(
+    url: Url, suffixes: tuple[str, ...], options: Mapping[str, Any]
+) -> list[Future[list[File]]]:
+    """Begin to look for the files, with a future for each name in the braces."""
+    store = store_for(url, options)
+    is_web = isinstance(store, Http)
+    if is_web and (url.path.endswith("/") or "*" in url.path):
+        raise ValueError(f"{url} can't be listed over HTTP: name the files, or use a brace range")
+
+    def look_up(path: str) -> Future[list[File]]:
+        async def attempt(system: Any) -> list[File]:
+            if not is_web and names.GLOB.search(path):
+                root, entries = names.fixed_folder(url.path), []
+                for match in sorted(await store.search(system, "glob", path), key=lambda e: e.path):
+                    if names.is_wanted_match(_below(root, match.path), path):
+                        entries += await _files(store, system, match, suffixes)
+            else:
+                found = await store.stat(system, path)
+                is_one_folder = found.size is None and path == url.path
+                root = path if is_one_folder else names.fixed_folder(url.path)
+                entries = await _files(store, system, found, suffixes)
+            if not entries:
+                raise FileNotFoundError(names.nothing_at(f"{url.protocol}://{path}", suffixes))
+            return [
+                RemoteFile(store, entry, _below(root, entry.path), url.query)
+                for entry in dict.fromkeys(entries)  # `**` matches a folder and what is in it
+            ]
+
+        seconds = _SECONDS_TO_ANSWER if is_web else _SECONDS_TO_LIST
+        return store.submit(attempt, f"open {url.protocol}://{path}", seconds)
+
+    return [look_up(path) for path in braces.expand(url.path)]
+
+
+async def _files(store: Store, system: Any, top: Entry, suffixes: tuple[str, ...]) -> list[Entry]:
+    """In the order of the same folder on a disk, so that a checkpoint fits either."""
+    if top.size is not None:
+        return [top]
+    wanted = [
+        entry
+        for entry in await store.search(system, "find", top.path)
+        if entry.size is not None
+        and names.has_suffix(entry.path, suffixes)
+        and not any(map(names.is_hidden, _below(top.path, entry.path).split("/")))
+    ]
+    return sorted(wanted, key=lambda entry: entry.path.split("/"))
+
+
+def _below(folder: str, path: str) -> str:
+    return path.lstrip("/").removeprefix(folder.strip("/")).lstrip("/")

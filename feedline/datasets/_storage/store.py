@@ -1,0 +1,123 @@
+"""An fsspec file system, with a client for each process and bounded retries."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import random
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
+
+from feedline._checks import require
+from feedline.datasets._storage import failures
+from feedline.datasets._storage.urls import Url
+
+T = TypeVar("T")
+
+REQUESTS_AT_ONCE = 64  # to one store, from one process
+_FIRST_PAUSE = 0.1  # seconds, doubling with each attempt
+_jitter = random.SystemRandom()  # The global generator's draws belong to the batch.
+
+
+class Entry(NamedTuple):
+    path: str
+    size: int | None  # None for a folder
+    version: str = ""  # empty if the store tells none
+
+
+class _Client(NamedTuple):
+    system: Any
+    loop: asyncio.AbstractEventLoop
+    turns: asyncio.Semaphore
+
+
+# By process id. A child never drops its parent's: that would close the parent's connections.
+_clients: dict[tuple[int, str], _Client] = {}
+_locks: dict[int, threading.Lock] = {}
+
+
+class Store:
+    """Holds only settings, so it pickles. Its coroutines run on fsspec's event loop."""
+
+    attempts = 8
+
+    def __init__(self, url: Url, options: Mapping[str, Any]) -> None:
+        self.protocol, self._options = url.protocol, self._settings(url, dict(options))
+        self._private = [url.login, url.query, options]
+        tokenize = require("fsspec.utils", "http").tokenize
+        self._key: str = tokenize(self.protocol, self._options)
+
+    def submit(
+        self, action: Callable[[Any], Awaitable[T]], doing: str, seconds: float
+    ) -> Future[T]:
+        """Begin `action(file system)`, allowing each attempt at it this long."""
+        client = self._client(doing)
+        retried = self._retry(client, action, doing, seconds)
+        return asyncio.run_coroutine_threadsafe(retried, client.loop)
+
+    async def stat(self, system: Any, path: str) -> Entry:
+        system.invalidate_cache()
+        return self._entry(await _call(system, "info", path))
+
+    async def search(self, system: Any, how: str, path: str) -> list[Entry]:
+        """`how` is "find", for all that is under a folder, or "glob"."""
+        system.invalidate_cache()
+        return list(map(self._entry, (await _call(system, how, path, detail=True)).values()))
+
+    async def read(self, system: Any, path: str, start: int, end: int) -> tuple[bytes, str]:
+        """The bytes, and the version that they came from if the store tells it."""
+        return await _call(system, "cat_file", path, start=start, end=end), ""
+
+    def _settings(self, url: Url, options: dict[str, Any]) -> dict[str, Any]:
+        if url.login or url.query:
+            raise ValueError(f"{url} has a login or a query: put those in storage_options")
+        return options
+
+    def _connect(self, **options: Any) -> Any:
+        import fsspec
+
+        return fsspec.filesystem(self.protocol, **options)
+
+    def _entry(self, info: Mapping[str, Any]) -> Entry:
+        marks = ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "created")
+        version = next((str(info[mark]) for mark in marks if info.get(mark)), "")
+        is_folder = info["type"] == "directory" or info["name"].endswith("/")
+        path = info["name"].removeprefix(f"{self.protocol}://")
+        return Entry(path, None if is_folder else info["size"], version.strip('"'))
+
+    def _client(self, doing: str) -> _Client:
+        import fsspec.asyn
+
+        pid = os.getpid()
+        with _locks.setdefault(pid, threading.Lock()):
+            try:
+                if (pid, self._key) not in _clients:
+                    system = self._connect(**{**self._options, "skip_instance_cache": True})
+                    turns = asyncio.Semaphore(REQUESTS_AT_ONCE)
+                    _clients[pid, self._key] = _Client(system, fsspec.asyn.get_loop(), turns)
+                return _clients[pid, self._key]
+            except Exception as error:
+                failure = failures.reported(error, doing, 1, self._private)
+        raise failure  # out here, so that the original is not even its context
+
+    async def _retry(
+        self, client: _Client, action: Callable[[Any], Awaitable[T]], doing: str, seconds: float
+    ) -> T:
+        for attempt in range(1, self.attempts + 1):
+            try:
+                async with client.turns:
+                    return await asyncio.wait_for(action(client.system), seconds)
+            except Exception as error:
+                failure = failures.reported(error, doing, attempt, self._private)
+                if attempt == self.attempts or not failures.may_pass(error):
+                    break
+            await asyncio.sleep(_FIRST_PAUSE * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1.5))
+        raise failure
+
+
+async def _call(system: Any, method: str, path: str, **options: Any) -> Any:
+    if system.async_impl:
+        return await getattr(system, f"_{method}")(path, **options)
+    return await asyncio.to_thread(getattr(system, method), path, **options)

@@ -1,0 +1,284 @@
+"""Files and tar shards in object storage. test_remote.py runs these in a network namespace."""
+
+import base64
+import itertools
+import json
+import os
+import pickle
+import random
+import traceback
+import zlib
+from pathlib import Path
+
+import aiohttp
+import pytest
+
+from feedline import DataLoader
+from feedline._cli import main
+from feedline.datasets import TarDataset
+from feedline.datasets._storage import fetch, find
+from feedline.datasets._storage.sequential import Forward
+from tests.datasets.storage.stores import KEY, SCHEMES, SECRET
+from tests.datasets.tar.shards import archive, labels, numbered, read, write_numbered
+
+DATA = random.Random(0).randbytes(300_000)
+every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
+retried_by_us = pytest.mark.parametrize("scheme", ["s3", "http"])
+
+
+def one_file(store, scheme, data=DATA, **options):
+    store.put("a b+é.bin", data)
+    (file,) = find(store.url("a b+é.bin", scheme), (), store.options(scheme) | options)
+    store.proxy.reset()
+    return file
+
+
+def shards(store, scheme, folder, lengths=(30, 0, 21), size=700, **options):
+    store.put_folder(write_numbered(folder, lengths, size=size))
+    url = store.url(f"s-{{000..{len(lengths) - 1:03}}}.tar", scheme)
+    dataset = TarDataset(url, storage_options=store.options(scheme), **options)
+    store.proxy.reset()
+    return dataset
+
+
+def shuffled(dataset, batch_size=8, **options):
+    return DataLoader(dataset, batch_size, shuffle=True, **{"seed": 1, "num_workers": 0, **options})
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_urls_name_the_same_files_as_paths_on_a_disk(store, scheme, tmp_path):
+    names = "a-09.tar a-10.tar a/z.tar notes.txt _day=1/c.TAR _SUCCESS ._a.tar _temporary/b.tar"
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    store.put_folder(tmp_path, "d/")
+    store.put("d/a/", b"")  # as consoles mark a folder
+    store.put("d2/other.tar", b"")
+    for pattern in ["", "/", "/notes.txt", "/a-{10..09}.tar", "/a-?9.tar", "/**/*.tar", "/a*"]:
+        there = find(store.url("d" + pattern, scheme), (".tar",), store.options(scheme))
+        here = find(f"{tmp_path}{pattern}", (".tar",))
+        assert [(f.relative, f.size) for f in there] == [(f.relative, f.size) for f in here]
+
+
+@every_scheme
+def test_a_missing_object_is_named_at_once(store, scheme):
+    store.put("a-1.tar", b"1")
+    with pytest.raises(FileNotFoundError, match=rf"open {scheme}://\S*a-2\.tar: "):
+        find(store.url("a-{1..2}.tar", scheme), (), store.options(scheme))
+
+
+@every_scheme
+def test_neighbouring_ranges_are_one_request(store, scheme):
+    file = pickle.loads(pickle.dumps(one_file(store, scheme)))
+    ranges = [(200_000, 100_000), (600, 50), (0, 100), (620, 10), (100_000, 0)]
+    assert file.read_ranges(ranges) == [DATA[at : at + length] for at, length in ranges]
+    assert (len(store.proxy.requests), store.proxy.bytes) == (2, 100_650)
+    assert one_file(store, scheme, b"").open().read() == b""
+
+
+def test_any_ranges_give_their_bytes(store):
+    file, rng = one_file(store, "gs"), random.Random(1)
+    forward = Forward(file)
+    for _ in range(20):
+        ranges = [(rng.randrange(270_000), rng.randrange(30_000)) for _ in range(5)]
+        expected = [DATA[at : at + length] for at, length in ranges]
+        assert fetch([(file, *wanted) for wanted in ranges]) == expected
+        assert [forward.read_at(*wanted) for wanted in ranges] == expected
+
+
+def test_reading_forward_asks_ahead_and_for_each_byte_once(store):
+    file = one_file(store, "gs", DATA * 20)
+    forward = Forward(file)
+    assert b"".join(iter(lambda: forward.read(5000), b"")) == DATA * 20
+    assert store.proxy.bytes == file.size
+    assert len(store.proxy.requests) < 20
+
+
+@pytest.mark.parametrize(
+    ("scheme", "faults"),
+    [
+        ("s3", ["drop", "cut", "short", 500, 503, 429, "whole"]),
+        ("http", ["drop", "cut", "short", 500, 503, 429]),
+        ("gs", ["short", "cut"]),
+    ],
+)
+def test_passing_faults_are_retried(store, scheme, faults):
+    file = one_file(store, scheme)
+    store.proxy.faults = iter(faults)
+    assert file.read(1000, 5000) == DATA[1000:6000]
+    assert len(store.proxy.requests) == len(faults) + 1
+
+
+@retried_by_us
+def test_a_stalled_reply_is_given_up_and_asked_for_again(store, scheme, monkeypatch):
+    file = one_file(store, scheme)
+    monkeypatch.setattr("feedline.datasets._storage.remote._SECONDS_TO_ANSWER", 1)
+    store.proxy.faults = iter(["stall"])
+    assert file.read(0, 10) == DATA[:10]
+
+
+@retried_by_us
+@pytest.mark.parametrize(
+    ("fault", "attempts", "kind"),
+    [(503, 8, OSError), ("cut", 8, OSError), (403, 1, PermissionError)],
+)
+def test_lasting_faults_end_in_an_error_that_says_where(store, scheme, fault, attempts, kind):
+    file = one_file(store, scheme)
+    store.proxy.faults = itertools.repeat(fault)
+    with pytest.raises(kind, match=rf"5000 bytes at offset 1000 of {scheme}://.*\.bin"):
+        file.read(1000, 5000)
+    assert len(store.proxy.requests) == attempts
+
+
+@every_scheme
+def test_a_replaced_object_is_noticed(store, scheme):
+    file = one_file(store, scheme)
+    store.put("a b+é.bin", DATA[::-1])
+    with pytest.raises(OSError, match=r"\.bin has changed"):
+        file.read(0, 10)
+    assert one_file(store, scheme, DATA[::-1]).stamp != file.stamp
+
+
+def test_what_http_cannot_do_is_said(store):
+    file = one_file(store, "http")
+    store.proxy.faults = itertools.repeat("whole")
+    for action in (lambda: file.read(5, 10), lambda: find(file.name)):
+        with pytest.raises(OSError, match="ignores range requests"):
+            action()
+    with pytest.raises(ValueError, match="brace range"):
+        find(store.url("*.tar", "http"))
+
+
+def secret_ways(store):
+    """Each way to give credentials, as a URL and options."""
+    web, login = store.url("s.tar", "http"), f"://{KEY}:{SECRET}@"
+    return [
+        (store.url("s.tar"), store.options()),
+        (store.url("s.tar").replace("://", login), {"endpoint_url": store.proxy.endpoint}),
+        (web, store.options("http")),
+        (web, {"auth": aiohttp.BasicAuth(KEY, SECRET)}),
+        (web.replace("://", login), None),
+        (f"{web}?key={KEY}&password={SECRET}", None),
+        (store.presigned("s.tar"), None),
+    ]
+
+
+def assert_discreet(text):
+    for secret in (KEY, "hush", "Signature", base64.b64encode(KEY.encode()[:18]).decode()):
+        assert secret not in text
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("way", range(7))
+def test_credentials_reach_the_store_and_nothing_else(store, way, tmp_path):
+    store.put("s.tar", archive(numbered(range(9))))
+    url, options = secret_ways(store)[way]
+    dataset = TarDataset(url, storage_options=options)
+    path, headers, _ = store.proxy.requests[-1]
+    with pytest.raises(AssertionError):
+        assert_discreet(f"{path} {headers}")
+
+    with shuffled(dataset, on_error="skip") as loader:
+        store.proxy.faults = iter([403] * 6)
+        assert 0 < sum(map(len, labels(loader))) < 9
+        report = loader.report()
+        assert_discreet(f"{dataset} {loader.state_dict()} {report} {report.to_dict()}")
+    (cached,) = Path(os.environ["FEEDLINE_CACHE"], "tar").iterdir()
+    assert_discreet(repr(zlib.decompress(cached.read_bytes().partition(b"\n")[2])))
+
+    store.proxy.faults = itertools.repeat(403)
+    for action in (lambda: list(shuffled(dataset)), lambda: find(url, (), options)):
+        with pytest.raises(OSError, match=r"s\.tar") as caught:
+            action()
+        assert_discreet(chain_of(caught.value))
+
+
+def chain_of(error):
+    """Everything that the error leads to, suppressed or not."""
+    shown = "".join(traceback.format_exception_only(error))
+    linked = [link for link in (error.__cause__, error.__context__) if link is not None]
+    return shown + repr(error) + "".join(map(chain_of, linked))
+
+
+def test_clients_complaints_do_not_quote_credentials(store):
+    store.put("s.tar", b"1")
+    signed = f"{store.url('s.tar', 'http')}?Signature={SECRET}"
+    for url, options, fault in [
+        (signed, None, "drop"),
+        (signed, {"raise_for_status": True}, 403),
+        (signed, {"headers": {"Authorization": f"{SECRET}\n"}}, None),
+        (signed.replace("://", f"://{KEY}:hush@["), None, None),
+        (store.url("s.tar"), {**store.options(), "key": f"{KEY}\n"}, None),
+        (store.url("s.tar"), {**store.options(), "endpoint_url": f"{KEY}:hush@nonsense"}, None),
+        (store.url("s.tar", "gs"), {**store.options("gs"), "token": {"key": SECRET}}, None),
+    ]:
+        store.proxy.faults = itertools.repeat(fault)
+        with pytest.raises(OSError, match=r"s\.tar") as caught:
+            find(url, (), options)
+        assert_discreet(chain_of(caught.value))
+
+
+@retried_by_us
+def test_an_epochs_bytes_do_not_depend_on_the_network(store, scheme, tmp_path, workers):
+    dataset = shards(store, scheme, tmp_path, (12, 0, 11), shuffle_run=4)
+    expected = labels(shuffled(TarDataset(tmp_path, shuffle_run=4)))
+    faults = ["drop", None, "cut", "short", None, 503, None, "drop", "cut"]
+    store.proxy.delay, store.proxy.faults = 0.02, iter(faults)
+    assert labels(shuffled(dataset, **workers)) == expected
+    assert len(store.proxy.requests) > len(faults)
+
+
+@every_scheme
+def test_forked_workers_leave_the_trainers_connections_alone(store, scheme, tmp_path):
+    dataset = shards(store, scheme, tmp_path, (12, 11))
+    expected = labels(shuffled(dataset))
+    ours = {port for _, _, port in store.proxy.requests}
+    store.proxy.reset()
+    assert labels(shuffled(dataset, num_workers=2, worker_mode="process")) == expected
+    assert ours.isdisjoint(port for _, _, port in store.proxy.requests)
+    assert labels(shuffled(dataset)) == expected
+
+
+@pytest.mark.parametrize("order", [{}, {"shuffle_window": 64}], ids=str)
+def test_ranks_fetch_each_byte_once_in_few_requests(store, tmp_path, order):
+    dataset = shards(store, "gs", tmp_path, (100, 92), 20_000, **order)
+    ranks = [shuffled(dataset, 32, shard=(rank, 2), num_workers=2) for rank in range(2)]
+    seen = [number for loader in ranks for batch in loader for number in batch["cls"]]
+    assert sorted(seen) == list(range(192))
+    assert 192 * 20_000 < store.proxy.bytes <= sum(p.stat().st_size for p in tmp_path.iterdir())
+    assert len(store.proxy.requests) < 192 / 6
+
+
+def test_members_not_asked_for_are_not_fetched(store, tmp_path):
+    dataset = shards(store, "gs", tmp_path, (10,), 20_000, fields="cls")
+    assert next(iter(DataLoader(dataset, 10)))["cls"].tolist() == list(range(10))
+    assert store.proxy.bytes == 10
+
+
+def test_samples_taken_in_order_are_read_ahead(store, tmp_path):
+    dataset = shards(store, "gs", tmp_path, (300, 300))
+    assert list(dataset) == list(TarDataset(tmp_path))
+    assert len(store.proxy.requests) < 60
+    assert store.proxy.bytes <= sum(path.stat().st_size for path in tmp_path.iterdir())
+
+
+def test_an_index_or_the_cache_spares_the_scan(store, tmp_path):
+    expected = read(write_numbered(tmp_path, [40], size=20_000))
+    store.put_folder(tmp_path)
+    options = store.options()
+    command = ["index", store.url(), "--out", str(tmp_path), "--storage-options"]
+    assert main([*command, json.dumps(options)]) == 0
+    store.put_folder(tmp_path)
+    for index, most in [(store.url(), 100_000), (None, 1_000_000), (None, 0)]:
+        store.proxy.reset()
+        dataset = TarDataset(store.url(), index=index, decode=False, storage_options=options)
+        assert store.proxy.bytes <= most
+        assert dataset.__getitems__(range(40)) == expected
+
+
+def test_compressed_and_truncated_shards_are_as_on_a_disk(store, tmp_path):
+    store.put_folder(write_numbered(tmp_path, [5, 7], ".tgz", mode="w:gz"))
+    assert read(store.url(), storage_options=store.options()) == read(tmp_path)
+    store.put("cut.tar", archive(numbered(range(3)))[:3300])
+    with pytest.raises(OSError, match=r"s3://.*cut\.tar is truncated.*4096.*000001"):
+        TarDataset(store.url(), storage_options=store.options())
