@@ -87,21 +87,23 @@ def with_workers() -> Iterator[list[str]]:
         yield at_most(f"Memory (PSS) on {workload} with 8 workers, MB", *memory, 1)
 
 
-def import_time() -> list[str]:
+def import_time(statement: str) -> list[str]:
     program = (
         "from time import perf_counter as now; start = now(); import numpy; middle = now(); "
-        "import feedline; print(now() - middle, middle - start)"
+        f"{statement}; print(now() - middle, middle - start)"
     )
     command = [sys.executable, "-c", program]
-    runs = [subprocess.check_output(command, cwd=ROOT).split() for _ in range(15)]
+    runs = [subprocess.check_output(command, cwd=ROOT).split() for _ in range(9)]
     ours, numpys = (statistics.median(map(float, run)) * 1e3 for run in zip(*runs, strict=True))
-    return at_most("`import feedline` after NumPy, against NumPy's own, ms", ours, numpys, 1 / 3)
+    return at_most(f"`{statement}` after NumPy, against NumPy's own, ms", ours, numpys, 1 / 3)
 
 
 def main() -> None:
-    rows = [*in_memory(), *with_workers(), import_time()]
+    rows = [*in_memory(), *with_workers(), import_time("import feedline")]
+    # The package loads its parts on first use, so show that cost too.
+    rows.append([*import_time("from feedline import DataLoader")[:-2], "none", ""])
     print(f"Median of {RUNS}; {machine()}.\n")
-    print(table(["Measure", "feedline", "torch", "Ratio", "Target", "Verdict"], rows))
+    print(table(["Measure", "feedline", "Peer", "Ratio", "Target", "Verdict"], rows))
 
 
 if __name__ == "__main__":
