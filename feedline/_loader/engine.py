@@ -12,6 +12,7 @@ from typing import Any
 from feedline._autotune.config import subset_steps
 from feedline._collate import default_collate
 from feedline._devices.handover import Handover
+from feedline._finalizers import finalizer
 from feedline._loader import checkpoint, streams
 from feedline._loader.epoch import BatchIterator, Epoch
 from feedline._loader.feed import Feed, Pass
@@ -26,6 +27,7 @@ from feedline._seeding import fresh_seed
 from feedline._workers.herald import Herald
 from feedline._workers.orders import HeldOrders
 from feedline._workers.tasks import Job
+from feedline.datasets._blocks import in_blocks
 from feedline.datasets._traits import traits
 
 _SUBSET_SECONDS = 3.0
@@ -56,10 +58,7 @@ class Engine:
         self.live: set[Epoch] = set()
         self._orders = HeldOrders()  # A stream's, from before the live passes.
         self._staff = Staff(handover)
-
-    def __del__(self) -> None:
-        if hasattr(self, "_staff"):
-            self._staff.close()
+        self._finalizer = finalizer(self._staff.close)
 
     def __len__(self) -> int:
         if (length := self.source.length()) is None:
@@ -175,10 +174,11 @@ class Engine:
 
     def _job(self, seed_worker: Callable[[int], int] | None) -> Job:
         options, skips = self.options, self.options.on_error == "skip"
+        stacks = options.batched and not in_blocks(self.dataset)  # Blocks come in columns.
         return Job(
             dataset=self.dataset,
             herald=self._herald,
-            collate=options.collate_fn or (default_collate if options.batched else None),
+            collate=options.collate_fn or (default_collate if stacks else None),
             batched=options.batched,
             stream=self.source.stream,
             worker_init_fn=options.worker_init_fn,

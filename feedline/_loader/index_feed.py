@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from typing import Any
 
-from feedline._errors import located
+from feedline._errors import located, user_errors
 from feedline._loader.feed import Feed, Pass, task_ids
 from feedline._workers.pool import Ticket
 from feedline._workers.tasks import Item, Note, Result, Task
@@ -38,10 +38,11 @@ class IndexFeed(Feed):
                 self._order.take(1)
                 self._issued += 1
             keys = self._order.take(group)
-        except Exception as error:
+        except user_errors() as error:
             self._exhausted = True
             ticket = self._ticket([[]])
-            note = Note(error=located(error, f"in the sampler, at batch {ticket.task.start}"))
+            where = f"in the sampler, at batch {ticket.task.start}"
+            note = Note(error=located(error, where), last=True)
             ticket.result = Result([(None, 0, note)])
             return ticket
         if len(keys):

@@ -12,12 +12,12 @@ import numpy as np
 from feedline._autotune.measures import Kind
 from feedline._collate import Collator
 from feedline._context import WorkerInfo, current
-from feedline._errors import name_samples, summary
+from feedline._errors import name_samples, summary, user_errors
 from feedline._seeding import batch_entropy
 from feedline._transport.sinks import Sink
 from feedline._workers.cells import NO_ROW, ROW, Cells
 from feedline._workers.identity import FrameworkIdentity
-from feedline._workers.reader import USER_ERRORS, BatchFailed, Reader
+from feedline._workers.reader import BatchFailed, Reader
 from feedline._workers.tasks import Item, Job, Note, Task
 
 _WORTH_TIMING = 20e-6  # A sample this slow makes the 0.1 µs of timing it negligible.
@@ -82,8 +82,9 @@ class IndexReader(Reader):
         if task.announce and job.herald.told != (task.seed, task.epoch) and self._kind != "thread":
             try:
                 job.herald.tell(task.seed, task.epoch, seed_held=job.seed_worker is None)
-            except USER_ERRORS as error:
-                raise BatchFailed(error, f"in the dataset's set_epoch({task.epoch})") from None
+            except user_errors() as error:
+                where = f"in the dataset's set_epoch({task.epoch})"
+                raise BatchFailed(error, where, final=True) from None
             self._held = None  # It may have made new generators.
 
     def _load_in_one_gather(self, keys: np.ndarray[Any, Any], sink: Sink) -> Item:
@@ -104,7 +105,7 @@ class IndexReader(Reader):
         if self._get_many is not None and not fatal:
             try:
                 return self._get_many(keys), None
-            except USER_ERRORS as error:
+            except user_errors() as error:
                 if not self._job.skip_errors:
                     culprits = self._try_each(keys) or keys
                     raise BatchFailed(error, f"while loading {name_samples(culprits)}") from None
@@ -117,7 +118,7 @@ class IndexReader(Reader):
         try:
             # The loop variable is the shared cell: the cheapest way there is to keep it current.
             samples = [dataset[key] for cell[0], key in enumerate(keys)]
-        except USER_ERRORS as error:
+        except user_errors() as error:
             raise BatchFailed(error, f"while loading sample {keys[cell[ROW]]!r}") from None
         cell[ROW] = NO_ROW
         return samples
@@ -133,7 +134,7 @@ class IndexReader(Reader):
                 if row in fatal:
                     raise RuntimeError(fatal[row])
                 samples.append(read(key))
-            except USER_ERRORS as error:
+            except user_errors() as error:
                 if not self._job.skip_errors:
                     raise BatchFailed(error, f"while loading sample {key!r}") from None
                 skipped.append((row, key, summary(error)))
@@ -152,7 +153,7 @@ class IndexReader(Reader):
         try:
             for self._cell[ROW], key in enumerate(keys):
                 self._read_one(key)
-        except USER_ERRORS:
+        except user_errors():
             return [key]
         finally:
             self._cell[ROW] = NO_ROW
@@ -161,7 +162,7 @@ class IndexReader(Reader):
     def _stand_in(self, bad: Any) -> tuple[list[Any], list[Any]]:
         """The next sample that loads, as padding for a batch that has none left."""
         for offset in range(1, _MOST_STAND_INS + 1):
-            with suppress(*USER_ERRORS):
+            with suppress(*user_errors()):
                 key = (bad + offset) % len(self._job.dataset)
                 return [key], [self._read_one(key)]
         error = RuntimeError("A whole batch was skipped, and no stand-in keeps the ranks in step")

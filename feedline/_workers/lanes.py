@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import importlib
+import inspect
 import io
 import pickle
 import random
@@ -11,7 +12,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from time import perf_counter
-from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -19,13 +19,13 @@ import numpy as np
 from feedline._attributes import reachable
 from feedline._autotune.measures import Kind
 from feedline._context import WorkerInfo, current
-from feedline._errors import summary
+from feedline._errors import summary, user_errors
 from feedline._seeding import HeldGenerators, batch_entropy, derive
 from feedline._transport.sinks import Sink
 from feedline._workers.cells import NO_ROW, ROW, Cells
 from feedline._workers.identity import FrameworkIdentity
 from feedline._workers.orders import HeldOrders
-from feedline._workers.reader import USER_ERRORS, BatchFailed, Reader
+from feedline._workers.reader import BatchFailed, Reader
 from feedline._workers.tasks import Item, Job, Note, Task
 
 _END: Any = object()
@@ -106,7 +106,7 @@ class LaneReader(Reader):
         if task.resume.own_copy or shared:
             try:
                 dataset = _copy_for_lane(dataset)
-            except USER_ERRORS as error:
+            except user_errors() as error:
                 where = f"while copying the dataset for lane {task.lane}"
                 raise BatchFailed(error, where) from None
         elif ours and self._kind != "process" and self._shape.stateful:
@@ -149,7 +149,7 @@ class LaneReader(Reader):
                 dataset.set_epoch(task.epoch)
             if state is not None:
                 dataset.load_state_dict(pickle.loads(state))
-        except USER_ERRORS as error:
+        except user_errors() as error:
             raise BatchFailed(error, f"while opening lane {task.lane}") from None
         lane.ended = False
         if state is None:
@@ -191,6 +191,7 @@ class LaneReader(Reader):
 
     def _draw(self, lane: Lane, note: Note) -> Any:
         """The stream's next (number, sample), or _END."""
+        failure = None
         for _ in range(_MOST_SKIPS_IN_A_ROW):
             self._cell[ROW] = number = lane.drawn
             lane.drawn += 1
@@ -198,10 +199,9 @@ class LaneReader(Reader):
                 if lane.iterator is None:
                     lane.iterator = iter(lane.info.dataset)
                 sample = next(lane.iterator, _END)
-            except USER_ERRORS as error:
-                failure = error
-                # A generator that has raised is over. Going on would lose the rest in silence.
-                if lane.iterator is None or isinstance(lane.iterator, GeneratorType):
+            except user_errors() as error:
+                failure = error, f"at sample {number} of lane {lane.info.id}"
+                if lane.iterator is None or _ended_a_generator(error):
                     lane.ended = True
                 if lane.ended or not self._job.skip_errors:
                     break
@@ -210,8 +210,13 @@ class LaneReader(Reader):
             if sample is not _END:
                 return number, sample
             lane.iterator = iter(())
-            return _END
-        raise BatchFailed(failure, f"at sample {number} of lane {lane.info.id}")
+            if failure is None:
+                return _END
+            # The error may be what ended it, as it ends an islice.
+            failure = failure[0], f"{failure[1]}, after which the stream gave nothing more"
+            break
+        assert failure is not None
+        raise BatchFailed(*failure)
 
     def _draw_shuffled(self, lane: Lane, note: Note) -> Any:
         buffer = lane.buffer
@@ -228,8 +233,14 @@ class LaneReader(Reader):
     def _state_of(self, lane: Lane) -> bytes:
         try:
             return pickle.dumps(lane.info.dataset.state_dict(), 5)
-        except USER_ERRORS as error:
+        except user_errors() as error:
             raise BatchFailed(error, "in the dataset's state_dict()") from None
+
+
+def _ended_a_generator(error: BaseException) -> bool:
+    """Whether it came straight out of one, perhaps through map or chain. The rest is then lost."""
+    below = error.__traceback__.tb_next if error.__traceback__ else None
+    return below is not None and bool(below.tb_frame.f_code.co_flags & inspect.CO_GENERATOR)
 
 
 def _copy_for_lane(dataset: Any) -> Any:

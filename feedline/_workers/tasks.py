@@ -76,7 +76,7 @@ class Note:
     skipped: list[tuple[int, Any, str]] = field(default_factory=list)  # row, index, error
     padding: int = 0
     state: bytes | None = None  # The stream's, after this batch.
-    last: bool = False  # The lane ends with this batch.
+    last: bool = False  # The lane ends with this batch. With an error, the whole pass does.
 
 
 Item = tuple[Any, int, Note | None]  # The packed batch, its samples (0: there is none), its note.
