@@ -53,6 +53,10 @@ class Meter:
         """Starts the window afresh, after this many more tasks."""
         self._window, self._stale = Window(), tasks
 
+    def restart(self) -> None:
+        """Forgets the window so far."""
+        self._window = Window()
+
     def changed(self, tasks: int) -> None:
         """The settings changed, and this many tasks will still show the old ones."""
         self.skip(tasks)

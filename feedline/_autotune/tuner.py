@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from feedline._autotune.budget import Budget
+from feedline._autotune.budget import MB, Budget
 from feedline._autotune.host import Host
 from feedline._autotune.measures import Choices, Kind, LoopTiming, PoolState, Settings, TaskTiming
 from feedline._autotune.meter import Meter
@@ -16,8 +16,10 @@ from feedline._autotune.window import Window
 
 _QUICK = 0.03  # seconds between reviews just after a change
 _SLOW = 0.3  # and otherwise
+_IDLE = 0.75  # or while the loop is fed and memory is ample, when reviews are most of its wait
 _AMPLE = 1.5  # between looks at memory, while there is plenty
 _MOST_PATIENCE = 60.0
+_FRESH_BYTES = 32 * MB
 _POOLED: tuple[Kind, ...] = ("process", "thread", "remote")  # in the order to start with
 
 
@@ -45,6 +47,7 @@ class Tuner:
         self._changed_at = self._look_at = -math.inf
         self._weighed = False
         self._starting_since: float | None = None
+        self._warm_bytes = 0  # of slots that have been written to
 
         kind, workers, reason = self._opening()
         self.settings = self._prefetch.fit(kind, workers, None)[0]
@@ -59,6 +62,10 @@ class Tuner:
     def worker_bytes(self) -> int | None:
         """The private memory of one worker process, as last measured."""
         return self._budget.worker_bytes
+
+    @property
+    def small_batches(self) -> bool:
+        return self._budget.batch_bytes < MB / 4
 
     def begin_epoch(self, now: float, steps: int | None, room: int | None = None) -> None:
         self._budget.steps, self._budget.room = steps, room or self._budget.room
@@ -80,6 +87,7 @@ class Tuner:
     def review(self, now: float, pool: PoolState) -> None:
         self._budget.room = pool.room
         self._note_start_up(now, pool)
+        self._note_fresh_slots(pool)
         window = self._meter.take(self.settings.workers)
         # A worker shows its true size only once it has worked, and more may be about to follow.
         urgent = window is not None and not self._weighed
@@ -92,7 +100,8 @@ class Tuner:
             self._apply(
                 now, None if self._meter.by_epoch or pool.starting else self._decide(window)
             )
-        self.due = now + (_QUICK if now < self._changed_at + 1 else _SLOW)
+        calm = not (self._starved or self._policy.trying) and self._look_at > now + _SLOW
+        self.due = now + (_QUICK if now < self._changed_at + 1 else _IDLE if calm else _SLOW)
 
     def restrict(self, choices: Choices, reason: str) -> None:
         """Carries on under different choices."""
@@ -120,6 +129,12 @@ class Tuner:
             self._meter.skip(pool.workers if self._policy.trying else 0)
             if self._budget.choices.remote:  # a worker that is slow to get is slow to be let go
                 self._policy.patience = min(max(PATIENCE, 10 * (now - since)), _MOST_PATIENCE)
+
+    def _note_fresh_slots(self, pool: PoolState) -> None:
+        """Filling new memory can take many times a batch's cost, and look like slow storage."""
+        if pool.slot_bytes > 1.1 * self._warm_bytes + _FRESH_BYTES:
+            self._warm_bytes = pool.slot_bytes
+            self._meter.restart()
 
     def _opening(self) -> Move:
         choices = self._budget.choices

@@ -17,6 +17,8 @@ from feedline._workers.tasks import Result, StreamShape
 from feedline.datasets._blocks import in_blocks
 from feedline.datasets._traits import traits
 
+_MOST_UNPACKED = 16
+
 
 class Pilot:
     def __init__(self, dataset: Any, options: Options, stream: StreamShape | None) -> None:
@@ -28,6 +30,11 @@ class Pilot:
         if reason:
             self.tuner.restrict(self.choices, reason)
 
+    @property
+    def burst(self) -> int:
+        """How many of a task's batches to unpack in one go, while the code for it is in cache."""
+        return min(self.tuner.settings.group, _MOST_UNPACKED) if self.tuner.small_batches else 1
+
     def begin_epoch(self, now: float, epoch: int, steps: int | None) -> None:
         # Asking connects to the cluster, so it waits until now. From then on, the pool says.
         executor, room = self._options.executor, None
@@ -37,7 +44,8 @@ class Pilot:
         self.tuner.begin_epoch(now, steps, room)
 
     def task_done(self, worker: int, result: Result) -> None:
-        assert result.timing is not None
+        if result.timing is None:  # It was brief, and will be part of a later one.
+            return
         self.tuner.task_done(result.timing)
         self.recorder.task_done(result.finished, worker, result.timing)
 

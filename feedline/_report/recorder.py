@@ -28,7 +28,8 @@ T = TypeVar("T")
 
 MAX_LISTED = 1000  # epochs, decisions, faults and skipped samples, each
 MAX_TRACED = 4096
-MAX_PENDING = 512
+MIN_PENDING, MAX_PENDING = 8, 512
+MOST_DELAY = 0.4  # seconds
 MAX_TEXT = 500
 MAX_SLOWEST = 10
 MAX_WARMING_UP = 3  # or every worker's first sample would crowd out the slow ones
@@ -87,7 +88,10 @@ class Recorder:
 
     def delivered(self, now: float, timing: LoopTiming) -> None:
         self._new_deliveries.append((now, timing))
-        if now >= self._due or len(self._new_deliveries) >= MAX_PENDING:
+        # After a long step the caches are cold, and folding costs as much as handing over a batch.
+        pending = len(self._new_deliveries)
+        worth_it = pending >= MIN_PENDING or now >= self._due + MOST_DELAY
+        if (now >= self._due and worth_it) or pending >= MAX_PENDING:
             self._due = now + FIRST_PERIOD
             self._fold()
 

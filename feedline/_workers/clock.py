@@ -1,15 +1,23 @@
-"""How long a thread has waited for a core, which tells a busy machine from slow storage."""
+"""Times a worker's tasks: on a core, waiting for one, and waiting for anything else."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from time import perf_counter, thread_time
+
+_BRIEF = 1e-3  # seconds; timing a shorter task by itself would take a noticeable share of it
+_STREAK = 64  # brief tasks in a row, after which they are reported together
+_TOGETHER = 32
 
 
 @contextmanager
 def runnable_clock() -> Iterator[Callable[[], float]]:
-    """A clock for the calling thread. It stands still where the kernel doesn't keep count."""
+    """How long this thread has waited for a core, which tells a busy machine from slow storage.
+
+    It stands still where the kernel doesn't keep count.
+    """
     try:
         fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
     except OSError:
@@ -19,3 +27,43 @@ def runnable_clock() -> Iterator[Callable[[], float]]:
         yield lambda: int(os.pread(fd, 96, 0).split()[1]) / 1e9
     finally:
         os.close(fd)
+
+
+class TaskClock:
+    """Gives figures for each task or, with `merges`, for several brief tasks together.
+
+    Reading the CPU clock is a system call, so of tasks that are merged only the first has it read.
+    """
+
+    def __init__(self, merges: bool) -> None:
+        self._merges = merges
+        self._streak = self._tasks = self._batches = self._samples = self._nbytes = 0
+        self.stopped = self._started = self._wall = self._cpu = self._queued = 0.0
+
+    def start(self, runnable: Callable[[], float]) -> None:
+        self._started = perf_counter()
+        if not self._tasks:
+            self._cpu, self._queued = thread_time(), runnable()
+
+    def stop(
+        self, runnable: Callable[[], float], batches: int, samples: int, nbytes: int
+    ) -> tuple[int, int, int, float, float, float] | None:
+        """The first fields of a `TaskTiming`, or None if this task will be part of a later one."""
+        if not self._tasks:
+            self._cpu, self._queued = thread_time() - self._cpu, runnable() - self._queued
+        self.stopped = now = perf_counter()
+        wall = now - self._started
+        self._tasks += 1
+        self._batches += batches
+        self._samples += samples
+        self._nbytes += nbytes
+        self._wall += wall
+        self._streak = self._streak + 1 if wall < _BRIEF and self._merges else 0
+        if self._streak > _STREAK and self._tasks < _TOGETHER:
+            return None
+        # A run of brief tasks is ended by a slow one, or else its tasks are all much alike.
+        cpu = min(self._cpu * self._tasks, self._wall) if self._tasks > 1 else self._cpu
+        figures = self._batches, self._samples, self._nbytes, self._wall, cpu, self._queued
+        self._tasks = self._batches = self._samples = self._nbytes = 0
+        self._wall = 0.0
+        return figures

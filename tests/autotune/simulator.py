@@ -36,6 +36,8 @@ class Work:
     worker_bytes: int = 20 * MB
     start: float = 0.015  # to start one worker process
     pauses: dict = field(default_factory=dict)  # batch number -> seconds
+    scheduling: float = TASK_OVERHEAD  # what a task costs the trainer
+    fresh_slot: float = 0.0  # asleep in page faults, the first time that a slot is filled
     round_trip: float = 0.0  # to a remote worker and back
     burst: int = 1  # the step's time all falls on every nth batch
 
@@ -179,7 +181,7 @@ class Rank:
         self.machine, self.clock, self.choices = machine, machine.clock, choices
         self.gil = Shared(self.clock, 1)
         self.workers, self.arrived, self.sleeper = [], [], None
-        self.batches = self.blocked = self.busy = self.alarm = 0
+        self.batches = self.blocked = self.busy = self.alarm = self.slots = self.filled = 0
         self.pools, self.reasons, self.task_seconds = [], [], 1.0
         self.tuner = Tuner(choices, self._decided, self)
         self.clock.start(self._train())
@@ -211,6 +213,10 @@ class Rank:
         # A thread sleeps on the GIL, which the system doesn't count as waiting for a core.
         runnable = 0 if kind == "thread" else max(0, self.clock.now - start - cpu - overhead)
         yield machine.storage.use(machine.vary(work.io * batches))
+        if work.fresh_slot and self.slots < self.tuner.settings.depth:
+            self.slots += 1
+            yield work.fresh_slot
+            self.filled += 1
         if work.stragglers:
             yield 0.3 * sum(machine.random.random() < work.stragglers for _ in range(batches))
         wall, nbytes = self.clock.now - start - overhead, batches * work.batch_bytes
@@ -243,7 +249,8 @@ class Rank:
         return tuple(i for i, worker in enumerate(self.workers) if worker.kind == "process")
 
     def _slot_bytes(self):
-        return self.tuner.settings.depth * self.tuner.settings.group * self.machine.work.batch_bytes
+        work, (_, _, depth, group) = self.machine.work, self.tuner.settings
+        return (self.filled if work.fresh_slot else depth) * group * work.batch_bytes
 
     def _train(self):
         while True:
@@ -282,7 +289,7 @@ class Rank:
             self.taken += batches > 0
             self._top_up()
             if batches:
-                yield self.machine.cpu.use(TASK_OVERHEAD + batches * HANDOVER)
+                yield self.machine.cpu.use(self.machine.work.scheduling + batches * HANDOVER)
                 return batches
             start = self.clock.now
             if self.alarm != self.tuner.due:
