@@ -16,6 +16,7 @@ from feedline.datasets._storage.local import LocalFile
 _MOST_MAPPED = 20_000  # Linux allows a process 65,530 mappings of all kinds.
 _MADV_POPULATE_READ = 22
 _PAGE = mmap.PAGESIZE
+_QUIET_BATCHES, _PROBE_EVERY = 4, 32
 
 
 @functools.cache
@@ -48,7 +49,7 @@ class _Pages:
 class Mapped:
     def __init__(self, file: LocalFile, address: int) -> None:
         self._file, self._address = file, address
-        self._bytes = np.asarray(_Pages(address, file.size)).data
+        self.view = np.asarray(_Pages(address, file.size)).data
         self._advise = _libc().madvise
 
     def read(self, offset: int, length: int) -> memoryview:
@@ -57,7 +58,25 @@ class Mapped:
         failed = self._advise(self._address + start, offset + length - start, _MADV_POPULATE_READ)
         if failed and ctypes.get_errno() != errno.EINVAL:  # Linux before 5.14 loads on first use
             return memoryview(self._file.read(offset, length))
-        return self._bytes[offset : offset + length]
+        return self.view[offset : offset + length]
+
+
+class Warmth:
+    """Tells whether views need loading, which is costly even when their pages are in memory."""
+
+    def __init__(self) -> None:
+        self._faults, self._quiet = -1, 0
+
+    def is_warm(self) -> bool:
+        """Ask once a batch. Any wait for the disk shows, even the loop's own on touching a view."""
+        if sys.platform != "linux":
+            return False
+        import resource
+
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+        self._quiet = self._quiet + 1 if faults == self._faults else 0
+        self._faults = faults
+        return self._quiet >= _QUIET_BATCHES and self._quiet % _PROBE_EVERY != 0
 
 
 def map_file(file: LocalFile) -> Mapped | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from feedline.datasets._storage import File, fetch
 from feedline.datasets._storage.local import LocalFile
-from feedline.datasets._storage.mapped import Mapped, map_file
+from feedline.datasets._storage.mapped import Mapped, Warmth, map_file
 from feedline.datasets._tar.compression import Spool
 
 Request = tuple[int, int, int]  # shard, offset, length
@@ -23,6 +23,7 @@ class Shards:
     ) -> None:
         self._files, self._compression, self._map = files, compression, mapped
         self._mapped: dict[int, Mapped | None] = {}
+        self._warmth = Warmth()
         self._spools: dict[int, Spool] = {}
         self._early: dict[Request, Data] = {}
         self._lock = threading.Lock()
@@ -33,14 +34,18 @@ class Shards:
         for number, request in enumerate(requests):
             by_shard.setdefault(request[0], []).append(number)
         results: list[Data] = [b""] * len(requests)
-        far = []
+        far, warm = [], self._map and self._warmth.is_warm()
         for shard, numbers in by_shard.items():  # one at a time, so few are open at once
             if (reader := self._reader(shard)) is None:
                 far += numbers
-                continue
-            for number in numbers:
-                _, offset, length = requests[number]
-                results[number] = reader.read(offset, length)
+            elif warm and isinstance(reader, Mapped):
+                view = reader.view
+                for number in numbers:
+                    _, offset, length = requests[number]
+                    results[number] = view[offset : offset + length]
+            else:
+                for number in numbers:
+                    results[number] = reader.read(*requests[number][1:])
         if far:
             fetched = self._fetch([requests[number] for number in far], ahead)
             for number in far:
