@@ -4,39 +4,46 @@ from __future__ import annotations
 
 import io
 import itertools
+import statistics
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import feedline
 from bench import corpus
 from feedline import _cli
+from feedline.datasets import TarDataset
 
 SHARDS, PER_SHARD, BATCH = 16, 704, 64
 SAMPLES = SHARDS * PER_SHARD
 
 Batch = tuple[Any, Any]  # images, labels
+Contender = Callable[[], AbstractContextManager[Iterator[Batch]]]
 
 
 def shards() -> list[Path]:
     """Over 1 GB, written by the webdataset package, with indexes. A label is a sample's number."""
 
     def write(folder: Path) -> None:
-        import webdataset
+        from webdataset import ShardWriter
 
         photos = [path.read_bytes() for path in corpus.photos()]
-        with webdataset.ShardWriter(f"{folder}/train-%03d.tar", PER_SHARD, verbose=0) as writer:
+        with ShardWriter(f"{folder}/train-%03d.tar", PER_SHARD, verbose=0) as writer:
             for n in range(SAMPLES):
                 writer.write({"__key__": f"{n:08}", "jpg": photos[n % len(photos)], "cls": n})
-        if _cli.main(["index", str(folder)]):
-            raise RuntimeError("the shards could not be indexed")
+        with redirect_stdout(sys.stderr):
+            if _cli.main(["index", str(folder)]):
+                raise RuntimeError("the shards could not be indexed")
 
     return sorted(corpus.cached(f"shards-{SHARDS}x{PER_SHARD}", write).glob("*.tar"))
 
 
-def cache_pages() -> None:
+def _cache_pages() -> None:
     """Before each trial, since some machines evict idle pages even with memory to spare."""
     buffer = bytearray(1 << 20)
     for shard in shards():
@@ -61,22 +68,31 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def webdataset_loader(urls: Sequence[str], workers: int, decode: bool = False) -> Iterable[Batch]:
-    """As its guide advises: shuffle shards and a buffer, and batch inside the workers."""
-    import torch
-    import webdataset
+@contextmanager
+def ours(paths: Any, **options: Any) -> Iterator[Iterator[Batch]]:
+    dataset = TarDataset(paths, ["jpg", "cls"], **options)
+    with feedline.DataLoader(dataset, BATCH, shuffle=True, persistent_workers=True) as loader:
+        yield ((batch["jpg"], batch["cls"]) for _ in itertools.count() for batch in loader)
 
-    dataset = webdataset.WebDataset(list(urls), shardshuffle=len(urls), empty_check=False)
-    dataset = dataset.shuffle(1000).to_tuple("jpg", "cls")
+
+@contextmanager
+def webdataset(paths: Any, workers: int, decode: bool = False) -> Iterator[Iterator[Batch]]:
+    """Batched inside its workers. A larger shuffle buffer would slow it while that fills."""
+    import torch
+    from webdataset import WebDataset
+
+    dataset = WebDataset(list(map(str, paths)), shardshuffle=len(paths))
+    dataset = dataset.shuffle(100).to_tuple("jpg", "cls")
     if decode:  # This is faster than its own decode("pil"), which also converts.
         dataset = dataset.map_tuple(_decode, int)
-    return torch.utils.data.DataLoader(
-        dataset.batched(BATCH, collation_fn=None if not decode else _stacked),
+    loader = torch.utils.data.DataLoader(
+        dataset.batched(BATCH, collation_fn=_stacked if decode else _columns),
         batch_size=None,
         num_workers=workers,
         persistent_workers=workers > 0,
-        collate_fn=_unchanged if decode else _columns,
+        collate_fn=_unchanged,
     )
+    yield (batch for _ in itertools.count() for batch in loader)
 
 
 def _columns(samples: Sequence[tuple[bytes, bytes]]) -> Batch:
@@ -91,12 +107,30 @@ def _stacked(samples: Sequence[tuple[np.ndarray, int]]) -> Batch:
     return torch.from_numpy(np.stack(images)), torch.tensor(labels)
 
 
-def forever(epoch: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
-    return itertools.chain.from_iterable(epoch() for _ in itertools.count())
+def race(
+    contenders: Mapping[tuple[str, str], Contender],
+    rounds: int,
+    seconds: float,
+    use: Callable[[Any], Any] = len,
+) -> dict[str, tuple[float, str]]:
+    """Contenders are keyed by name and setting. Gives each name's best median, and its setting."""
+    rates: dict[tuple[str, str], list[float]] = {key: [] for key in contenders}
+    for _ in range(rounds):
+        for key, contender in contenders.items():
+            _cache_pages()
+            with contender() as batches:
+                next(batches)
+                _rate(batches, seconds / 3, use)
+                rates[key].append(_rate(batches, seconds, use))
+            del batches  # which ends torch's workers
+            print(*key, f"{rates[key][-1]:,.0f}", file=sys.stderr)
+    best: dict[str, tuple[float, str]] = {}
+    for (name, setting), figures in rates.items():
+        best[name] = max(best.get(name, (0, "")), (statistics.median(figures), setting))
+    return best
 
 
-def rate(batches: Iterator[Batch], seconds: float, use: Callable[[Any], Any] = len) -> float:
-    """Samples a second."""
+def _rate(batches: Iterator[Batch], seconds: float, use: Callable[[Any], Any]) -> float:
     samples, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < seconds:
         images, labels = next(batches)

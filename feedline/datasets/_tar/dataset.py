@@ -117,6 +117,12 @@ class TarDataset(Builtin):
             return None
         return BlockSampler(table.lengths, window, run or 1, batch_size, world)
 
+    @property
+    def _gives_views(self) -> bool:
+        """Whether samples are just views of mapped files, which a process would have to copy."""
+        is_mapped = not any(self._table.compression) and not any(f.remote for f in self._files)
+        return is_mapped and not self._decoding.enabled and self._traits() is PLAIN
+
     def _fingerprint(self) -> dict[str, Any]:
         return {"sample_keys": f"crc32 {self._table.checksum:08x}"}
 
