@@ -24,11 +24,14 @@ import numpy as np
 import psutil
 
 import feedline
+from bench.race import table
+from bench.search import machine
 
 BATCH_SIZE = 4
 EPOCHS = 10
 WEIGHINGS = 100
-ALLOWANCE = 8e6  # Bytes by which a peak may rise: tasks of a few more batches take more slots.
+# Bytes by which a peak may rise. The slots follow the tuner's choices, and the count of workers.
+ALLOWANCES = {"trainer": 8e6, "largest worker": 8e6, "slots": 32e6}
 
 
 class Augmented:
@@ -60,10 +63,15 @@ class Outcome:
         workers = [0]
         for process in family:
             with contextlib.suppress(psutil.Error):
-                workers.append(process.memory_info().rss)
-        self.memory["trainer"].append(me.memory_info().rss)
+                workers.append(_own_bytes(process))
+        self.memory["trainer"].append(_own_bytes(me))
         self.memory["largest worker"].append(max(workers))
         self.memory["slots"].append(_slot_bytes())
+
+
+def _own_bytes(process: psutil.Process) -> int:
+    memory = process.memory_info()
+    return memory.rss - memory.shared
 
 
 def _slot_bytes() -> int:
@@ -142,6 +150,22 @@ def _send(process: psutil.Process, number: int) -> None:
         process.send_signal(number)
 
 
+def compare(stormy: Outcome, calm: Outcome) -> list[tuple[str, str, bool]]:
+    """Each check's name, what was found, and whether it passes."""
+    sums = f"{stormy.checksum:08x}; quiet and inline, {calm.checksum:08x}"
+    left = "; ".join(f"{fds} and {processes}" for fds, processes in sorted(stormy.leftovers))
+    clean = [processes for _, processes in stormy.leftovers] == [0]
+    checks = [
+        ("Checksum", sums, stormy.checksum == calm.checksum),
+        ("Descriptors and processes after each restart", left, clean),
+    ]
+    for name, sizes in stormy.memory.items():
+        early, late = max(sizes[: WEIGHINGS // 4]), max(sizes[-WEIGHINGS // 4 :])
+        found = f"{early / 1e6:.1f} MB in the first quarter, {late / 1e6:.1f} MB in the last"
+        checks.append((f"Peak memory, {name}", found, late < early + ALLOWANCES[name]))
+    return checks
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Check that faults change no batch.")
     parser.add_argument("--batches", type=int, default=100_000)
@@ -154,17 +178,12 @@ def main() -> None:
     stormy = chaotic(args.batches, args.seed, args.events)
     seconds = time.perf_counter() - start
     calm = quiet(args.batches, args.seed)
-    print(f"{stormy.batches:,} batches in {seconds:.0f} s, through {dict(stormy.events)}")
-    print(f"checksum {stormy.checksum:08x}; quiet and inline, {calm.checksum:08x}")
-    print(f"(descriptors, processes) after each restart: {sorted(stormy.leftovers)}")
-    flat = len(stormy.leftovers) == 1 and min(stormy.leftovers)[1] == 0
-    for name, sizes in stormy.memory.items():
-        early, late = max(sizes[: WEIGHINGS // 4]), max(sizes[-WEIGHINGS // 4 :])
-        print(
-            f"{name}: peak {early / 1e6:.1f} MB in the first quarter, {late / 1e6:.1f} in the last"
-        )
-        flat &= late < early + ALLOWANCE
-    sys.exit(0 if stormy.checksum == calm.checksum and flat else 1)
+    checks = compare(stormy, calm)
+    events = ", ".join(f"{count} {event}s" for event, count in sorted(stormy.events.items()))
+    print(f"{stormy.batches:,} batches through {events}, in {seconds:.0f} s on {machine()}.\n")
+    rows = [(name, found, "met" if met else "missed") for name, found, met in checks]
+    print(table(["Check", "Found", "Result"], rows))
+    sys.exit(0 if all(met for _, _, met in checks) else 1)
 
 
 if __name__ == "__main__":

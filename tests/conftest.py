@@ -13,6 +13,17 @@ def pytest_addoption(parser):
     parser.addoption("--portable", action="store_true", help=help)
 
 
+def pytest_collection_modifyitems(config, items):
+    """--portable leaves out tests of forks and slots, and those that always try that way too."""
+    if config.getoption("--portable"):
+        items[:] = [
+            item
+            for item in items
+            if not item.get_closest_marker("linux")
+            and {"workers", "processes"}.isdisjoint(item.fixturenames)
+        ]
+
+
 def start_workers_by(method, monkeypatch):
     if method in ("spawn", "portable"):
         monkeypatch.setenv("FEEDLINE_START_METHOD", "spawn")
@@ -23,8 +34,6 @@ def start_workers_by(method, monkeypatch):
 @pytest.fixture(autouse=True)
 def _portable_if_asked(request, monkeypatch):
     if request.config.getoption("--portable"):
-        if request.node.get_closest_marker("linux"):
-            pytest.skip("about forks or slots")
         start_workers_by("portable", monkeypatch)
 
 

@@ -192,9 +192,8 @@ def test_loaders_run_in_several_threads_and_outlive_them(processes):
     assert not any("replaced" in str(loader.report()) for loader in loaders)
 
 
-@pytest.mark.linux
-def test_a_loader_in_use_works_in_a_forked_daemon_too():
-    with DataLoader(Calls(4), 2, num_workers=1, persistent_workers=True) as loader:
+def test_a_loader_in_use_works_in_a_forked_daemon_too(processes):
+    with DataLoader(Calls(4), 2, persistent_workers=True, **processes) as loader:
         batches = iter(loader)
         next(batches)
         context = multiprocessing.get_context("fork")
