@@ -22,6 +22,7 @@ from feedline._workers.pool import Ticket
 # What `Handover.begin` returned or the error to raise, then samples, padding, and the feed's mark.
 _Staged = tuple[Any, BaseException | None, int, int, Any]
 
+_BRIEF = 0.003  # Inline, the loop's timings are reported no more often than this.
 _PATIENCE = 5.0  # Seconds that close() waits for another thread's next(), which then does the job.
 
 
@@ -148,16 +149,26 @@ class Epoch:
         while not staged:
             ticket = feed.ready()
             if ticket is None or not ticket.taken:  # Within a task there is nothing to schedule.
-                self._report_loop(now)
+                if self._step + self._wait > _BRIEF or self._pilot.tuner.settings.workers:
+                    self._report_loop(now)
                 if (ticket := self.scheduler.next_ticket()) is None:
                     self._skips.finish()
                     return False
             self._stage(ticket)
+            if not self._handover.ahead:
+                self._stage_burst()
         while len(staged) <= self._handover.ahead and not self._failed:
             if (ticket := feed.ready() or self.scheduler.poll()) is None:
                 break
             self._stage(ticket)
         return True
+
+    def _stage_burst(self) -> None:
+        """A step leaves the caches cold, so unpacking is several times cheaper in a run."""
+        for _ in range(self._pilot.burst - 1):
+            if self._failed or (ticket := self.feed.ready()) is None or not ticket.taken:
+                return
+            self._stage(ticket)
 
     def _stage(self, ticket: Ticket) -> None:
         (packed, samples, note), padding, mark = self.feed.take(ticket)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import sys
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from operator import itemgetter
 from time import perf_counter
 from typing import Any
 
@@ -18,11 +18,14 @@ from feedline._context import WorkerInfo, current
 from feedline._errors import located, name_samples, user_errors
 from feedline._transport.sinks import Sink
 from feedline._workers.cells import IDLE, NO_ROW, POSITION, ROW, TASK, Cells
+from feedline._workers.clock import TaskClock
 from feedline._workers.tasks import Item, Job, Note, Result, Task
 from feedline.datasets._traits import traits
 
 # All that user code may raise, apart from an interrupt.
 USER_ERRORS = (Exception, SystemExit, GeneratorExit)
+
+_samples = itemgetter(1)
 
 
 class BatchFailed(Exception):
@@ -46,7 +49,7 @@ class Reader(ABC):
         self._modules = len(sys.modules)
         self._keyed: tuple[tuple[int | str, ...], int] = (), 0
         self._collates_in_place = collates_in_place(job.collate)
-        self._first = True
+        self._clock, self._first = TaskClock(merges=kind == "inline"), True
         self._read = self._collated = self._packed = 0.0
         self._slowest: tuple[float, Any] | None = None
         self.workers = 1  # How many there are at present.
@@ -57,30 +60,22 @@ class Reader(ABC):
 
     def run(self, task: Task, sink: Sink, runnable: Any = float) -> Result:
         """`runnable()` counts the seconds that this thread has spent waiting for a core."""
-        self._read = self._collated = self._packed = 0.0
-        self._slowest = None
-        start, cpu, queued, used = perf_counter(), time.thread_time(), runnable(), sink.used
+        clock, used = self._clock, sink.used
         load = self._load_beside_the_trainer if self._kind == "inline" else self._load_all
+        clock.start(runnable)
         items = load(task, sink)
-        now = perf_counter()
-        timing = TaskTiming(
-            len(items),
-            sum([item[1] for item in items]),
-            sink.used - used,
-            now - start,
-            time.thread_time() - cpu,
-            runnable() - queued,
-            self._read,
-            self._collated,
-            self._packed,
-            self._slowest,
-            self._first,
-        )
-        self._first = False
-        return Result(items, timing, now)
+        figures = clock.stop(runnable, len(items), sum(map(_samples, items)), sink.used - used)
+        if figures is None:
+            return Result(items)
+        stages = self._read, self._collated, self._packed
+        timing = TaskTiming(*figures, *stages, self._slowest, self._first)
+        self._read = self._collated = self._packed = 0.0
+        self._slowest, self._first = None, False
+        return Result(items, timing, clock.stopped)
 
     def _load_all(self, task: Task, sink: Sink) -> list[Item]:
-        cell, items = self._cell, []
+        cell = self._cell
+        items: list[Item] = []
         cell[POSITION], cell[ROW], cell[TASK] = task.start, NO_ROW, task.id
         for position in range(task.start, task.start + task.size):
             if self._cells.is_cancelled(task.id):

@@ -84,7 +84,7 @@ Item = tuple[Any, int, Note | None]  # The packed batch, its samples (0: there i
 
 class Result(NamedTuple):
     items: list[Item]  # Fewer than the task's size once a lane has ended.
-    timing: TaskTiming | None = None  # None if the trainer made it up, to carry an error.
+    timing: TaskTiming | None = None  # None if it only carries an error, or is timed later.
     finished: float = 0.0
 
 
