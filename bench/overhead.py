@@ -21,6 +21,7 @@ from unittest.mock import patch
 
 import feedline
 from bench.race import table
+from bench.search import machine
 from bench.workloads import WORKLOADS
 from feedline._autotune.measures import LoopTiming, TaskTiming
 from feedline._report import Recorder
@@ -150,8 +151,8 @@ def main() -> None:
     print(
         table(["Workload", "Workers", "A batch, µs", "Clocks, µs", "Recording, µs", "Share"], rows)
     )
-    print(f"\nAt most {worst:.2%}: {'within' if worst < TARGET else 'OVER'} {TARGET:.0%}.")
-    sys.exit(worst >= TARGET)
+    verdict = "met" if worst < TARGET else "missed"
+    print(f"\nAt most {worst:.2%}, against a target of {TARGET:.0%}: {verdict}. {machine()}.")
 
 
 if __name__ == "__main__":

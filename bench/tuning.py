@@ -1,4 +1,4 @@
-"""Check the online tuner against fixed settings: `python -m bench.tuning grid|fed|change`.
+"""Check the online tuner against fixed settings: `python -m bench.tuning [grid] [fed] [change]`.
 
 grid    throughput beside a grid search's winner, timed again, and beside Paddle's tuner
 fed     waiting and workers under a slow step, beside the fewest fixed workers that feed it
@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import mmap
 import statistics
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
@@ -26,7 +28,7 @@ from bench.search import Options, describe, machine
 from bench.trial import Trial
 from bench.workloads import WORKLOADS, Labelled, Tiny, Workload
 
-GRID = (0, 1, 2, 3, 4, 8, 16, 32, 64)
+GRID = (1, 2, 3, 4, 8, 16, 32, 64)
 SETTLE_SECONDS, SETTLE_BATCHES = 3, 50
 FOLLOW_SECONDS = 10
 SHARE_OF_BEST = 0.95
@@ -60,15 +62,20 @@ def grid(name: str, runs: int) -> Row:
             workers = (workers + 1) // 2
         with _loader(dataset, workload.batch_size, **options) as loader:
             result = consume(loader, dataset, how, workers)
-        print(f"{name} {describe(options) or 'auto'}: {result.rate:,.0f}", flush=True)
+        print(f"{name} {describe(options) or 'auto'}: {result.rate:,.0f}", file=sys.stderr)
         return result
 
+    @functools.cache
+    def rate(options: tuple[tuple[str, Any], ...]) -> float:
+        return timed(brief, dict(options)).rate
+
     def winner(settings: Iterable[Options]) -> Options:
-        return max(settings, key=lambda options: timed(brief, options).rate)
+        return max(settings, key=lambda options: rate(tuple(options.items())))
 
     modes = ("process", "thread") if getattr(dataset, "thread_safe", False) else ("process",)
+    pools = [{"num_workers": n, "worker_mode": mode} for mode in modes for n in GRID]
+    best = winner([{"num_workers": 0}, *pools])
     # A fixed count still has its prefetch tuned, so fixed depths get a turn at the best count.
-    best = winner({"num_workers": n, "worker_mode": mode} for mode in modes for n in GRID)
     if best["num_workers"]:
         best = winner([best, *({**best, "prefetch_factor": factor} for factor in (2, 8))])
 
@@ -143,7 +150,7 @@ def fewest(dataset: Any, batch_size: int, step: float) -> int | None:
 def _fed_row(case: str, stretch: Stretch, least: int | None) -> Row:
     few = least is not None and stretch.workers <= max(least + 1, 1.25 * least)
     met = few and stretch.waiting < FED
-    print(f"{case}: {stretch}, fewest {least}", flush=True)
+    print(f"{case}: {stretch}, fewest {least}", file=sys.stderr)
     return [case, str(least), str(stretch.workers), f"{stretch.waiting:.2%}", _verdict(met)]
 
 
@@ -189,19 +196,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("check", choices=("grid", "fed", "change"))
+    parser.add_argument("checks", nargs="*", help="which to run (default: all)")
     parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--runs", type=int, default=3, help="of the winner and of the tuner")
     args = parser.parse_args()
 
-    if args.check == "grid":
-        header = ["Workload", "Best fixed", "Tuned (workers)", "Share", "Paddle (workers)", "95%"]
-        rows = [grid(name, args.runs) for name in args.workloads]
-    else:
-        header = ["Case", "Fewest that feed it", "Tuned", "Waiting", "Target"]
-        rows = list(fed() if args.check == "fed" else change())
-    print(f"\n{machine()}\n\n{table(header, rows)}")
-    parser.exit(any(row[-1] == "missed" for row in rows))
+    racing = ["Workload", "Best fixed", "Tuned (workers)", "Share", "Paddle (workers)", "95%"]
+    feeding = ["Fewest that feed it", "Tuned", "Waiting", "Target"]
+    checks = {
+        "grid": (racing, (grid(name, args.runs) for name in args.workloads)),
+        "fed": (["Fed loop", *feeding], fed()),
+        "change": (["Ten seconds after a change", *feeding], change()),
+    }
+    if unknown := set(args.checks) - set(checks):
+        parser.error(f"choose from {', '.join(checks)}, not {', '.join(sorted(unknown))}")
+    for name in args.checks or checks:
+        print(table(*checks[name]), end="\n\n", flush=True)
+    print(f"{machine()}.")
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ class Meter:
         self._pauses = _Pauses()
         self._window = Window()
         self._stale = 0  # tasks to pass over before the window opens
+        self._backlog = 0  # and deliveries
         self._taken = 0  # windows in this epoch
         self._filling = 0  # deliveries left in an epoch's first wave, which no count speeds up
 
@@ -48,6 +49,9 @@ class Meter:
             if not self._filling:
                 self._window.add_loop(loop)
         self._filling = max(0, self._filling - 1)
+        if self._backlog:
+            self._backlog -= 1
+            self.restart()
 
     def skip(self, tasks: int) -> None:
         """Starts the window afresh, after this many more tasks."""
@@ -57,9 +61,13 @@ class Meter:
         """Forgets the window so far."""
         self._window = Window()
 
-    def changed(self, tasks: int) -> None:
-        """The settings changed, and this many tasks will still show the old ones."""
+    def changed(self, tasks: int, backlog: int = 0) -> None:
+        """The settings changed, and this many tasks will still show the old ones.
+
+        The loop will go on waiting, whatever the new ones, until `backlog` tasks are delivered.
+        """
         self.skip(tasks)
+        self._backlog = max(self._backlog, backlog)
         self._epochs, self._paying = Window(), True
 
     def take(self, workers: int) -> Window | None:
@@ -92,6 +100,7 @@ class Meter:
 
     def begin(self, workers: int) -> None:
         self._epoch, self._firsts, self._taken, self._filling = Window(), Window(), 0, workers
+        self._backlog = 0
 
 
 class _Pauses:

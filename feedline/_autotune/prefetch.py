@@ -10,9 +10,11 @@ from feedline._autotune.trial import STARVED
 from feedline._autotune.window import Window
 from feedline._units import duration
 
-_TASK_PERIOD = (0.01, 0.08)  # least and most seconds of the loop that one task should last
+_TASK_PERIOD = (0.01, 0.2)  # least and most seconds of the loop that one task should last
 _REMOTE_TASK_PERIOD = 0.03  # the least, where sending a task costs the trainer more
-_LONGEST_TASK = 3  # such periods of loading, or a change of workers would be slow to show
+# The most loading in one task, or a change of workers or of latency would be slow to show.
+_LONGEST_TASK_PERIODS, _LONGEST_TASK = 3, 0.25
+_SETTLED = 0.7  # seconds
 _TASK_BYTES = 4 * MB
 _MOST_GROUPED = 256
 _DEEP_BYTES = 512 * MB  # for tasks beyond two per worker
@@ -28,7 +30,7 @@ class Prefetch:
         self._budget = budget
         self._earlier = self._lately = Window()
         self._latest: Window | None = None
-        self._pace = 0.0
+        self._pace = self._fed_for = 0.0
         self._least_period = _REMOTE_TASK_PERIOD if budget.choices.remote else _TASK_PERIOD[0]
         self._task_period = self._least_period
         self._small_tasks = 0  # still ahead of the loop from before tasks were made larger
@@ -39,11 +41,14 @@ class Prefetch:
         self._lately += window
         self._latest, self._pace = window, window.pace(inline)
         self._small_tasks -= window.deliveries
-        if not inline and window.blocked_share <= STARVED:
-            # Scheduling is all the wait that is left, and should take 1% of the loop. A task costs
-            # it anything from 0.05 ms to ten times that, if the step leaves the caches cold.
+        fed = not inline and window.blocked_share <= STARVED
+        self._fed_for = self._fed_for + window.seconds if fed else 0.0
+        # Long tasks slow the search for the right pool, so they wait until that is over.
+        if self._fed_for >= _SETTLED:
+            # Scheduling is all the wait that is left, and should take 0.5% of the loop. A task
+            # costs it from 0.05 ms to twenty times that, if the step leaves the caches cold.
             each = (window.waiting - window.blocked - window.handover) / window.deliveries
-            self._task_period = min(max(100 * each, self._least_period), _TASK_PERIOD[1])
+            self._task_period = min(max(200 * each, self._least_period), _TASK_PERIOD[1])
 
     def fit(self, kind: Kind, workers: int, old: Settings | None) -> tuple[Settings, str]:
         """Settings for this pool, and why they differ from `old` if the pool is the same."""
@@ -59,6 +64,9 @@ class Prefetch:
         cost = max(latest.cost / (1 + 3 * latest.error), past.cost)
         aliased = self._budget.choices.may_alias and kind in ("inline", "thread")
         group = 1 if aliased else self._group(cost, workers, room, old.group)
+        if past.spread > 1 and self._fed_for >= _SETTLED:
+            # Slow samples add up within a task, so the store of batches has to grow along with it.
+            group = min(group, 3 * old.group)
         why = f"tasks are sized to make scheduling cheap: a batch takes {duration(cost)} to load"
         if kind == "inline":
             return Settings(kind, 0, 1, group), why
@@ -108,8 +116,8 @@ class Prefetch:
         )
         ideal = min(
             self._task_period / max(self._pace, cost / hands),
-            _LONGEST_TASK * self._task_period / cost,
+            min(_LONGEST_TASK_PERIODS * self._task_period, _LONGEST_TASK) / cost,
         )
-        if old <= most and old / 1.5 <= min(ideal, most) <= old * 2.5:
+        if old <= most and old / 1.5 <= min(ideal, most) <= old * 2:
             return old
         return max(1, int(min(ideal, most)))

@@ -44,7 +44,7 @@ class Trial:
         if after.seconds < _LONGEST or after.delivered < 8:
             return None
         if new.kind == "inline" or (new.kind == old.kind and new.workers < old.workers):
-            return gain > 0.98
+            return gain > 0.98 - min(doubt, 0.015)
         if after.blocked_share <= STARVED:  # fed, unless only by slowing the step
             noise = 2 * math.hypot(self.before.step_error, after.step_error)
             if abs(gain - 0.98) < noise and after.seconds < 4 * _LONGEST:

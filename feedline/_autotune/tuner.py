@@ -192,7 +192,9 @@ class Tuner:
             return
         if move or not old.group / 2 < self.settings.group < old.group * 2:
             self._changed_at, self._weighed = now, False
-            self._meter.changed(self._aftermath(old))
+            # Tasks that have turned out too long hold up the order until they are through.
+            overlong = self._starved and self.settings.group <= old.group / 2
+            self._meter.changed(self._aftermath(old), 2 * old.workers + 1 if overlong else 0)
         self._on_decision(self.settings, move.reason if move else reason)
 
     def _aftermath(self, old: Settings) -> int:

@@ -325,3 +325,38 @@ def test_batches_that_may_share_a_buffer_are_grouped_only_in_other_processes():
         return machine.rank.tuner.settings.group
 
     assert group("inline") == group("thread") == 1 < group("process")
+
+
+def test_page_faults_in_fresh_slots_are_not_taken_for_slow_storage():
+    work = Work(cpu=0.006, step=5e-4, noise=0.4, batch_bytes=38 * MB, fresh_slot=0.18)
+    machine = Machine(work, cores=2)
+    assert machine.run(6).workers == [2]
+    assert machine.peak_memory < 300 * MB
+
+
+COLD = 1e-3  # what a task costs a trainer whose step leaves the caches cold
+
+
+def test_stragglers_are_hidden_in_three_seconds_though_tasks_are_dear():
+    def share_of_step(seed):
+        work = Work(cpu=3e-4, stragglers=0.08, step=0.005, scheduling=COLD, start=0.005)
+        machine = Machine(work, cores=2, seed=seed)
+        machine.run(3)
+        later = machine.run(4)
+        return later.rate * work.step * (later.workers[-1] <= 12)
+
+    shares = sorted(map(share_of_step, range(15)))
+    assert shares[len(shares) // 2] > 0.95
+    assert shares[1] > 0.85
+
+
+@pytest.mark.parametrize("step", [0.01, 0.06])
+@pytest.mark.parametrize("seed", range(3))
+def test_long_tasks_dont_keep_a_slowdown_from_being_followed(step, seed):
+    machine = Machine(Work(cpu=5e-4, io=1.1 * step, step=step, scheduling=COLD), 2, seed=seed)
+    machine.run(8 + seed / 3)
+    assert machine.rank.tuner.settings.group > 1
+    machine.run(10, io=11 * step)
+    later = machine.run(5)
+    assert later.blocked < 0.02
+    assert max(later.workers) <= allowed(11)
