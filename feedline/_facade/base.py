@@ -10,6 +10,7 @@ from feedline._facade.driver import Driver
 from feedline._loader.epoch import BatchIterator
 
 if TYPE_CHECKING:
+    from feedline._loader.engine import Engine
     from feedline._report import Report
 
 
@@ -39,7 +40,7 @@ class Facade:
 
     def report(self) -> Report:
         """Whether the loop waits for data, why, and what the tuner has done about it."""
-        return self._driver().engine.pilot.recorder.report()
+        return self._engine.pilot.recorder.report()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as plain JSON values."""
@@ -56,6 +57,10 @@ class Facade:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_driving"}
+
+    @property
+    def _engine(self) -> Engine:
+        return self._driver().engine
 
     def _make_driver(self) -> Driver:
         raise NotImplementedError
@@ -75,10 +80,11 @@ class Batches(Iterator[Any]):
     """The frameworks' iterators have a length."""
 
     def __init__(self, batches: BatchIterator, sampler: Any) -> None:
-        self._batches, self._sampler = batches, sampler
+        self._batches = batches  # The epoch closes when this is let go of.
+        self._epoch, self._sampler = batches._epoch, sampler
 
     def __next__(self) -> Any:
-        epoch = self._batches._epoch
+        epoch = self._epoch
         del self  # Or an exception's traceback would keep the workers alive.
         return epoch.next()
 

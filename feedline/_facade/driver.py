@@ -25,7 +25,13 @@ SeedWorker = Callable[[int, int], int]  # (base seed, worker) -> the seed that t
 
 
 class Driver:
-    """`plan` is None for a stream. `generator` is torch's, which base seeds are drawn from."""
+    """An engine, and what a stock loader keeps from one epoch to the next.
+
+    Args:
+        plan: None for a stream.
+        generator: torch's `generator=`, which a checkpoint holds.
+        origin: Gives the number that the source of base seeds was itself seeded with.
+    """
 
     def __init__(
         self,
@@ -35,13 +41,17 @@ class Driver:
         plan: StockPlan | None,
         seed_worker: SeedWorker,
         generator: Any = None,
+        origin: Callable[[], int] = int,
     ) -> None:
         source = IndexSource(dataset, options, plan) if plan else StreamSource(dataset, options)
         source.rank = detect().rank
         self.engine = Engine(dataset, options, handover, source)
         self.seeded = False  # An earlier epoch has drawn a base seed.
         self.loaded: tuple[Any, bool] | None = None  # a checkpoint that no pass has started from
-        self._plan, self._seed_worker, self._generator = plan, seed_worker, generator
+        self._plan, self._seed_worker = plan, seed_worker
+        self._generator, self._origin = generator, origin
+        self._bookmark: checkpoint.Position | None = None
+        self._reads = 0
         self._resuming = False
         self._latest: weakref.ref[BatchIterator] | None = None
 
@@ -58,12 +68,12 @@ class Driver:
         if self.loaded and self._plan and (self._resuming or draw_seed is None):
             # New workers would otherwise repeat the draws that the old ones began with.
             place = engine.position().cursor
-            seed = (
-                derive(seed, "resumed", engine.epoch, place["order"]["step"] if place else 0) >> 2
-            )
-        self.seeded, self.loaded, self._resuming = True, None, False
+            step = place["order"]["step"] if place else 0
+            seed = derive(seed, "resumed", engine.epoch, step) >> 2
         tuned = options.fixed_workers is None
         batches = engine.start(None if tuned else functools.partial(self._seed_worker, seed))
+        self.seeded, self.loaded, self._resuming = True, None, False
+        self._bookmark, self._reads = None, 0
         self._latest = weakref.ref(batches)
         return batches
 
@@ -71,19 +81,25 @@ class Driver:
         if self._plan is not None:
             self._plan.rewind()
 
+    def bookmark(self, every: int = 1) -> None:
+        """Make checkpoints hold the present position: a trainer is about to read a batch ahead.
+
+        If it takes several batches for a step, only the call before the first of them counts.
+        """
+        if self._reads % every == 0 or not self.engine.live:
+            self._bookmark = self._position()
+        self._reads += 1
+
     def state_dict(self) -> dict[str, Any]:
-        position = self.engine.position()
-        cursor = {
-            "place": position.cursor,
-            "rank": self.engine.source.rank,
-            "sampler": self._plan and Memory(self._plan.sampler).save(),
-            "generator": self._generator and self._generator.get_state(),
-        }
-        return checkpoint.save(position._replace(cursor=cursor), self._fingerprint())
+        return checkpoint.save(self._bookmark or self._position(), self._fingerprint())
 
     def load_state_dict(self, state: Any, epoch_over: bool = False) -> None:
         """With `epoch_over`, the next pass is the next epoch, whatever was left of this one."""
-        seed, epoch, cursor = checkpoint.load(state, self._fingerprint(), None)
+        position, saved = checkpoint.read(state)
+        checkpoint.compare(position, saved, self._fingerprint(), None)
+        if position.cursor["rank"] != self.engine.source.rank:
+            position = self._as_this_ranks(position)
+        seed, epoch, cursor = position
         place = cursor["place"]
         if self._generator is not None and cursor["generator"] is not None:
             self._generator.set_state(cursor["generator"])
@@ -91,18 +107,48 @@ class Driver:
             Memory(self._plan.sampler).restore(cursor["sampler"], epochs_later=epoch_over)
         if place is not None and epoch_over:
             place, epoch = None, epoch + 1
-        elif place is not None and not self._plan and cursor["rank"] != self.engine.source.rank:
-            for lane in place["lanes"]:  # Another rank's stream: only the count applies to ours.
-                lane["state"] = None
         self.engine.seek(checkpoint.Position(seed, epoch, place))
-        self.loaded, self._resuming = (state, epoch_over), place is not None
+        self.loaded, self._resuming, self._bookmark = (state, epoch_over), place is not None, None
         self.seeded = self._resuming or epoch > 0
+
+    def start_afresh(self) -> None:
+        """Give up a loaded checkpoint's place within its epoch."""
+        self.engine.seek(checkpoint.Position(self.engine.seed, self.engine.epoch, None))
+        self.loaded, self._resuming, self.seeded = None, False, False
 
     def close(self) -> None:
         self.engine.close()
         self.seeded = False
         if self._plan is not None:
             self._plan.turn = 0
+
+    def _position(self) -> checkpoint.Position:
+        position = self.engine.position()
+        cursor = {
+            "place": position.cursor,
+            "rank": self.engine.source.rank,
+            "sampler": self._plan and Memory(self._plan.sampler).save(),
+            "generator": self._generator and self._generator.get_state(),
+            "origin": self._origin(),
+        }
+        return position._replace(cursor=cursor)
+
+    def _as_this_ranks(self, position: checkpoint.Position) -> checkpoint.Position:
+        """Trainers give every rank the first one's checkpoint, not all of which applies to it."""
+        cursor, plan = position.cursor, self._plan
+        place = cursor["place"]
+        if plan is None and place is not None:
+            for lane in place["lanes"]:  # Only the count applies to another stream.
+                lane["state"] = None
+        if cursor["origin"] == self._origin():
+            return position
+        # The ranks were seeded apart. With that one's draws, this one would load the same data.
+        if plan and plan.shuffles_alone(place and place["order"]):
+            raise ValueError(
+                f"The checkpoint is from rank {cursor['rank']}, which shuffled from another seed"
+            )
+        seed = derive(position.seed, "rank", self.engine.source.rank) >> 2
+        return checkpoint.Position(seed, position.epoch, {**cursor, "generator": None})
 
     def _fingerprint(self) -> dict[str, Any]:
         return {**self.engine.source.fingerprint(), "rank": None, "loader": "facade"}

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline._ranks import Shard
 from feedline.samplers._guest import Guest, state_of
 
 States = dict[str, Any]
@@ -27,6 +28,12 @@ class Memory(Guest):
             if any(inner is outer for outer in self.nested):
                 break
             self.nested += Guest(inner).nested
+
+    def shard(self) -> Shard:
+        for sampler in self.nested:
+            if type(sampler).__name__ == "BatchSamplerShard":  # accelerate's
+                return Shard(sampler.process_index, sampler.num_processes)
+        return super().shard()
 
     def save(self) -> States:
         return {
@@ -71,6 +78,8 @@ def _global_states() -> States:
     states = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
     if (torch := sys.modules.get("torch")) is not None:
         states["torch"] = torch.get_rng_state().numpy()
+    if (paddle := sys.modules.get("paddle")) is not None:
+        states["paddle"] = paddle.get_rng_state("cpu")[0].__getstate__()
     return states
 
 
@@ -82,6 +91,11 @@ def _set_global_states(states: States) -> None:
     if "torch" in states:
         torch = sys.modules["torch"]
         torch.set_rng_state(torch.from_numpy(states["torch"]))
+    if "paddle" in states:
+        paddle = sys.modules["paddle"]
+        kind = paddle.base.core.GeneratorState
+        (state := kind.__new__(kind)).__setstate__(states["paddle"])
+        paddle.set_rng_state([state], "cpu")
 
 
 def _epoch_of(sampler: Any) -> int | None:

@@ -24,6 +24,10 @@ from feedline.samplers._order import Batches, Order, Plan, describe_dataset
 Shortcut = Callable[[Any], Iterator[Indices] | None]
 
 
+class Unreplayable(ValueError):
+    """A sampler can't be brought back to a checkpoint's place."""
+
+
 @dataclass(eq=False)
 class StockPlan(Plan):
     dataset: Any
@@ -70,6 +74,13 @@ class StockPlan(Plan):
             "world_size": memory.shard().world,
         }
 
+    def shuffles_alone(self, cursor: States | None) -> bool:
+        """Whether the order is drawn at random, by a sampler that takes no heed of other ranks."""
+        memory = Memory(self.sampler)
+        moments = [cursor["opening"], cursor["first"]] if cursor else []
+        drew = any(moment and moment["globals"] for moment in moments)
+        return memory.shard() == ALONE and (drew or bool(memory.generator_states()))
+
     def _replayed(self, cursor: States) -> _StockOrder:
         memory, opening, first = Memory(self.sampler), cursor["opening"], cursor["first"]
         generators = memory.generator_states() if first is None else first["generators"]
@@ -86,7 +97,7 @@ class StockPlan(Plan):
         if place["step"] != cursor["step"] or (
             place["rank"] == cursor["rank"] and place["checksum"] != cursor["checksum"]
         ):
-            raise ValueError(
+            raise Unreplayable(
                 f"Can't resume: replayed, {memory.name} gave other keys than before the "
                 "checkpoint. Give it a generator of its own, or state_dict() and load_state_dict()."
             )

@@ -11,8 +11,7 @@ from torch.utils import data
 
 from feedline._checks import integer
 from feedline._facade.base import AUTO, Auto, count_or_auto
-from feedline.torch._loader import DataLoader
-from feedline.torch._trainers import SWAPPED
+from feedline.torch._loader import SWAPPED, DataLoader
 
 T = TypeVar("T")
 
@@ -53,16 +52,20 @@ def _adopting(make: Callable[..., Any], num_workers: Any) -> Callable[..., Any]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", SWAPPED[:30])
             loader = make(*args, **kwargs)
-        devices = (arg.device for arg in args if isinstance(arg, DataLoader))
-        return _adopt_loader(loader, num_workers, next(devices, None))
+        given = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, DataLoader))
+        return _adopt_loader(loader, num_workers, next(given, None))
 
     return make_ours
 
 
-def _adopt_loader(loader: Any, num_workers: Any, device: Any = None) -> Any:
+def _adopt_loader(loader: Any, num_workers: Any, original: Any = None) -> Any:
+    """`original` is the loader of ours that the library made this one from, if there was one."""
     if "base_dataloader" in getattr(loader, "__dict__", ()):
-        loader.base_dataloader = _adopt_loader(loader.base_dataloader, num_workers, device)
-        loader.dl_state_dict = loader.base_dataloader.state_dict()
+        loader.base_dataloader = base = _adopt_loader(loader.base_dataloader, num_workers, original)
+        if isinstance(base, DataLoader):
+            # accelerate reads a batch ahead, and would encode a whole checkpoint before each.
+            loader._update_state_dict = functools.partial(_bookmark, base, _per_step(loader))
+            loader.state_dict = base.state_dict
         return loader
     if not isinstance(loader, DataLoader):
         if type(loader) is not data.DataLoader:  # Its own behaviour would be lost.
@@ -71,9 +74,22 @@ def _adopt_loader(loader: Any, num_workers: Any, device: Any = None) -> Any:
             return loader
         attributes = vars(loader)
         loader = DataLoader.__new__(DataLoader)
-        vars(loader).update(attributes, _iterator=None, device=device)
+        added = {name: getattr(original, name, None) for name in ("device", "executor")}
+        vars(loader).update(attributes, _iterator=None, **added)
     if num_workers is not None:
         loader.num_workers = num_workers
         if loader.prefetch_factor is None and loader.num_workers:
             loader.prefetch_factor = AUTO if isinstance(loader.num_workers, Auto) else 2
     return loader
+
+
+def _per_step(loader: Any) -> int:
+    """How many batches accelerate takes for a step. A dispatcher takes one for each rank."""
+    dispatches = type(loader).__name__ == "DataLoaderDispatcher"
+    if not dispatches or loader.split_batches or getattr(loader, "submesh_tp", None):
+        return 1
+    return int(loader.state.num_processes)
+
+
+def _bookmark(loader: DataLoader[Any], every: int) -> None:
+    loader._driver().bookmark(every)

@@ -16,12 +16,18 @@ from feedline._collate import is_plain
 from feedline._devices.handover import placed
 from feedline._facade.base import AUTO, Auto, Batches, Facade, count_or_auto
 from feedline._facade.driver import Driver
-from feedline._facade.plan import StockPlan
+from feedline._facade.plan import StockPlan, Unreplayable
+from feedline._loader.epoch import BatchIterator
 from feedline._loader.options import Options
 from feedline.datasets._traits import traits
-from feedline.torch import _rules, _trainers
+from feedline.torch import _lightning, _rules
 
 T_co = TypeVar("T_co", covariant=True)
+
+SWAPPED = (
+    "accelerate is replacing this feedline loader with torch's own. To keep feedline, call "
+    "feedline.torch.adopt(accelerator) before accelerator.prepare()."
+)
 
 
 class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
@@ -33,12 +39,13 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         num_workers: Also "auto", which tunes the count while the loop runs. The order is still
             torch's, and augmentation is seeded for each batch.
         device: The device that the batches' tensors arrive on.
+        executor: Runs the workers elsewhere, as `feedline.remote.RayExecutor` does.
     """
 
     _OPTIONS = (
         *("dataset", "sampler", "batch_sampler", "collate_fn", "generator", "in_order"),
         *("num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
-        *("multiprocessing_context", "pin_memory", "device"),
+        *("multiprocessing_context", "pin_memory", "device", "executor"),
     )
 
     def __init__(
@@ -62,6 +69,7 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         pin_memory_device: str = "",
         in_order: bool = True,
         device: Any = None,
+        executor: Any = None,
     ) -> None:
         workers = count_or_auto(num_workers)
         if isinstance(workers, Auto) and prefetch_factor is None:
@@ -75,27 +83,42 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         )
         self.in_order = in_order  # Older versions of torch don't take it.
         self.device = None if device is None else torch.device(device)
+        self.executor = executor
 
     def __iter__(self) -> Iterator[Any]:
         self._check_options()
         driver = self._driver()
-        reused = self.persistent_workers and driver.seeded
-        if isinstance(self.dataset, data.IterDataPipe):
-            self._shuffle_datapipe()
-        if not self.num_workers and _is_datapipe(self.dataset):
-            data.graph_settings.apply_sharding(self.dataset, *stock._get_distributed_settings())
-        draw_seed = None if reused else functools.partial(self._draw_base_seed, driver)
-        return Batches(driver.start(draw_seed), self._index_sampler)
+        if (fetcher := _lightning.iterating_fetcher()) is None:
+            return Batches(self._start(driver), self._index_sampler)
+        try:
+            batches = self._start(driver)
+        except Unreplayable as error:
+            _warn_of_fresh_start(error)
+            driver.start_afresh()
+            batches = self._start(driver)
+        return _lightning.FetchedBatches(batches, self._index_sampler, driver, fetcher)
+
+    # Lightning calls the next two unasked, so they mustn't end a run that torch's loader wouldn't.
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, as plain JSON values."""
+        try:
+            return super().state_dict()
+        except TypeError as error:
+            if not _lightning.is_saving():
+                raise
+            warnings.warn(f"The checkpoint leaves out the loader's position: {error}", stacklevel=2)
+            return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from that position."""
-        if (trainer := _trainers.resuming_lightning_trainer()) is None:
+        if (trainer := _lightning.restoring_trainer()) is None:
             return super().load_state_dict(state)
         try:
             # Lightning ends epochs by its own count, and never comes back for what is left of one.
             self._driver().load_state_dict(state, epoch_over=trainer.is_last_batch)
-        except ValueError as error:  # With torch's loader it would resume on other data too.
-            warnings.warn(f"The loader starts its epoch afresh. {error}", stacklevel=2)
+        except ValueError as error:
+            _warn_of_fresh_start(error if state else "The checkpoint has no position for it")
 
     def check_worker_number_rationality(self) -> None:
         if not isinstance(self.num_workers, Auto):
@@ -108,8 +131,16 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> Any:
         if name == "_is_accelerate_prepared":  # Asked just before this loader is replaced.
-            warnings.warn(_trainers.SWAPPED, stacklevel=2)
+            warnings.warn(SWAPPED, stacklevel=2)
         return object.__getattribute__(self, name)
+
+    def _start(self, driver: Driver) -> BatchIterator:
+        reused = self.persistent_workers and driver.seeded
+        if isinstance(self.dataset, data.IterDataPipe):
+            self._shuffle_datapipe()
+        if not self.num_workers and _is_datapipe(self.dataset):
+            data.graph_settings.apply_sharding(self.dataset, *stock._get_distributed_settings())
+        return driver.start(None if reused else functools.partial(self._draw_base_seed, driver))
 
     def _make_driver(self) -> Driver:
         dataset, batched, workers = self.dataset, self._auto_collation, self.num_workers
@@ -130,6 +161,8 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         context = self.multiprocessing_context or multiprocessing
         method = context.get_start_method(allow_none=True)
         in_step = not tuned and not self._draws_nothing_late(collate)
+        # torch's get_worker_info() has nothing to show in a thread.
+        any_kind = tuned and not (init or self.multiprocessing_context)
         prefetch = self.prefetch_factor
         if isinstance(prefetch, Auto) or (prefetch == 2 and not in_step) or not workers:
             prefetch = None
@@ -137,10 +170,8 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
             **order,
             collate_fn=collate,
             num_workers="auto" if tuned else workers,
-            # torch's get_worker_info() has nothing to show in a thread.
-            worker_mode="auto"
-            if tuned and not (init or self.multiprocessing_context)
-            else "process",
+            worker_mode="auto" if any_kind else "process",
+            executor=self.executor,
             prefetch_factor=prefetch,
             # A datapipe gets each epoch's shuffle seed as it is sent to new workers.
             persistent_workers=self.persistent_workers and not _is_datapipe(dataset),
@@ -154,7 +185,8 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         )
         handover = placed(host, "torch", self.device, self.pin_memory)
         self._pins_nothing = self.pin_memory and handover is host
-        return Driver(dataset, options, handover, plan, _rules.seed_worker, self.generator)
+        origin = (self.generator or torch.default_generator).initial_seed
+        return Driver(dataset, options, handover, plan, _rules.seed_worker, self.generator, origin)
 
     def _draws_nothing_late(self, collate: Any) -> bool:
         """Then nobody can tell which worker loads a batch, or how far ahead."""
@@ -192,6 +224,10 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
                 "'pin_memory' argument is set as true but no accelerator is found that can use it",
                 stacklevel=3,
             )
+
+
+def _warn_of_fresh_start(reason: object) -> None:
+    warnings.warn(f"The loader starts its epoch afresh. {reason}", stacklevel=3)
 
 
 def _is_datapipe(dataset: Any) -> bool:

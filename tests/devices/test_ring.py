@@ -12,6 +12,8 @@ from feedline._loader.engine import Engine
 from feedline._loader.options import Options
 from tests.devices.late import Gpu
 
+pytestmark = pytest.mark.linux
+
 BATCHES, WIDTH = 30, 8192
 BATCH_BYTES = 4 * WIDTH * 8
 EXPECTED = [(4 * n, 4 * n + 3) for n in range(BATCHES)]

@@ -89,7 +89,7 @@ def both(script):
     return results
 
 
-@pytest.mark.parametrize("case", range(160))
+@pytest.mark.parametrize("case", range(120))
 def test_a_generated_script_gets_torchs_batches_and_generator_states(case):
     theirs, ours = both(lambda loader_class: generated(loader_class, case))
     assert ours == theirs

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils import data
 
 import feedline
 from feedline._autotune import config
+from feedline._ranks import Shard
 from feedline.torch import DataLoader
 from tests.facade.cases import plain
 from tests.torch.scripts import Augmented, Noisy, Stream, draws, epochs, seed_all
@@ -25,18 +27,18 @@ def indices(batches):
     return [batch[0].tolist() for batch in batches]
 
 
-def test_the_signature_is_torchs_plus_device():
+def test_the_signature_is_torchs_plus_device_and_executor():
     def describe(cls):
         return [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()]
 
-    device = ("device", inspect.Parameter.KEYWORD_ONLY, None)
-    assert describe(DataLoader) == [*describe(data.DataLoader), device]
+    added = [(name, inspect.Parameter.KEYWORD_ONLY, None) for name in ("device", "executor")]
+    assert describe(DataLoader) == [*describe(data.DataLoader), *added]
 
 
 def test_attributes_and_lengths_are_torchs():
     options = {"batch_sampler": [[0], [1, 2]], "num_workers": 1, "in_order": False}
     theirs, ours = data.DataLoader(range(3), **options), DataLoader(range(3), **options)
-    assert vars(ours).keys() == {*vars(theirs), "device"}
+    assert vars(ours).keys() == {*vars(theirs), "device", "executor"}
     assert all(vars(ours)[k] == v for k, v in vars(theirs).items() if k != "sampler")
     assert len(ours) == len(iter(ours)) == 2
     with pytest.raises(ValueError, match="should not be set"):
@@ -271,3 +273,42 @@ def test_the_config_flag_changes_neither_the_samples_nor_the_trainers_draws(data
     *got, workers = run()
     assert got == expected
     assert (workers == 3) == isinstance(dataset, Stream)
+
+
+def test_a_stepper_runs_through_the_epochs():
+    stepper = feedline.Stepper(DataLoader(range(3), 2))
+    steps = [(stepper.next_batch().tolist(), stepper.last_batch()) for _ in range(3)]
+    assert steps == [([0, 1], False), ([2], True), ([0, 1], False)]
+
+
+def test_another_ranks_checkpoint_never_makes_ranks_that_were_seeded_apart_load_alike(monkeypatch):
+    def on_rank(rank, dataset, **options):
+        monkeypatch.setattr("feedline._facade.driver.detect", lambda: Shard(rank, 2))
+        torch.manual_seed(rank)
+        loader = DataLoader(dataset, 4, **options)
+        loader.state_dict()  # It finds out its rank now.
+        return loader
+
+    first = on_rank(0, Noisy(), shuffle=True)
+    next(iter(first))
+    state = first.state_dict()
+    with pytest.raises(ValueError, match="rank 0, which shuffled from another seed"):
+        on_rank(1, Noisy(), shuffle=True).load_state_dict(state)
+
+    first = on_rank(0, Stream(), num_workers=1)
+    next(batches := iter(first))
+    state = first.state_dict()
+    second = on_rank(1, Stream(), num_workers=1)
+    second.load_state_dict(state)
+    (numbers, noise, *_), _ = next(batches)
+    (same_numbers, other_noise, *_), _ = next(iter(second))
+    assert plain(numbers) == plain(same_numbers)
+    assert plain(noise) != plain(other_noise)
+
+
+def test_a_checkpoint_of_version_1_still_resumes():
+    frozen = json.loads(Path(__file__).with_name("checkpoint_v1.json").read_text())
+    dataset = range(23)
+    loader = DataLoader(dataset, 4, sampler=data.DistributedSampler(dataset, 2, 1))
+    loader.load_state_dict(frozen["state"])
+    assert [batch.tolist() for batch in loader] == frozen["rest"]

@@ -1,0 +1,198 @@
+"""Real trainers, run as a script on each rank. It fails unless feedline feeds them like torch."""
+
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import data
+
+import feedline
+import feedline.torch
+from tests.torch.scripts import seed_all
+
+
+class Rows(data.Dataset):
+    """A sample holds its index, a draw, and whether a worker of feedline's loaded it."""
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        ours = feedline.get_worker_info() is not None
+        return {"x": torch.tensor([index, torch.rand(()), ours])}
+
+
+class RowStream(data.IterableDataset):
+    def __iter__(self):
+        return map(Rows().__getitem__, range(24))
+
+
+def indices(batches):
+    return [[row[0] for row in batch] for batch in batches]
+
+
+def assert_fed_alike(ours, theirs, columns=2):
+    assert [[row[:columns] for row in b] for b in ours] == [
+        [row[:columns] for row in b] for b in theirs
+    ]
+    assert {row[2] for batch in ours for row in batch} == {1}, "torch's loader was in use"
+
+
+def lightning_job(folder):
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self, make):
+            super().__init__()
+            self.layer, self.make, self.seen = torch.nn.Linear(3, 1), make, []
+
+        def train_dataloader(self):
+            return self.make()
+
+        def training_step(self, batch):
+            self.seen.append(batch["x"].tolist())
+            return self.layer(batch["x"]).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    def fit(make, save=None, resume=None, in_hook=True, **limits):
+        lightning.seed_everything(0, workers=True, verbose=False)
+        where = {"dirpath": folder / str(save), "save_top_k": -1}
+        savers = [
+            lightning.pytorch.callbacks.ModelCheckpoint(
+                **where, filename="{step}", every_n_train_steps=1
+            ),
+            lightning.pytorch.callbacks.ModelCheckpoint(**where, filename="{epoch}"),
+        ]
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy="ddp",
+            max_epochs=3,
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            enable_checkpointing=save is not None,
+            callbacks=savers if save else None,
+            **limits,
+        )
+        model = Model(make)
+        trainer.fit(model, None if in_hook else make(), ckpt_path=resume and folder / resume)
+        trainer.strategy.barrier()
+        return model.seen
+
+    def loader(cls=feedline.torch.DataLoader, dataset=Rows, size=4, **options):
+        return lambda: cls(dataset(), size, dataset is Rows, **{"num_workers": 1, **options})
+
+    for options, limit in [({}, None), ({"persistent_workers": True}, 2)]:
+        theirs = fit(loader(data.DataLoader, **options), limit_train_batches=limit)
+        ours = fit(loader(**options), f"limit {limit}", limit_train_batches=limit)
+        assert_fed_alike(ours, theirs)
+        steps = limit or 3
+        for name, done in [("step=1", 1), (f"step={steps}", steps), ("epoch=1", 2 * steps)]:
+            path = f"limit {limit}/{name}.ckpt"
+            resumed = fit(loader(**options), resume=path, limit_train_batches=limit)
+            assert indices(resumed) == indices(ours)[done:], path
+
+    for in_hook in (True, False):
+        tuned = fit(loader(num_workers="auto"), f"auto {in_hook}", in_hook=in_hook)
+        assert_fed_alike(tuned, fit(loader(data.DataLoader)), columns=1)
+    assert fit(loader(num_workers="auto"), resume="auto True/step=4.ckpt")[:2] == tuned[4:6]
+
+    with pytest.warns(UserWarning, match="starts its epoch afresh"):
+        assert len(fit(loader(size=6), resume="limit None/epoch=1.ckpt")) == 2
+    streamed = fit(loader(dataset=RowStream), "stream")
+    assert_fed_alike(streamed, fit(loader(data.DataLoader, RowStream)))
+    assert len(fit(loader(dataset=RowStream), resume="stream/epoch=1.ckpt")) == 6
+    resumed = fit(loader(dataset=RowStream), resume="stream/step=2.ckpt")
+    assert indices(resumed) == indices(streamed)[2:]
+
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+
+    def through_fabric(cls):
+        seed_all()
+        return [batch["x"].tolist() for batch in fabric.setup_dataloaders(loader(cls)())]
+
+    assert_fed_alike(through_fabric(feedline.torch.DataLoader), through_fabric(data.DataLoader))
+
+
+def accelerate_job(folder):
+    from accelerate import Accelerator
+
+    def run(accelerator, cls, dataset, then=lambda loader: loader, **options):
+        seed_all()
+        loader = cls(dataset(), 4, dataset is Rows, **{"num_workers": 1, **options})
+        loader = then(accelerator.prepare(loader))
+        return [batch["x"].tolist() for _ in range(2) for batch in loader]
+
+    stock, adopted = Accelerator(cpu=True), feedline.torch.adopt(Accelerator(cpu=True))
+    assert stock.num_processes == 2
+    for dataset in (Rows, RowStream):
+        theirs = run(stock, data.DataLoader, dataset)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "accelerate is replacing")
+            assert_fed_alike(run(adopted, feedline.torch.DataLoader, dataset), theirs)
+        tuned = run(adopted, feedline.torch.DataLoader, dataset, num_workers="auto")
+        assert_fed_alike(tuned, theirs, columns=1)
+    with pytest.warns(UserWarning, match=r"adopt\(accelerator\)"):
+        stock.prepare(feedline.torch.DataLoader(Rows()))
+
+    def skip(loader):
+        return stock.skip_first_batches(loader, 1)
+
+    assert_fed_alike(
+        run(adopted, data.DataLoader, Rows, lambda loader: feedline.torch.adopt(skip(loader))),
+        run(stock, data.DataLoader, Rows, skip),
+    )
+
+    for dataset in (Rows, RowStream):
+        pair = [feedline.torch.DataLoader(dataset(), 4, dataset is Rows) for _ in range(2)]
+        loader, resumed = adopted.prepare(*pair)
+        next(batches := iter(loader))
+        resumed.load_state_dict(loader.state_dict())
+        rest = [indices(batch["x"].tolist() for batch in each) for each in (batches, resumed)]
+        assert rest[0] == rest[1] != []
+
+
+def transformers_job(folder):
+    import transformers
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            self.seen.append(x.tolist())
+            return {"loss": super().forward(x).mean()}
+
+    def train(name, adopt=None, resume=None):
+        seed_all()
+        model = Model(3, 1)
+        model.seen = []
+        arguments = transformers.TrainingArguments(
+            str(folder / name),
+            use_cpu=True,
+            num_train_epochs=2,
+            per_device_train_batch_size=4,
+            dataloader_num_workers=1,
+            save_steps=1,
+            report_to="none",
+            disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(model, arguments, train_dataset=Rows(), eval_dataset=Rows())
+        if adopt is not None:
+            feedline.torch.adopt(trainer, **adopt)
+        trainer.train(resume and str(folder / resume))
+        trainer.evaluate()
+        return model.seen
+
+    theirs = train("theirs")
+    assert_fed_alike(train("ours", {}), theirs)
+    assert_fed_alike(train("tuned", {"num_workers": "auto"}), theirs, columns=1)
+    assert_fed_alike(train("resumed", {}, "ours/checkpoint-1"), theirs[1:], columns=1)
+
+
+if __name__ == "__main__":
+    globals()[f"{sys.argv[1]}_job"](Path(sys.argv[2]))
+    print("passed")
