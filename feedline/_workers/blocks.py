@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -11,15 +13,15 @@ import numpy as np
 
 from feedline._autotune.measures import Kind
 from feedline._collate import Allocate, Collator
-from feedline._errors import summary
+from feedline._errors import summary, user_errors
 from feedline._keyed import Indices, hashes
 from feedline._seeding import batch_entropy
 from feedline._transport.sinks import Sink
 from feedline._workers.cells import NO_ROW, ROW, Cells
 from feedline._workers.indexed import IndexReader
-from feedline._workers.reader import USER_ERRORS, BatchFailed
+from feedline._workers.reader import BatchFailed
 from feedline._workers.tasks import Item, Job, Note, Task
-from feedline.datasets._blocks import Batcher, BlockDataset, Window
+from feedline.datasets._blocks import Batcher, BlockDataset, Piece, Places, Window
 
 _DECODING = 0  # What the cell's row says meanwhile.
 
@@ -58,50 +60,68 @@ class BlockReader(IndexReader):
     def _open(self, task: Task) -> None:
         self._forget()
         window: Window = task.window
-        start, chunks, piece = perf_counter(), [], window.pieces[0]
-        self._cell[ROW] = _DECODING
+        start, self._cell[ROW] = perf_counter(), _DECODING
         try:
             if why := next((why for _, row, why in task.fatal if row == _DECODING), None):
                 raise RuntimeError(why)
-            for piece in window.pieces:
-                with closing(self._dataset._decode(piece)) as decoded:
-                    for chunk in decoded:
-                        if self._cells.is_cancelled(task.id):
-                            raise RuntimeError("The loop was left")
-                        chunks.append(chunk)
-            self._batcher = self._dataset._batcher(chunks)
-            self._order, self._window = _row_order(window), window
-        except USER_ERRORS as error:
-            where = f"while reading {self._dataset._name(piece.block)}"
-            self._failure = BatchFailed(error, where).error
+            chunks = self._decode_window(task)
+            order = _row_order(window)
+            self._batcher = self._dataset._batcher(chunks, None if window.key is None else order)
+            self._order, self._window = order, window
+        except BatchFailed as failure:
+            self._failure = failure.error
+        except user_errors() as error:
+            self._failure = self._failed_in(window.pieces[0], error).error
         self._cell[ROW] = NO_ROW
         self._read += perf_counter() - start
+
+    def _decode_window(self, task: Task) -> list[Any]:
+        pieces, decode = task.window.pieces, partial(self._decode, task)
+        if not self._dataset._read_ahead:
+            return [chunk for piece in pieces for chunk in decode(piece)]
+        with ThreadPoolExecutor(1 + self._dataset._read_ahead, "feedline-read-ahead") as pool:
+            return [chunk for chunks in pool.map(decode, pieces) for chunk in chunks]
+
+    def _decode(self, task: Task, piece: Piece) -> list[Any]:
+        chunks: list[Any] = []
+        try:
+            with closing(self._dataset._decode(piece)) as decoded:
+                while not self._cells.is_cancelled(task.id):
+                    if (chunk := next(decoded, None)) is None:
+                        return chunks
+                    chunks.append(chunk)
+            raise RuntimeError("The loop was left")
+        except user_errors() as error:
+            raise self._failed_in(piece, error) from None
+
+    def _failed_in(self, piece: Piece, error: BaseException) -> BatchFailed:
+        return BatchFailed(error, f"while reading {self._dataset._name(piece.block)}")
 
     def _make(self, task: Task, position: int, sink: Sink) -> Item:
         window, start = task.window, perf_counter()
         first = (position - window.steps.start) * window.batch_size
-        rows = self._order[first : first + window.batch_size]
-        note = None
+        stop = min(first + window.batch_size, len(self._order))
+        count, note = stop - first, None
         if window.padding and position == window.steps[-1]:
             note = Note(padding=window.padding)
         try:
             if task.fatal and (why := {at: why for at, _, why in task.fatal}.get(position)):
                 raise BatchFailed(RuntimeError(why), f"while making batch {position}")
-            batch = self._build(task, position, rows, sink.allocate)
+            batch = self._build(task, position, slice(first, stop), sink.allocate)
         except BatchFailed:
             raise
-        except USER_ERRORS as error:
-            rows, note = self._salvage(task, position, rows, error)
-            if not len(rows):
+        except user_errors() as error:
+            rows, note = self._salvage(task, position, np.arange(first, stop), error)
+            if not (count := len(rows)):
                 return None, 0, note
             try:
                 batch = self._build(task, position, rows, sink.allocate)
-            except USER_ERRORS as again:
+            except user_errors() as again:
                 raise BatchFailed(again, f"while making batch {position}") from None
         self._collated += perf_counter() - start
-        return self._pack(batch, range(position, position + 1), sink), len(rows), note
+        return self._pack(batch, range(position, position + 1), sink), count, note
 
-    def _build(self, task: Task, position: int, rows: Indices, allocate: Allocate) -> Any:
+    def _build(self, task: Task, position: int, rows: Places, allocate: Allocate) -> Any:
         if self._draws:
             key = self._key(task.seed, "batch", self._job.rank)
             self._seed(batch_entropy(key, task.epoch, task.serials[position - task.start]))
@@ -142,7 +162,7 @@ class BlockReader(IndexReader):
         """The rows that fail by themselves, found by halving."""
         try:
             self._build(task, position, rows, np.empty)
-        except USER_ERRORS as error:
+        except user_errors() as error:
             if len(rows) == 1:
                 yield int(rows[0]), error
                 return
@@ -151,7 +171,8 @@ class BlockReader(IndexReader):
         for half in np.array_split(rows, 2):
             yield from self._culprits(task, position, half)
 
-    def _name_row(self, window: Window, row: int) -> str:
+    def _name_row(self, window: Window, place: int) -> str:
+        row = int(self._order[place])
         for block, start, stop in window.pieces:
             if row < stop - start:
                 return f"row {start + row} of {self._dataset._name(block)}"

@@ -11,8 +11,8 @@ from feedline._collate import Allocate
 from feedline._keyed import Indices
 from feedline.datasets._traits import Builtin, reads_as_ours
 
-# Makes a batch of the rows at these positions in a window.
-Batcher = Callable[[Indices, Allocate], Any]
+Places = slice | Indices  # in a window, once it has been shuffled
+Batcher = Callable[[Places, Allocate], Any]
 
 
 class Piece(NamedTuple):
@@ -26,6 +26,7 @@ class BlockDataset(Builtin, IterableDataset[Any]):
 
     _counts: Indices  # rows in each block; none is empty
     _fork_safe = True
+    _read_ahead = 0  # blocks to decode while waiting for an earlier one
     _costly = False  # A batch may take far more time or memory to make than its rows to decode.
     _by_row = False  # A batch is a list of samples.
 
@@ -35,7 +36,7 @@ class BlockDataset(Builtin, IterableDataset[Any]):
     def __getitem__(self, index: Any) -> NoReturn:
         raise TypeError(
             f"A {type(self).__name__} is read a batch at a time, not by index. Iterate it, or "
-            "give it to one of feedline's loaders."
+            "give it to feedline.DataLoader, with framework= for tensors."
         )
 
     @abstractmethod
@@ -43,8 +44,8 @@ class BlockDataset(Builtin, IterableDataset[Any]):
         """The piece's rows, in chunks. The loader may stop after any of them."""
 
     @abstractmethod
-    def _batcher(self, chunks: list[Any]) -> Batcher:
-        """For the window that these chunks make. It may empty the list, to save memory."""
+    def _batcher(self, chunks: list[Any], order: Indices | None) -> Batcher:
+        """For the chunks' rows, taken in this order. It may empty the list, to save memory."""
 
     @abstractmethod
     def _name(self, block: int) -> str: ...

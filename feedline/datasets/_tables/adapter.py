@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -16,11 +16,15 @@ class TableAdapter(ABC):
         schema: The table's `pyarrow.Schema`.
         snapshot: Names this version in checkpoints: an int or a str, or None if there is no other.
         fork_safe: False gives workers fresh interpreters.
+        read_ahead: How many more splits a worker reads while it waits for one.
     """
 
     schema: Any
     snapshot: int | str | None = None
     fork_safe: bool = True
+    read_ahead: int = 0
+    _storage_options: Mapping[str, Any] | None = None  # Their secrets are kept out of errors.
+    _window_splits = 0  # The least that a window should hold, where `head` saves no work.
 
     @abstractmethod
     def splits(self, filter: Any) -> Iterable[Any]:

@@ -9,9 +9,11 @@ import numpy as np
 
 from feedline._checks import optional_integer, require
 from feedline._errors import located
+from feedline._keyed import Indices
 from feedline.datasets._blocks import Batcher, BlockDataset, Piece
 from feedline.datasets._storage import Paths
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.stores import discreet
 from feedline.datasets._traits import PLAIN, Traits
 
 if TYPE_CHECKING:
@@ -43,8 +45,8 @@ class _Tabular(BlockDataset):
         """A batch for each row group or split, in order; or the rows, if those were asked for."""
         for block, count in enumerate(self._counts.tolist()):
             try:
-                batcher = self._batcher(list(self._decode(Piece(block, 0, count))))
-                batch = batcher(np.arange(count), np.empty)
+                batcher = self._batcher(list(self._decode(Piece(block, 0, count))), None)
+                batch = batcher(slice(count), np.empty)
             except Exception as error:
                 raise located(error, f"while reading {self._name(block)}") from None
             yield from batch if self._by_row else [batch]
@@ -57,13 +59,14 @@ class _Tabular(BlockDataset):
         output = Output(chosen_columns(adapter.schema, self._query[0]), **self._output_options)
         self._scan, self._output = Scan(adapter, *self._query), output
         self._counts, self._fork_safe = self._scan.counts, adapter.fork_safe
+        self._read_ahead = adapter.read_ahead
         self._costly, self._by_row = output.costly, output.by_row
 
     def _decode(self, piece: Piece) -> Generator[Any, None, None]:
         return self._scan.decode(piece)
 
-    def _batcher(self, chunks: list[Any]) -> Batcher:
-        return self._output.batcher(chunks)
+    def _batcher(self, chunks: list[Any], order: Indices | None) -> Batcher:
+        return self._output.batcher(chunks, order)
 
     def _name(self, block: int) -> str:
         return self._scan.name(block)
@@ -79,7 +82,8 @@ class _Tabular(BlockDataset):
         if snapshot in (None, adapter.snapshot):
             return False
         try:
-            self._open(adapter.at(snapshot))
+            with discreet(adapter._storage_options):
+                self._open(adapter.at(snapshot))
         except Exception as error:
             raise ValueError(
                 f"The checkpoint is for snapshot {snapshot!r}, which this table can't open: {error}"
@@ -97,7 +101,7 @@ class ParquetDataset(_Tabular):
     """Parquet files, which a loader reads a batch at a time. Its length is its number of rows.
 
     Args:
-        paths: A file, folder or glob, or a list of those. Hive partitions become columns.
+        paths: A file, folder, glob or URL, or a list of those. Hive partitions become columns.
         columns: The columns to read, in this order.
         filter: A pyarrow expression, or tuples such as `[("year", ">=", 2020)]`.
         limit: Use only the first so many rows that pass the filter, over all ranks.
@@ -112,6 +116,7 @@ class ParquetDataset(_Tabular):
         fill_nulls: What stands in for nulls: a value, or a dict by column.
         codecs: By binary column: "ndarray", "compressed_ndarray", "image", or a function from
             bytes to an array. A Petastorm dataset brings its own, and None switches one off.
+        storage_options: For s3://, gs:// and http(s):// URLs, as fsspec takes them.
     """
 
     def __init__(
@@ -129,12 +134,13 @@ class ParquetDataset(_Tabular):
         mask_nulls: bool | Collection[str] = False,
         fill_nulls: Any = None,
         codecs: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         require("pyarrow", "parquet")
         from feedline.datasets._tables.parquet import ParquetFiles
         from feedline.datasets._tables.scan import expression
 
-        files = ParquetFiles(paths, expression(filter))
+        files = ParquetFiles(paths, expression(filter), storage_options)
         super().__init__(
             files,
             columns,
@@ -157,7 +163,7 @@ class TableDataset(_Tabular):
 
     Args:
         table: A Paimon, Lance, Delta or Iceberg table, as its own library opens it, or its
-            folder; an Arrow table; a pandas or Polars frame; or a `TableAdapter`.
+            folder or URL; an Arrow table; a pandas, Polars or Dask frame; or a `TableAdapter`.
     """
 
     def __init__(
@@ -175,12 +181,13 @@ class TableDataset(_Tabular):
         mask_nulls: bool | Collection[str] = False,
         fill_nulls: Any = None,
         codecs: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         require("pyarrow", "parquet")
         from feedline.datasets._tables.formats import adapter_for
 
         super().__init__(
-            adapter_for(table),
+            adapter_for(table, columns, filter, storage_options),
             columns,
             filter,
             limit,

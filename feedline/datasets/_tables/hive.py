@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,8 +19,8 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 def partitions(files: Sequence[File], declared: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Each file's values, as Arrow scalars. Only folders below what the user named count."""
-    paths = [file.name.replace(os.sep, "/") for file in files]
-    shared = len(os.path.commonpath(paths))  # A list of files names no folder.
+    paths = [file.name.split("://")[-1].replace(os.sep, "/").lstrip("/") for file in files]
+    shared = len(posixpath.commonpath(paths))  # A list of files names no folder.
     texts = []
     for file, path in zip(files, paths, strict=True):
         folders = max(file.relative, path[shared:], key=len).split("/")[:-1]

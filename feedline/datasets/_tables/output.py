@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +13,13 @@ import pyarrow as pa
 from feedline._checks import choice
 from feedline._collate import Allocate
 from feedline._keyed import Indices
-from feedline.datasets._blocks import Batcher
+from feedline.datasets._blocks import Batcher, Places
 from feedline.datasets._tables import convert, schemas
 from feedline.datasets._tables.codecs import Codec, chosen_codecs
-from feedline.datasets._tables.nesting import Rule
+from feedline.datasets._tables.nesting import Array, Rule
+
+_CACHE_LINE = 64
+_NOT_DENSE = ("pad", "ragged")
 
 
 class Output:
@@ -58,32 +61,45 @@ class Output:
         self.costly = bool(self._steps or self._codecs or pads or self.by_row)
         if self._format == "numpy":  # Finds clashing names now.
             nothing = [(field.name, pa.nulls(0, field.type)) for field in schema]
-            self._columns(nothing, np.empty(0, np.int64), np.empty)
+            self._columns(nothing, np.empty(0, np.int64), slice(0), np.empty)
 
-    def batcher(self, chunks: list[Any]) -> Batcher:
+    def batcher(self, chunks: list[Any], order: Indices | None) -> Batcher:
         table = pa.concat_tables(chunks)
         pending = dict(zip(table.column_names, table.columns, strict=True))
+        rows = np.arange(len(table)) if order is None else order
         del table, chunks[:]  # Each column is freed as soon as it has been copied.
-        columns = [(name, schemas.joined(pending.pop(name))) for name in list(pending)]
+        arrays = ((name, schemas.joined(pending.pop(name))) for name in list(pending))
         if self._format != "numpy":
-            make = functools.partial(self._records, pa.record_batch(dict(columns)))
+            make = functools.partial(self._records, pa.record_batch(dict(arrays)), rows)
         else:
-            columns = [(name, self._fastest_form(name, array)) for name, array in columns]
-            make = functools.partial(self._columns, columns)
+            columns = [(name, self._fastest_form(name, array, order)) for name, array in arrays]
+            make = functools.partial(self._columns, columns, rows)
         return functools.partial(self._transformed, make) if self._steps else make
 
-    def _fastest_form(self, name: str, array: Any) -> Any:
+    def _fastest_form(self, name: str, array: Any, order: Indices | None) -> Any:
         rule = self._rules[name]
         adds_or_splits = rule.mask or (schemas.is_list(array.type) and rule.lists in _NOT_DENSE)
         view = None if adds_or_splits or name in self._codecs else convert.dense_view(array)
-        return array if view is None else view
+        if view is None:
+            return array
+        if order is None:
+            return _Shuffled(view)
+        # One narrow column stays in the cache while it is shuffled. All of them in turn don't.
+        return _Shuffled(view.take(order, 0, mode="clip")) if view[0].nbytes < _CACHE_LINE else view
 
-    def _columns(self, columns: list[tuple[str, Any]], rows: Indices, allocate: Allocate) -> Any:
+    def _columns(
+        self, columns: list[tuple[str, Any]], order: Indices, places: Places, allocate: Allocate
+    ) -> Any:
         batch: dict[str, Any] = {}
-        count = len(rows)
+        rows = order[places]
         for name, column in columns:
+            if type(column) is _Shuffled:
+                values = column.values[places]
+                batch[name] = out = allocate(values.shape, values.dtype)
+                out[...] = values
+                continue
             if type(column) is np.ndarray:
-                out = allocate((count, *column.shape[1:]), column.dtype)
+                out = allocate((len(rows), *column.shape[1:]), column.dtype)
                 # With the default mode, NumPy would gather into a buffer and then copy.
                 batch[name] = column.take(rows, 0, out, "clip")
                 continue
@@ -95,8 +111,8 @@ class Output:
             convert.merge(batch, entries)
         return batch
 
-    def _records(self, records: Any, rows: Indices, allocate: Allocate) -> Any:
-        batch = records.take(rows)
+    def _records(self, records: Any, order: Indices, places: Places, allocate: Allocate) -> Any:
+        batch = records.take(order[places])
         if not self.by_row:
             return batch
         dicts = batch.to_pylist()
@@ -105,14 +121,17 @@ class Output:
                 row[name] = codec.value(row[name], name)
         return dicts
 
-    def _transformed(self, make: Batcher, rows: Indices, allocate: Allocate) -> Any:
-        batch = make(rows, allocate)
+    def _transformed(self, make: Batcher, places: Places, allocate: Allocate) -> Any:
+        batch = make(places, allocate)
         for step in self._steps:
             batch = [_applied(step, row) for row in batch] if self.by_row else _applied(step, batch)
         return batch
 
 
-_NOT_DENSE = ("pad", "ragged")
+class _Shuffled(NamedTuple):
+    """A column that is already in the window's order."""
+
+    values: Array
 
 
 def _applied(function: Callable[[Any], Any], value: Any) -> Any:

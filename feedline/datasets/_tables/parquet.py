@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import pyarrow as pa
@@ -14,21 +16,25 @@ from feedline.datasets._storage import File, Paths, find
 from feedline.datasets._tables import hive, petastorm, rowgroups, schemas
 from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.scan import binds
+from feedline.datasets._tables.stores import StorageOptions, files_at
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
+_FILTERED_STEP = 1 << 16  # rows; a window that needs only a few matches can stop early
+_TABLE_FILES = {"Iceberg": r"metadata/.*\.metadata\.json", "Paimon": r"snapshot/snapshot-\d+"}
 
 Split = tuple[int, int, int]  # file, row group, rows
 
 
 class ParquetFiles(TableAdapter):
-    def __init__(self, paths: Paths, filter: Any) -> None:
-        files = _parquet_files(paths)
-        stored = _petastorm_schema(files[0])
+    def __init__(self, paths: Paths, filter: Any, storage_options: StorageOptions) -> None:
+        files = _parquet_files(paths, storage_options)
+        stored = _petastorm_schema(files[0], storage_options)
         values = hive.partitions(files, stored.scalars)
         folders = pa.schema([(key, value.type) for key, value in values[0].items()])
         kept = _matching(values, folders, filter) or [0]  # One is needed for its schema.
         self._files, self._values = [files[at] for at in kept], [values[at] for at in kept]
-        self.codecs = stored.codecs
+        self.codecs, self._filtered = stored.codecs, filter is not None
+        self.read_ahead = rowgroups.READ_AHEAD if files[0].remote else 0
 
         described = _describe(self._files)
         self._counts = [counts for _, _, counts in described]
@@ -39,83 +45,87 @@ class ParquetFiles(TableAdapter):
         self.schema = pa.schema([(f.name, stored.scalars.get(f.name, f.type)) for f in fields])
 
     def splits(self, filter: Any) -> Iterator[Split]:
-        for number, counts in enumerate(self._counts):
-            groups: Iterable[int] = range(len(counts))
-            if filter is not None and any(counts):
-                groups = self._may_match(number, filter)
-            yield from ((number, group, counts[group]) for group in groups)
+        def groups_of(number: int) -> Sequence[int]:
+            if filter is None or not any(self._counts[number]):
+                return range(len(self._counts[number]))
+            file, known = self._files[number], self._values[number]
+            return rowgroups.may_match(file, known, filter, self.schema)
+
+        for number, groups in enumerate(rowgroups.for_each(self._files, groups_of)):
+            yield from ((number, group, self._counts[number][group]) for group in groups)
 
     def count(self, split: Split) -> int:
         return split[2]
 
-    def read(self, split: Split, columns: Sequence[str]) -> list[Any]:
-        return self.head(split, columns, split[2])
+    def read(self, split: Split, columns: Sequence[str]) -> Iterator[Any]:
+        number, group, rows = split
+        step = _FILTERED_STEP if self._filtered else rows
+        return rowgroups.read(self._files[number], group, columns, self._values[number], step)
 
-    def head(self, split: Split, columns: Sequence[str], rows: int) -> list[Any]:
+    def head(self, split: Split, columns: Sequence[str], rows: int) -> Iterator[Any]:
         number, group, _ = split
-        return [rowgroups.read(self._files[number], group, columns, self._values[number], rows)]
+        return rowgroups.read(self._files[number], group, columns, self._values[number], rows, True)
 
     def name(self, split: Split) -> str:
         return f"row group {split[1]} of {self._files[split[0]].name}"
 
-    def _may_match(self, number: int, filter: Any) -> Iterable[int]:
-        """The row groups that the file's partition and statistics don't rule out."""
-        file = self._files[number]
-        own = rowgroups.footer(file)[1].names
-        known = hive.guarantee({k: v for k, v in self._values[number].items() if k not in own})
-        with file.open() as stream:
-            fragment = ds.ParquetFileFormat().make_fragment(stream, partition_expression=known)
-            try:
-                return [group.id for group in fragment.subset(filter, self.schema).row_groups]
-            except pa.ArrowException:  # The file's own types can't be compared. Its rows will be.
-                return range(len(self._counts[number]))
-
 
 def _describe(files: list[File]) -> list[tuple[str, Any, list[int]]]:
     """Each one's name, schema and row counts. A schema that many repeat is kept once."""
+
+    def look(number: int) -> tuple[str, Any, list[int]]:
+        file = files[number]
+        return file.name, rowgroups.footer(file)[1], rowgroups.row_counts(file)
+
     entries: list[tuple[str, Any, list[int]]] = []
-    for file in files:
-        schema = rowgroups.footer(file)[1]
+    for name, schema, counts in rowgroups.for_each(files, look):
         same = entries and schema.equals(entries[-1][1])
-        entries.append((file.name, entries[-1][1] if same else schema, rowgroups.row_counts(file)))
+        entries.append((name, entries[-1][1] if same else schema, counts))
     return entries
 
 
-def _parquet_files(paths: Paths) -> list[File]:
+def _parquet_files(paths: Paths, options: StorageOptions) -> list[File]:
     """Hive gives its parts no suffix, and people leave notes and checksums beside theirs."""
     paths = list(paths) if isinstance(paths, Iterator) else paths
-    found = find(paths)
+    found = find(paths, (), options)
     given = [paths] if isinstance(paths, (str, bytes, os.PathLike)) else paths
-    named = {os.path.basename(os.fsdecode(path)) for path in given}
-    files = [
-        file
-        for file in found
-        if file.size
-        and (
-            file.name.lower().endswith(_SUFFIXES)
-            or file.relative in named
-            or file.read(0, min(4, file.size)) in (b"PAR1", b"PARE")
-        )
-    ]
-    if not files:
+    named = {os.path.basename(os.fsdecode(path).partition("?")[0]) for path in given}
+    if found[0].relative not in named:
+        _refuse_tables(found, options)
+
+    def holds_data(number: int) -> bool:
+        file = found[number]
+        if file.name.lower().endswith(_SUFFIXES) or file.relative in named:
+            return file.size > 0
+        return file.read(0, min(4, file.size)) in (b"PAR1", b"PARE")
+
+    if not (files := list(compress(found, rowgroups.for_each(found, holds_data)))):
         raise FileNotFoundError(f"found no Parquet data, only files such as {found[0].name}")
-    root = files[0].name.removesuffix(files[0].relative)
-    if files[0].relative not in named and os.path.isdir(os.path.join(root, "_delta_log")):
-        raise ValueError(
-            f"{root} is a Delta table, whose files hold deleted rows: use TableDataset"
-        )
     return files
 
 
-def _petastorm_schema(file: File) -> petastorm.Unischema:
+def _refuse_tables(found: list[File], options: StorageOptions) -> None:
+    root = found[0].name.removesuffix(found[0].relative)
+    kinds = [
+        kind
+        for kind, pattern in _TABLE_FILES.items()
+        if any(re.fullmatch(pattern, file.relative) for file in found)
+    ]
+    if kinds or files_at(f"{root}_delta_log", options):
+        raise ValueError(
+            f"{root} holds a table in {kinds[0] if kinds else 'Delta'} format, whose files "
+            "include deleted rows: use TableDataset"
+        )
+
+
+def _petastorm_schema(file: File, options: StorageOptions) -> petastorm.Unischema:
     folders = file.name.replace(os.sep, "/").split("/")[:-1]
     while len(folders) > 1 and "=" in folders[-1]:
         folders.pop()
-    path = "/".join([*folders, "_common_metadata"])
-    if os.path.isfile(path) and os.path.getsize(path):
-        metadata = rowgroups.footer(find(path)[0])[1].metadata or {}
-        if petastorm.KEY in metadata:
-            return petastorm.parse(metadata[petastorm.KEY], path)
+    for common in files_at("/".join([*folders, "_common_metadata"]), options):
+        metadata = common.size and rowgroups.footer(common)[1].metadata
+        if metadata and petastorm.KEY in metadata:
+            return petastorm.parse(metadata[petastorm.KEY], common.name)
     return petastorm.Unischema({}, {})
 
 

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
-from feedline.datasets._storage import File
+from feedline.datasets._storage import File, Range
+from feedline.datasets._tables import hive
 
+T = TypeVar("T")
+
+READ_AHEAD = 7  # row groups, in a store
+_FOOTERS_AT_ONCE = 32
+_KEPT_FOOTERS = 64
 _HEAD_BUFFER = 1 << 16
-_KEPT_FOOTERS = 32
+_HEAD_BYTES = 9 << 18  # of a column: a dictionary and a page, which writers keep to about 1 MiB
 
 
 @contextmanager
-def _opened(file: File, **options: Any) -> Iterator[Any]:
-    with file.open() as stream:
+def _opened(file: File, preload: Iterable[Range] = (), **options: Any) -> Iterator[Any]:
+    with file.open(preload) as stream:
         # Nanoseconds, the default, silently overflow outside the years 1677 to 2262.
         yield pq.ParquetFile(stream, pre_buffer=False, coerce_int96_timestamp_unit="us", **options)
 
@@ -35,39 +43,72 @@ def footer(file: File) -> tuple[Any, Any]:
         raise ValueError(f"{file.name} is not a whole, readable Parquet file: {error}") from None
 
 
+def for_each(files: Sequence[File], look: Callable[[int], T]) -> Iterator[T]:
+    """`look` at each file's number. In a store that is mostly waiting, so many wait at once."""
+    if not any(file.remote for file in files):
+        yield from map(look, range(len(files)))
+        return
+    with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
+        yield from pool.map(look, range(len(files)))
+
+
 def row_counts(file: File) -> list[int]:
     """By row group. Some writers leave the file's own total at 0."""
     metadata = footer(file)[0]
     return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
 
 
+def may_match(file: File, constants: Mapping[str, Any], filter: Any, schema: Any) -> list[int]:
+    """The row groups that the file's partition and statistics don't rule out."""
+    metadata, own = footer(file)
+    known = hive.guarantee({k: v for k, v in constants.items() if k not in own.names})
+    with file.open() as stream:
+        fragment = ds.ParquetFileFormat().make_fragment(stream, partition_expression=known)
+        try:
+            return [group.id for group in fragment.subset(filter, schema).row_groups]
+        except pa.ArrowException:  # The file's own types can't be compared. Its rows will be.
+            return list(range(metadata.num_row_groups))
+
+
 def read(
-    file: File, group: int, columns: Sequence[str], constants: Mapping[str, Any], head: int | None
-) -> Any:
-    """The row group, or its first `head` rows. Columns that the file lacks are constant or null."""
+    file: File,
+    group: int,
+    columns: Sequence[str],
+    constants: Mapping[str, Any],
+    step: int,
+    just_the_head: bool = False,
+) -> Iterator[Any]:
+    """The row group, `step` rows at a time. Columns that the file lacks are constant or null."""
     metadata, schema = footer(file)
-    present = set(schema.names)
-    stored = [name for name in columns if name in present]
-    rows, arrays = metadata.row_group(group).num_rows, {}
-    head = None if head is None or head >= rows else head
-    if stored:
-        buffer = _HEAD_BUFFER if head else 0
-        with _opened(file, metadata=metadata, buffer_size=buffer) as parquet:
-            if head is None:
-                table = parquet.read_row_group(group, stored, use_threads=False)
-            else:
-                table = _first_rows(parquet, group, stored, head)
-        rows, arrays = len(table), {name: table[name] for name in stored}
+    present, rows = set(schema.names), metadata.row_group(group).num_rows
+    if not (stored := [name for name in columns if name in present]):
+        yield _completed({}, rows, columns, constants)
+        return
+    lazily = just_the_head and step < rows
+    preload = _ranges(metadata.row_group(group), stored, lazily) if file.remote else []
+    with _opened(file, preload, metadata=metadata, buffer_size=lazily * _HEAD_BUFFER) as parquet:
+        if step < rows:
+            chunks = parquet.iter_batches(step, [group], stored, use_threads=False)
+        else:
+            chunks = [parquet.read_row_group(group, stored, use_threads=False)]
+        for chunk in chunks:
+            yield _completed({name: chunk[name] for name in stored}, len(chunk), columns, constants)
+
+
+def _completed(
+    arrays: dict[str, Any], rows: int, columns: Sequence[str], constants: Mapping[str, Any]
+) -> Any:
     for name in columns:
         if name not in arrays:
             arrays[name] = pa.repeat(constants[name], rows) if name in constants else pa.nulls(rows)
     return pa.table({name: arrays[name] for name in columns})
 
 
-def _first_rows(parquet: Any, group: int, columns: list[str], rows: int) -> Any:
-    batches = []
-    for batch in parquet.iter_batches(rows, [group], columns, use_threads=False):
-        batches.append(batch)
-        if (rows := rows - len(batch)) <= 0:
-            break
-    return pa.Table.from_batches(batches)
+def _ranges(group: Any, columns: Sequence[str], just_the_head: bool) -> Iterator[Range]:
+    """Where the columns' bytes lie. A nested column has a chunk for each of its leaves."""
+    prefixes = tuple(f"{name}." for name in columns)
+    for chunk in map(group.column, range(group.num_columns)):
+        if f"{chunk.path_in_schema}.".startswith(prefixes):
+            starts = filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset))
+            size = chunk.total_compressed_size
+            yield min(starts, default=0), min(size, _HEAD_BYTES) if just_the_head else size

@@ -20,6 +20,7 @@ from feedline._errors import located
 from feedline.datasets._blocks import Piece
 from feedline.datasets._tables import schemas
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.stores import discreet
 
 _WINDOW_BYTES = 64 << 20
 _MOST_WINDOW_ROWS = 1 << 20
@@ -40,7 +41,8 @@ class Scan:
 
         self._splits: list[tuple[int, Any, int]] = []  # number, split, rows before the limit
         counts, left = [], limit
-        with closing(self._counted(lazily=limit is not None)) as counted:
+        counted = self._counted(lazily=limit is not None)
+        with discreet(adapter._storage_options), closing(counted):
             while left != 0 and (entry := next(counted, None)):
                 if rows := entry[2]:
                     self._splits.append(entry)
@@ -86,7 +88,8 @@ class Scan:
                 size = sum(t.nbytes for t in self.decode(Piece(blocks // 2, 0, rows))) / rows
             except Exception as error:
                 raise located(error, f"while reading {self.name(blocks // 2)}") from None
-        return max(1, min(_MOST_WINDOW_ROWS, int(_WINDOW_BYTES / max(size, 1))))
+        least = self.adapter._window_splits * int(self.counts.sum()) // max(len(self.counts), 1)
+        return max(1, least, min(_MOST_WINDOW_ROWS, int(_WINDOW_BYTES / max(size, 1))))
 
     def _name(self, number: int, split: Any) -> str:
         return self.adapter.name(split) or f"split {number}"
@@ -116,14 +119,15 @@ class Scan:
 
     def _read(self, split: Any, schema: Any, head: int | None) -> Generator[Any, None, None]:
         adapter, names = self.adapter, schema.names
-        chunks = adapter.read(split, names) if head is None else adapter.head(split, names, head)
-        try:
-            for chunk in _one_or_many(chunks):
-                table = schemas.conform(chunk, schema)
-                yield table if self._filter is None else _filtered(table, self._filter)
-        finally:
-            if hasattr(chunks, "close"):
-                chunks.close()
+        with discreet(adapter._storage_options):
+            chunks = adapter.head(split, names, head) if head else adapter.read(split, names)
+            try:
+                for chunk in _one_or_many(chunks):
+                    table = schemas.conform(chunk, schema)
+                    yield table if self._filter is None else _filtered(table, self._filter)
+            finally:
+                if hasattr(chunks, "close"):
+                    chunks.close()
 
 
 def _one_or_many(chunks: Any) -> Iterator[Any]:

@@ -1,5 +1,7 @@
 """What the tests of Parquet and tables share."""
 
+import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,12 @@ def public(name):
     if not (path := ROOT.parent / "shared" / "data" / name).exists():
         pytest.skip(f"the public test data isn't at {path}")
     return path
+
+
+def pyarrow19_path():
+    packages = Path(sys.prefix, "pyarrow19")
+    assert packages.is_dir(), "`make test` installs requirements-pyarrow19.txt there"
+    return os.pathsep.join(map(str, [packages, ROOT]))
 
 
 def numbered(start, stop):

@@ -13,18 +13,23 @@ def by_id(rows):
     return sorted(rows, key=lambda row: row["id"])
 
 
-def check_against_scan(table, scanned):
+def s3_options(store):
+    return {**store.options(), "client_kwargs": {"region_name": "us-east-1"}}
+
+
+def check_against_scan(table, scanned, **storage):
     """`scanned` is what the table's own library reads."""
-    expected, dataset = by_id(scanned.to_pylist()), TableDataset(table, batch_format="pyarrow")
+    expected = by_id(scanned.to_pylist())
+    dataset = TableDataset(table, batch_format="pyarrow", **storage)
     assert len(dataset) == len(expected)
     batches = load(dataset, 7, shuffle=True, shuffle_buffer=15)
     assert by_id(row for batch in batches for row in batch.to_pylist()) == expected
     options = {"num_workers": 2, "worker_mode": "process", "timeout": 100}
     assert load(dataset, 7, shuffle=True, shuffle_buffer=15, **options) == batches
 
-    some = TableDataset(table, ["id"], pc.field("id") > 3)
+    some = TableDataset(table, ["id"], pc.field("id") > 3, **storage)
     assert sorted(flat(load(some, 4))) == [row["id"] for row in expected if row["id"] > 3]
-    assert len(flat(load(TableDataset(table, ["id"], limit=7), 3))) == 7
+    assert len(flat(load(TableDataset(table, ["id"], limit=7, **storage), 3))) == 7
 
 
 def check_pinning(open_table, change):

@@ -14,7 +14,17 @@ import pytest
 from pyiceberg.catalog.sql import SqlCatalog
 
 from feedline.datasets import ParquetDataset, TableDataset
-from tests.datasets.tables.files import ROOT, Runs, flat, load, numbered, plain, public
+from tests.datasets.tables.files import (
+    ROOT,
+    Runs,
+    flat,
+    load,
+    numbered,
+    plain,
+    public,
+    pyarrow19_path,
+    write_parts,
+)
 from tests.datasets.tables.formats import check_against_scan, check_pinning
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -32,9 +42,11 @@ def test_what_is_no_table_is_refused(tmp_path):
     with pytest.raises(TypeError, match="not a list"):
         TableDataset([1])
     with pytest.raises(ValueError, match="ParquetDataset"):
-        TableDataset(tmp_path)
-    with pytest.raises(ValueError, match="not a URL"):
-        TableDataset("nowhere://table")
+        TableDataset(write_parts(tmp_path, [1]))
+    with pytest.raises(ValueError, match="An open table brings its own"):
+        TableDataset(numbered(0, 1), storage_options={})
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        TableDataset(tmp_path / "nowhere")
 
 
 def test_unknown_counts_are_counted_and_wrong_ones_caught():
@@ -83,7 +95,7 @@ def test_delta(tmp_path):
     table.update({"x": "-1"}, predicate="id > 50")
     check_against_scan(table, pa.table(table.scan()))
     check_pinning(lambda: tmp_path / "a t", lambda: table.delete("id < 10"))
-    with pytest.raises(ValueError, match="is a Delta table"):
+    with pytest.raises(ValueError, match="a table in Delta format"):
         ParquetDataset(tmp_path / "a t")
 
 
@@ -143,18 +155,22 @@ def test_iceberg(tmp_path):
     scan = table.scan("id > 50", ("id",))
     assert sorted(flat(TableDataset(scan))) == sorted(scan.to_arrow()["id"].to_pylist())
     assert len(TableDataset(table.metadata_location.removeprefix("file://"))) == 56
+    with pytest.raises(ValueError, match="a table in Iceberg format"):
+        ParquetDataset(table.location())
+    Path(table.location().removeprefix("file://"), "metadata", "version-hint.text").write_text(
+        table.metadata_location.rpartition("/")[2] + "\n"
+    )
+    assert len(flat(load(TableDataset(table.location())))) == 56
     check_pinning(lambda: catalog.load_table("n.t"), lambda: table.delete("id < 10"))
 
 
 def test_paimon_and_everything_else_with_pyarrow_19():
-    packages = Path(sys.prefix, "pyarrow19")
-    assert packages.is_dir(), "`make test` installs requirements-pyarrow19.txt there"
     files = ["with_pyarrow19.py", "test_types.py", "test_parquet.py", "test_codecs.py"]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not framework"]
         + [str(Path(__file__).with_name(name)) for name in files],
         cwd=ROOT,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, [packages, ROOT]))},
+        env={**os.environ, "PYTHONPATH": pyarrow19_path()},
         capture_output=True,
         text=True,
     )

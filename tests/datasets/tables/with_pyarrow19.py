@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 from pypaimon import CatalogFactory, Schema
 
-from feedline.datasets import TableDataset
+from feedline.datasets import ParquetDataset, TableDataset
 from tests.datasets.tables.files import flat, load, numbered
 from tests.datasets.tables.formats import check_against_scan, check_pinning
 
@@ -52,6 +52,8 @@ def test_a_keyed_table_is_merged(create):
     check_against_scan(table, scan(table))
     check_pinning(lambda: table, lambda: write(table, keyed(numbered(30, 50), "id")))
     assert len(TableDataset(table.table_path)) == 50
+    with pytest.raises(ValueError, match="a table in Paimon format"):
+        ParquetDataset(table.table_path)
 
 
 def test_deleted_rows_are_left_out(create):

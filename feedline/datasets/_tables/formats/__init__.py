@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from feedline._checks import require
+from feedline.datasets._storage import find, redact
 from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.formats.memory import ArrowTable
+from feedline.datasets._tables.scan import expression
+from feedline.datasets._tables.stores import StorageOptions, discreet, files_at
 
 # Its library, and a folder by which one of its tables is known.
 _FORMATS = {
@@ -29,39 +34,77 @@ _CLASSES = {
 }
 
 
-def adapter_for(table: Any) -> TableAdapter:
+def adapter_for(
+    table: Any, columns: Sequence[str] | None, filter: Any, options: StorageOptions
+) -> TableAdapter:
     if isinstance(table, (str, os.PathLike)):
-        table = _open(os.fspath(table))
+        table = _open(os.fspath(table), options)
+    elif options is not None:
+        raise ValueError("storage_options goes with a URL. An open table brings its own")
     if isinstance(table, TableAdapter):
         if not isinstance(getattr(table, "schema", None), pa.Schema):
             raise TypeError(f"{type(table).__name__}.schema must be a pyarrow.Schema")
         return table
     for (module, kind), name in _CLASSES.items():
-        if isinstance(table, getattr(sys.modules.get(module), kind, ())):
-            adapter: TableAdapter = _module(name).Adapter(table)
+        if _is(table, module, kind):
+            with discreet(_module(name).options_of(table)):
+                adapter: TableAdapter = _module(name).Adapter(table)
             return adapter
-    if isinstance(table, getattr(sys.modules.get("pandas"), "DataFrame", ())):
-        return ArrowTable(pa.Table.from_pandas(table, nthreads=1))
+    if _is(table, "dask.dataframe", "DataFrame"):
+        from feedline.datasets._tables.formats import dask
+
+        return dask.Adapter(_narrowed(table, columns, filter))
+    if _is(table, "pandas", "DataFrame"):
+        frame, named = _narrowed(table, columns, filter), any(table.index.names)
+        return ArrowTable(pa.Table.from_pandas(frame, preserve_index=named, nthreads=1))
     if hasattr(table, "__arrow_c_stream__"):
         return ArrowTable(table if isinstance(table, pa.Table) else pa.table(table))
     raise TypeError(
-        "table must be a Paimon, Lance, Delta, Iceberg or Arrow table, a pandas or Polars "
-        f"frame, or a TableAdapter, not a {type(table).__name__}"
+        "table must be a Paimon, Lance, Delta, Iceberg or Arrow table, a pandas, Polars or "
+        f"Dask frame, or a TableAdapter, not a {type(table).__name__}"
     )
+
+
+def _is(table: Any, module: str, kind: str) -> bool:
+    return isinstance(table, getattr(sys.modules.get(module), kind, ()))
+
+
+def _narrowed(frame: Any, columns: Sequence[str] | None, filter: Any) -> Any:
+    """Without the columns that nothing asks for, which may be costly or not convert at all."""
+    if columns is None:
+        return frame
+    chosen = {columns} if isinstance(columns, str) else set(columns)
+    if not chosen <= set(map(str, frame.columns)):  # The error should list them all.
+        return frame
+    tested = "" if filter is None else str(expression(filter))
+    return frame[[name for name in frame.columns if str(name) in chosen or str(name) in tested]]
 
 
 def _module(name: str) -> Any:
     return importlib.import_module(f"{__name__}.{name}")
 
 
-def _open(path: str) -> Any:
-    if "://" in path:
-        raise ValueError("table must be a local path, not a URL")
-    if not os.path.exists(path := os.path.abspath(os.path.expanduser(path))):
-        raise FileNotFoundError(f"found no table at {path}")
-    for name, (library, folder) in _FORMATS.items():
-        described = name == "iceberg" and path.endswith(".metadata.json")
-        if described or os.path.isdir(os.path.join(path, folder)):
-            require(library, name)
-            return _module(name).open_table(path)
+def _open(path: str, options: StorageOptions) -> Any:
+    if "://" not in (path := path.removeprefix("file://")):
+        path = os.path.abspath(os.path.expanduser(path))
+    name = _format_at(path := path.rstrip("/"), options)
+    require(_FORMATS[name][0], name)
+    with discreet({"secrets": options}):
+        return _module(name).open_table(path, options)
+
+
+def _format_at(path: str, options: StorageOptions) -> str:
+    if redact(path).endswith(".metadata.json"):
+        return "iceberg"
+    if path.startswith(("http://", "https://")):
+        raise ValueError(
+            "A table's folder can't be listed over HTTP. Give its s3:// or gs:// URL, or the URL "
+            "of an Iceberg table's .metadata.json file"
+        )
+    if "://" in path and re.search(r"://[^/]*[:@]|\?", path):
+        raise ValueError("A table's URL can't hold a login or a query: use storage_options")
+    for name, (_, folder) in _FORMATS.items():
+        if files_at(f"{path}/{folder}", options):
+            return name
+    find(path, (), options, "table")  # It tells a missing folder from a refusal.
     raise ValueError(f"{path} is no {', '.join(_FORMATS)} table. Plain files need ParquetDataset")

@@ -10,15 +10,21 @@ from urllib.request import url2pathname
 
 import pyarrow as pa
 from deltalake import DeltaTable
+from deltalake.fs import DeltaStorageHandler
 
-from feedline.datasets._storage import File
+from feedline.datasets._storage import File, redact
 from feedline.datasets._storage.local import LocalFile
 from feedline.datasets._tables import rowgroups, schemas
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.stores import StorageOptions, for_object_store
 
 
-def open_table(path: str) -> Any:
-    return DeltaTable(path)
+def open_table(path: str, options: StorageOptions) -> Any:
+    return DeltaTable(path, storage_options=for_object_store(path, options) or None)
+
+
+def options_of(table: Any) -> StorageOptions:
+    return table._storage_options or {}
 
 
 class Split(NamedTuple):
@@ -31,11 +37,13 @@ class Split(NamedTuple):
 
 class Adapter(TableAdapter):
     def __init__(self, table: Any) -> None:
-        if (uri := urlparse(table.table_uri)).scheme != "file":
-            raise ValueError(f"A Delta table must be in a local folder, not at a {uri.scheme} URL")
-        self._folder, self.snapshot = url2pathname(uri.path), table.version()
+        self._uri, self.snapshot = table.table_uri.rstrip("/"), table.version()
+        self._storage_options = options_of(table)
+        self.fork_safe = self._uri.startswith("file:")  # Its client for stores isn't.
+        self.read_ahead = 0 if self.fork_safe else rowgroups.READ_AHEAD
         self.schema = pa.schema(table.schema().to_arrow())
-        mapped = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"
+        mapping = table.metadata().configuration.get("delta.columnMapping.mode", "none")
+        self._mapped = mapped = mapping != "none"
         self._stored = {f.name: _physical(f) if mapped else f for f in self.schema}
 
         vectors = pa.table(table.deletion_vectors())
@@ -44,39 +52,53 @@ class Adapter(TableAdapter):
             for uri, mask in zip(vectors[0].to_pylist(), vectors[1], strict=True)
         }
         actions = pa.table(table.get_add_actions()).sort_by("path")
+        paths = [unquote(path) for path in actions["path"].to_pylist()]
+        files = self._files(paths, actions["size_bytes"].to_pylist())
         self._splits: list[Split] = []
-        for number, path in enumerate(map(unquote, actions["path"].to_pylist())):
-            file = LocalFile(os.path.join(self._folder, path.removeprefix("file:")))
+        counts = rowgroups.for_each(files, lambda number: rowgroups.row_counts(files[number]))
+        for number, rows in enumerate(counts):
             values = actions["partition"][number] if "partition" in actions.column_names else {}
             partition = {self._stored_name(key): values[key] for key in values}
-            self._splits += _row_groups(file, partition, masks.pop(path.rpartition("/")[2], None))
+            mask = masks.pop(paths[number].rpartition("/")[2], None)
+            self._splits += _row_groups(files[number], rows, partition, mask)
         if masks:
             raise ValueError(f"found no file for the deletion vector of {next(iter(masks))}")
 
     def splits(self, filter: Any) -> list[Split]:
-        return self._splits
+        if filter is None or self._mapped:  # The statistics go by other names.
+            return self._splits
+        partitions = {split.file: split.partition for split in self._splits}
+        files = list(partitions)
+
+        def groups_of(number: int) -> set[int]:
+            file = files[number]
+            return set(rowgroups.may_match(file, partitions[file], filter, self.schema))
+
+        kept = dict(zip(files, rowgroups.for_each(files, groups_of), strict=True))
+        return [split for split in self._splits if split.group in kept[split.file]]
 
     def count(self, split: Split) -> int:
         return split.rows
 
-    def read(self, split: Split, columns: Sequence[str]) -> list[Any]:
+    def read(self, split: Split, columns: Sequence[str]) -> Iterator[Any]:
         return self.head(split, columns, split.rows)
 
-    def head(self, split: Split, columns: Sequence[str], rows: int) -> list[Any]:
+    def head(self, split: Split, columns: Sequence[str], rows: int) -> Iterator[Any]:
         fields = [self._stored[name] for name in columns]
         stored = pa.schema([(field.name, schemas.plain(field.type)) for field in fields])
-        head = rows if split.live is None else None
-        table = rowgroups.read(split.file, split.group, stored.names, split.partition, head)
-        table = schemas.conform(table if split.live is None else table.filter(split.live), stored)
-        named = {
-            name: schemas.joined(column).view(schemas.plain(self.schema.field(name).type))
-            for name, column in zip(columns, table.columns, strict=True)
-            if self._stored[name].name != name
-        }
-        return [pa.table({n: named[n] if n in named else table[n] for n in columns})]
+        file, group, _, partition, live = split
+        step = rows if live is None else len(live)
+        for table in rowgroups.read(file, group, stored.names, partition, step, True):
+            table = schemas.conform(table if live is None else table.filter(live), stored)
+            named = {
+                name: schemas.joined(column).view(schemas.plain(self.schema.field(name).type))
+                for name, column in zip(columns, table.columns, strict=True)
+                if self._stored[name].name != name
+            }
+            yield pa.table({n: named[n] if n in named else table[n] for n in columns})
 
     def at(self, snapshot: Any) -> Adapter:
-        return Adapter(DeltaTable(self._folder, snapshot))
+        return Adapter(DeltaTable(self._uri, snapshot, self._storage_options or None))
 
     def name(self, split: Split) -> str:
         return f"row group {split.group} of {split.file.name}"
@@ -84,10 +106,35 @@ class Adapter(TableAdapter):
     def _stored_name(self, name: str) -> str:
         return str(self._stored[name].name) if name in self._stored else name
 
+    def _files(self, paths: list[str], sizes: list[int]) -> list[File]:
+        if self._uri.startswith("file:"):
+            folder = url2pathname(urlparse(self._uri).path)
+            return [LocalFile(os.path.join(folder, path.removeprefix("file:"))) for path in paths]
+        known = dict(zip(paths, sizes, strict=True))
+        store = DeltaStorageHandler(self._uri, self._storage_options, known)
+        return [_StoredFile(store, self._uri, path, size) for path, size in known.items()]
 
-def _row_groups(file: File, partition: Any, mask: Any) -> Iterator[Split]:
+
+class _StoredFile(File):
+    """Read by the table's own client, which has its credentials. Delta never rewrites a file."""
+
+    remote = True
+
+    def __init__(self, store: Any, uri: str, path: str, size: int) -> None:
+        super().__init__(redact(f"{uri}/{path}"), size, str(size), path)
+        self._store = store
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self._store.open_input_file(self.relative) as stream:
+            data: bytes = stream.read_at(length, offset)
+        if len(data) != length:
+            raise OSError(f"got {len(data)} of {length} bytes at offset {offset} of {self.name}")
+        return data
+
+
+def _row_groups(file: File, counts: list[int], partition: Any, mask: Any) -> Iterator[Split]:
     start = 0
-    for group, rows in enumerate(rowgroups.row_counts(file)):
+    for group, rows in enumerate(counts):
         if mask is None:
             yield Split(file, group, rows, partition, None)
             continue

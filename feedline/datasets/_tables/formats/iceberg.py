@@ -2,24 +2,59 @@
 
 from __future__ import annotations
 
-import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from pyiceberg.expressions import AlwaysTrue
 from pyiceberg.io.pyarrow import ArrowScan, schema_to_pyarrow
-from pyiceberg.table import DataScan, StaticTable
+from pyiceberg.serializers import FromInputFile
+from pyiceberg.table import DataScan
 
+from feedline.datasets._storage import File, find
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.stores import StorageOptions, files_at
 
 
-def open_table(path: str) -> Any:
-    if os.path.isdir(path) and not os.path.exists(f"{path}/metadata/version-hint.text"):
-        raise ValueError(
-            f"Only its catalog knows the current version of the Iceberg table at {path}. Pass "
-            "catalog.load_table(...), or the path of a .metadata.json file"
-        )
-    return StaticTable.from_metadata(path)
+def open_table(path: str, options: StorageOptions) -> Any:
+    """Not by `StaticTable`, which imports whatever class the table's own properties name."""
+    if not path.partition("?")[0].endswith(".metadata.json"):
+        path = f"{path}/metadata/{_hinted_version(path, options)}"
+    files = _Files(options)
+    return DataScan(FromInputFile.table_metadata(files.new_input(path)), files)
+
+
+def options_of(table: Any) -> StorageOptions:
+    return dict(table.io.properties)
+
+
+def _hinted_version(path: str, options: StorageOptions) -> str:
+    for file in files_at(f"{path}/metadata/version-hint.text", options):
+        hint = file.read(0, file.size).decode().strip().removesuffix(".metadata.json")
+        return f"{'v' if hint.isdigit() else ''}{hint}.metadata.json"
+    raise ValueError(
+        f"Only its catalog knows the current version of the Iceberg table at {path}. Pass "
+        "catalog.load_table(...), or the path of a .metadata.json file"
+    )
+
+
+class _Files:
+    """As much of pyiceberg's `FileIO` as reading needs, on our own storage layer."""
+
+    def __init__(self, options: StorageOptions) -> None:
+        self._options = options
+        self.properties: dict[str, str] = {}
+
+    def new_input(self, location: str) -> _Input:
+        return _Input(find(re.sub(r"^file:(//)?", "", location), (), self._options, "table")[0])
+
+
+class _Input:
+    def __init__(self, file: File) -> None:
+        self._file, self.location = file, file.name
+
+    def open(self, seekable: bool = True) -> Any:
+        return self._file.open()
 
 
 class Adapter(TableAdapter):
@@ -39,6 +74,8 @@ class Adapter(TableAdapter):
         self._selected = scan.selected_fields
         self.schema = schema_to_pyarrow(self._projection, include_field_ids=False)
         self._tasks = sorted(scan.plan_files(), key=lambda task: task.file.file_path)
+        self._storage_options = options_of(scan)
+        self.read_ahead = 1 if re.match(r"(?!file)\w+://", self._metadata.location) else 0
 
     def splits(self, filter: Any) -> list[Any]:
         return self._tasks

@@ -8,6 +8,7 @@ from typing import Any
 import lance
 
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.stores import StorageOptions, for_object_store
 
 _SPLIT_BYTES = 8 << 20
 _MOST_ROWS = 1 << 16
@@ -15,8 +16,12 @@ _MOST_ROWS = 1 << 16
 Split = tuple[int, int, int]  # fragment, first live row, rows
 
 
-def open_table(path: str) -> Any:
-    return lance.dataset(path)
+def open_table(path: str, options: StorageOptions) -> Any:
+    return lance.dataset(path, storage_options=for_object_store(path, options) or None)
+
+
+def options_of(table: Any) -> StorageOptions:
+    return table._storage_options or {}
 
 
 class Adapter(TableAdapter):
@@ -25,6 +30,8 @@ class Adapter(TableAdapter):
     def __init__(self, table: Any) -> None:
         self._table = table.checkout_version(table.version)  # The user's own moves as they write.
         self.schema, self.snapshot = table.schema, table.version
+        self._storage_options = options_of(table)
+        self.read_ahead = 3 if "://" in table.uri else 0
 
     def splits(self, filter: Any) -> Iterator[Split]:
         for fragment in self._table.get_fragments():

@@ -9,10 +9,30 @@ from pypaimon.schema.data_types import PyarrowFieldParser
 from pypaimon.table.file_store_table import FileStoreTable
 
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.stores import StorageOptions, translated
+
+_OPTIONS = {
+    "s3": {
+        "key": "fs.s3.accessKeyId",
+        "secret": "fs.s3.accessKeySecret",
+        "token": "fs.s3.securityToken",
+        "endpoint_url": "fs.s3.endpoint",
+        "region_name": "fs.s3.region",
+    },
+    "gs": {"project": "gcs.project-id"},
+}
 
 
-def open_table(path: str) -> Any:
-    return FileStoreTable.from_path(path)
+def open_table(path: str, options: StorageOptions) -> Any:
+    settings = translated(path, options, _OPTIONS)
+    if "fs.s3.endpoint" in settings:  # As s3fs does. Few such servers have a name for each bucket.
+        settings["fs.s3.path.style.access"] = "true"
+    return FileStoreTable.from_path(path, settings)
+
+
+def options_of(table: Any) -> StorageOptions:
+    properties = getattr(table.file_io, "properties", None)
+    return dict(properties.to_map() if hasattr(properties, "to_map") else properties or {})
 
 
 class Adapter(TableAdapter):
@@ -24,6 +44,8 @@ class Adapter(TableAdapter):
         self._table, self.snapshot = table, plan.snapshot_id
         self._splits = sorted(plan.splits(), key=lambda split: [f.file_name for f in split.files])
         self.schema = PyarrowFieldParser.from_paimon_schema(table.fields)
+        self._storage_options = options_of(table)
+        self.read_ahead = 1 if "://" in table.table_path else 0
 
     def splits(self, filter: Any) -> list[Any]:
         return self._splits
