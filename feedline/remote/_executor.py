@@ -1,0 +1,74 @@
+"""The public `RayExecutor`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from feedline._checks import require
+from feedline._workers.executor import Executor
+from feedline._workers.pool import Pool
+from feedline._workers.tasks import Job
+
+
+class RayExecutor(Executor):
+    """Runs a loader's workers as actors on a Ray cluster. It never starts or stops a cluster.
+
+    Args:
+        address: The head node's "host:port", to connect to if `ray.init` hasn't been called.
+        num_cpus: The CPUs that each worker reserves. A fraction suits workers that mostly wait.
+        resources: Custom resources that each worker reserves, to keep workers to certain nodes.
+        runtime_env: The workers' Ray runtime environment, on top of the job's.
+        start_timeout: Seconds that a worker may wait for room in the cluster.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        num_cpus: float = 1,
+        resources: Mapping[str, float] | None = None,
+        runtime_env: Mapping[str, Any] | None = None,
+        start_timeout: float = 60,
+    ) -> None:
+        require("ray", "ray")
+        from feedline.remote._cluster import Needs, endpoint
+
+        if address is not None and endpoint(address) is None:
+            raise ValueError(
+                f'address must be "host:port", got {address!r}. To connect in any other way, '
+                "call ray.init yourself and leave address out."
+            )
+        for name, value in (("resources", resources), ("runtime_env", runtime_env)):
+            if not (value is None or isinstance(value, Mapping)):
+                raise TypeError(f"{name} must be a dict, got {value!r:.80}")
+        self._address = address
+        self._needs = Needs(
+            _amount("num_cpus", num_cpus),
+            {name: _amount(f"resources[{name!r}]", n) for name, n in (resources or {}).items()},
+            None if runtime_env is None else dict(runtime_env),
+        )
+        self._start_timeout = _amount("start_timeout", start_timeout)
+        if not self._start_timeout:
+            raise ValueError("start_timeout must be more than 0 seconds")
+
+    def _pool(self, job: Job) -> Pool[Any]:
+        from feedline.remote._cluster import Cluster
+        from feedline.remote._pool import RayPool
+
+        return RayPool(job, Cluster(self._address, self._needs), self._start_timeout)
+
+    def _room(self, held: int = 0) -> int:
+        from feedline.remote._cluster import Cluster
+
+        return Cluster(self._address, self._needs).room(held)
+
+
+def _amount(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, got {value!r}")
+    return float(value)

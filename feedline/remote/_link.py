@@ -1,0 +1,108 @@
+"""The trainer's side of one actor: the calls that it has yet to answer."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import cloudpickle
+import ray
+from ray.exceptions import OutOfMemoryError, RayError, RuntimeEnvSetupError
+
+from feedline._workers.cells import IDLE, NO_ROW, POSITION, ROW, TASK, Cells
+from feedline._workers.pool import Death, Ticket, Worker
+from feedline.remote import _blackbox
+from feedline.remote._actor import FeedlineWorker, Home
+from feedline.remote._cluster import Cluster
+
+_INQUIRY_SECONDS = 15.0  # Ray may have to start a process to read a black box.
+
+
+@dataclass(slots=True)
+class Call:
+    ref: Any
+    ticket: Ticket | None = None
+    queued: bool = True  # It had to wait behind other calls.
+    sent: float = field(default_factory=perf_counter)
+    answered: bool = False
+
+
+class Link(Worker):
+    """Its tickets stay in the trainer until it is ready, so that another may still take them."""
+
+    def __init__(self, number: int, cluster: Cluster) -> None:
+        super().__init__(number)
+        self._cluster = cluster
+        self._actor = cluster.start_actor(FeedlineWorker, number)
+        self.calls = deque([Call(self._actor.hello.remote())])
+        self.home: Home | None = None  # until the cluster has found it room
+        self.asked_at = perf_counter()
+        self.clock_offset = math.inf  # from its clock to ours
+
+    def adopt(self, shipped: Any) -> None:
+        self.calls.append(Call(self._actor.adopt.remote(shipped)))
+
+    def load(self, ticket: Ticket, workers: int) -> None:
+        ref = self._actor.load.remote(cloudpickle.dumps((ticket.task, workers)))
+        self.calls.append(Call(ref, ticket, queued=bool(self.calls)))
+
+    def cancel_through(self, task_id: int) -> None:
+        if not self.ready:
+            self.tickets = deque(t for t in self.tickets if t.task.id > task_id)
+        for call in list(self.calls)[1:]:  # Ray can't stop the one that is running.
+            if call.ticket is not None and call.ticket.task.id <= task_id:
+                ray.cancel(call.ref)
+
+    def leave(self) -> Any:
+        """Ray ends the actor after this call, once we have let go of it."""
+        return self._actor.leave.remote()
+
+    def kill(self, sweep: bool) -> Any:
+        """With `sweep`, returns a reference to what its black box held, if it had one."""
+        ray.kill(self._actor)
+        if sweep and self.home is not None:
+            return self._cluster.run_on(self.home.node, _blackbox.salvage, self.home.blackbox)
+        return None
+
+    def examine(self) -> _blackbox.Findings:
+        findings = None
+        if (home := self.home) is not None:
+            ref = self._cluster.run_on(home.node, _blackbox.examine, home.blackbox, home.pid)
+            findings = _await(ref)
+        return findings or _blackbox.Findings(self._guess_cell())
+
+    def death(self, error: RayError) -> Death:
+        """Make sure that the actor is gone, and find out what it was doing."""
+        if isinstance(error, RuntimeEnvSetupError) or getattr(error, "actor_init_failed", False):
+            raise RuntimeError(
+                "A worker could not start on the Ray cluster. Every node needs feedline and the "
+                f"dataset's modules, installed or in a runtime_env. Ray says: {error}"
+            ) from None
+        ref = self.kill(sweep=True)
+        findings = None if ref is None else _await(ref)
+        cell = findings.cell if findings else self._guess_cell()
+        if isinstance(error, OutOfMemoryError):
+            cause = "was killed by Ray for lack of memory"
+        elif findings or self.home is None or self._cluster.has_node(self.home.node):
+            cause = "crashed or was killed"
+        else:
+            cause, cell[TASK] = "was lost with its node", IDLE  # That is no sample's fault.
+        return Death(self.number, cause, list(self.tickets), cell)
+
+    def _guess_cell(self) -> list[int]:
+        cell = Cells().of(0).tolist()
+        if self.ready and self.tickets:
+            task = self.tickets[0].task
+            cell[TASK], cell[POSITION], cell[ROW] = task.id, task.start, NO_ROW
+        return cell
+
+
+def _await(ref: Any) -> _blackbox.Findings | None:
+    try:
+        findings: _blackbox.Findings | None = ray.get(ref, timeout=_INQUIRY_SECONDS)
+    except RayError:
+        return None
+    return findings

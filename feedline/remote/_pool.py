@@ -1,0 +1,218 @@
+"""Workers that are Ray actors."""
+
+from __future__ import annotations
+
+import array
+import math
+import sys
+import warnings
+from collections import deque
+from time import perf_counter
+
+import cloudpickle
+import ray
+from ray.exceptions import RayError, TaskCancelledError
+
+from feedline._workers.cells import Cells
+from feedline._workers.pool import GRACE, Death, Pool, Ticket
+from feedline._workers.tasks import Broken, Job, Result
+from feedline.remote._actor import Home, ship
+from feedline.remote._cluster import Cluster
+from feedline.remote._link import Call, Link
+from feedline.remote._objects import ObjectParcel
+
+_LONGEST_QUEUE = 8
+_ROOM_SECONDS = 2.0  # between questions to the head node, which all ranks share
+_CROWDED_SECONDS = 300.0  # for which the pool stays within a room that it has run into
+
+
+class _DistantCells(Cells):
+    """Reading one, or cancelling, is a message to the cluster."""
+
+    def __init__(self, workers: dict[int, Link], cluster: Cluster) -> None:
+        super().__init__()
+        self._workers, self._cluster = workers, cluster
+        self.stacks: dict[int, str] = {}
+
+    def of(self, worker: int) -> memoryview:
+        cell, self.stacks[worker] = self._workers[worker].examine()
+        return memoryview(array.array("q", cell))
+
+    def cancel_through(self, task_id: int) -> None:
+        super().cancel_through(task_id)
+        if self._cluster.connected:
+            for worker in self._workers.values():
+                worker.cancel_through(task_id)
+
+
+class RayPool(Pool[Link]):
+    kind = "remote"
+    reusable = True
+    cells: _DistantCells
+
+    def __init__(self, job: Job, cluster: Cluster, start_timeout: float) -> None:
+        super().__init__(job, Cells())
+        self.cells = _DistantCells(self.workers, cluster)
+        self._cluster, self._start_timeout = cluster, start_timeout
+        self._trips: deque[float] = deque(maxlen=8)
+        self._task_seconds = math.inf
+        self._room, self._room_expires = 1, -math.inf
+        self._warned = False
+        self.renew(job)
+
+    def renew(self, job: Job) -> None:
+        self._cluster.check()
+        self.job, self._shipped = job, ray.put(ship(job))
+        for worker in self.workers.values():
+            worker.adopt(self._shipped)
+
+    def room(self) -> int:
+        if any(worker.home is None for worker in self.workers.values()):
+            # They may hold resources already, so the cluster's figures would mislead.
+            return self._room if self._warned else max(self._room, self.size)
+        if (now := perf_counter()) >= self._room_expires:
+            self._room = self._cluster.room(held=len(self.workers))
+            self._room_expires, self._warned = now + _ROOM_SECONDS, False
+        return self._room
+
+    def least_loaded(self, limit: int) -> int | None:
+        return super().least_loaded(max(limit, self._queue))
+
+    def collect(self, timeout: float) -> list[Ticket | Death]:
+        self._cluster.check()
+        events: list[Ticket | Death] = []
+        on_time = self._wait(timeout)
+        for worker in list(self.workers.values()):
+            while worker.calls and worker.calls[0].answered and self._employs(worker):
+                call = worker.calls.popleft()
+                if (event := self._hear(worker, call, call is on_time)) is not None:
+                    events.append(event)
+        if starting := [worker for worker in self.workers.values() if not worker.ready]:
+            self._relieve(starting)
+            self._check_placed(starting)
+        return events
+
+    def stack_of(self, number: int) -> str:
+        return self.cells.stacks.pop(number, "")
+
+    def close(self) -> None:
+        self.cells.cancel_through(sys.maxsize)
+        workers, self._shipped = list(self.workers.values()), None
+        self.workers.clear()
+        if not (workers and self._cluster.connected):
+            return
+        leaving = {worker: worker.leave() for worker in workers if worker.home is not None}
+        left = set(
+            ray.wait(list(leaving.values()), num_returns=len(leaving) or 1, timeout=GRACE)[0]
+        )
+        for worker in workers:
+            worker.kill(sweep=leaving.get(worker) not in left)
+
+    @property
+    def _round_trip(self) -> float:
+        return min(self._trips, default=0.0)
+
+    @property
+    def _queue(self) -> int:
+        """Tasks per worker that keep it busy while an answer and the next task are under way."""
+        return min(max(2, 1 + math.ceil(self._round_trip / self._task_seconds)), _LONGEST_QUEUE)
+
+    def _start(self, number: int) -> Link:
+        worker = Link(number, self._cluster)
+        worker.adopt(self._shipped)
+        return worker
+
+    def _send(self, worker: Link, ticket: Ticket) -> None:
+        if worker.ready:
+            self._cluster.check()
+            worker.load(ticket, self.size)
+
+    def _stop(self, worker: Link) -> None:
+        if worker.ready:
+            worker.leave()
+        else:
+            worker.kill(sweep=True)
+
+    def _employs(self, worker: Link) -> bool:
+        return self.workers.get(worker.number) is worker
+
+    def _wait(self, timeout: float) -> Call | None:
+        """Marks the calls whose answers are on this node. Returns the one that woke us, if any."""
+        calls = {c.ref: c for w in self.workers.values() for c in w.calls if not c.answered}
+        if not calls:
+            return None
+        # Asking for all of them has Ray fetch them during the trainer's step.
+        refs, woke = list(calls), None
+        here = ray.wait(refs, num_returns=len(refs), timeout=0)[0]
+        if not here and timeout > 0 and (here := ray.wait(refs, timeout=timeout)[0]):
+            woke = calls[here[0]]
+        for ref in here:
+            calls[ref].answered = True
+        return woke
+
+    def _hear(self, worker: Link, call: Call, on_time: bool) -> Ticket | Death | None:
+        try:
+            pickled, contents = ray.get(call.ref)
+        except TaskCancelledError:
+            return self._finish(worker, Result([]))
+        except RayError as error:  # Batches that were lost with their node count as a death too.
+            death = worker.death(error)
+            self.workers[worker.number] = self._start(worker.number)
+            return death
+        message = cloudpickle.loads(pickled)
+        if isinstance(message, Broken):
+            raise message.error
+        if isinstance(message, Result):
+            ticket = self._finish(worker, self._timed(worker, call, message, on_time))
+            ticket.parcel = ObjectParcel(contents, self.job.stream.lanes if self.job.stream else 0)
+            return ticket
+        if isinstance(message, Home):
+            worker.home = message
+        elif not worker.ready:
+            worker.ready = True
+            for ticket in worker.tickets:
+                self._send(worker, ticket)
+        return None
+
+    def _timed(self, worker: Link, call: Call, result: Result, on_time: bool) -> Result:
+        """The result with its time on our clock, and with what is known of the round trip."""
+        now, timing = perf_counter(), result.timing
+        assert timing is not None
+        if on_time and not (call.queued or timing.first):
+            self._trips.append(max(0.0, now - call.sent - timing.wall))
+        self._task_seconds = max(timing.wall, 1e-6)
+        worker.clock_offset = min(worker.clock_offset, now - result.finished)
+        timing = timing._replace(round_trip=self._round_trip)
+        return result._replace(timing=timing, finished=result.finished + worker.clock_offset)
+
+    def _relieve(self, starting: list[Link]) -> None:
+        """Starting takes seconds, or for ever in a full cluster: ready workers take the tickets."""
+        held = [(t, worker) for worker in starting for t in worker.tickets if t.pin is None]
+        for ticket, worker in sorted(held, key=lambda pair: pair[0].task.id):
+            number = self.least_loaded(0)
+            if number is None or not self.workers[number].ready:
+                return
+            worker.tickets.remove(ticket)
+            self.submit(ticket, number)
+            self._retire_if_done(worker)
+
+    def _check_placed(self, starting: list[Link]) -> None:
+        now = perf_counter()
+        late = [w for w in starting if w.home is None and now > w.asked_at + self._start_timeout]
+        if not late:
+            return
+        placed = sum(w.home is not None for w in self.workers.values() if w.number < self.size)
+        needed = any(t.pin is not None or not placed for worker in late for t in worker.tickets)
+        if self._warned and not needed:
+            return
+        story = (
+            f"{len(late)} of {self.size} workers found no room in the Ray cluster within "
+            f"start_timeout={self._start_timeout:g} seconds: {self._cluster.describe_room()}"
+        )
+        if needed:
+            raise RuntimeError(
+                f"{story}. Ask for fewer workers or fewer num_cpus, close other loaders, or raise "
+                "start_timeout if the cluster is growing or a runtime_env is being installed."
+            )
+        self._warned, self._room, self._room_expires = True, max(1, placed), now + _CROWDED_SECONDS
+        warnings.warn(f"{story}. Going on with the others.", RuntimeWarning, stacklevel=2)
