@@ -2,8 +2,8 @@
 
 Both get a worker per core, the same dataset object through the object store, a new shuffle each
 epoch and the same consuming loop, which checks what it is given. Ray Data is run as tasks and as
-actors, with small blocks and larger ones, and its best counts. The last line is what a task costs
-the trainer on Ray, with as many in flight as 256 workers would have.
+actors, with small blocks and larger ones, and its best is raced again. The second table is what a
+task costs the trainer on Ray, with as many in flight as 256 workers would have.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import dataclasses
 import gc
 import logging
 import os
+import statistics
 import sys
 import time
 from collections.abc import Iterator
@@ -22,7 +23,9 @@ import numpy as np
 
 import feedline
 from bench.consumer import Result, consume
+from bench.race import rounded, table
 from bench.remote_cluster import local_cluster, run_isolated
+from bench.search import machine
 from bench.workloads import WORKLOADS, Tiny, Workload
 from feedline.remote import RayExecutor
 
@@ -89,38 +92,36 @@ def settle() -> None:
     raise RuntimeError("the last contender still holds CPUs")
 
 
-def race(name: str, setups: list[str], seconds: float) -> None:
-    workload = dataclasses.replace(WORKLOADS[name], warmup=2.0, seconds=seconds)
+def race(name: str, setups: list[str], rounds: int, seconds: float) -> list[str]:
+    """A row of the table: medians of alternating runs."""
+    workload = dataclasses.replace(WORKLOADS[name], warmup=1.5, seconds=seconds)
     dataset = workload.dataset()
 
-    def show(contender: str, result: Result) -> float:
-        cpu = result.trainer_cpu * 1e3
-        line = f"{name:6} {contender:18} {result.rate:8,.0f} samples/s  trainer {cpu:5.1f} ms/batch"
-        print(line, flush=True)
+    def rate(setup: str | None) -> float:
+        if setup is None:
+            result = run_feedline(dataset, workload)
+        else:
+            result = consume(RayData(dataset, workload.batch_size, setup), dataset, workload, CORES)
+        print(f"{name} {setup or 'feedline'}: {result.rate:,.0f} samples/s", file=sys.stderr)
         settle()
         return result.rate
 
-    ours = show("feedline", run_feedline(dataset, workload))
-    theirs = max(
-        show(
-            f"Ray Data {setup}",
-            consume(RayData(dataset, workload.batch_size, setup), dataset, workload, CORES),
-        )
-        for setup in setups
-    )
-    verdict = "met" if ours >= TARGET * theirs else "MISSED"
-    print(f"{name:6} {ours / theirs:.2f} times Ray Data's best; target {TARGET}: {verdict}\n")
+    tried = {setup: rate(setup) for setup in setups}
+    best = max(tried, key=tried.__getitem__)
+    our_rates, their_rates = [rate(None)], [tried[best]]
+    for _ in range(rounds - 1):
+        their_rates.append(rate(best))
+        our_rates.append(rate(None))
+    ours, theirs = statistics.median(our_rates), statistics.median(their_rates)
+    verdict = "met" if ours >= TARGET * theirs else "missed"
+    return [name, rounded(ours), f"{rounded(theirs)} ({best})", f"{ours / theirs:.2f}", verdict]
 
 
-def task_cost() -> None:
+def task_cost(in_flight: int) -> list[str]:
     workload = Workload(Tiny, 64)
-    for in_flight in (2 * CORES, IN_FLIGHT):
-        cost = run_feedline(Tiny(), workload, prefetch_factor=in_flight // CORES).trainer_cpu
-        print(
-            f"{in_flight} tasks in flight: {cost * 1e6:,.0f} µs of the trainer's CPU each, "
-            f"so one core saturates at {1 / cost:,.0f} tasks/s"
-        )
-        settle()
+    cost = run_feedline(Tiny(), workload, prefetch_factor=in_flight // CORES).trainer_cpu
+    settle()
+    return [str(in_flight), f"{cost * 1e6:,.0f} µs", rounded(1 / cost)]
 
 
 def main() -> None:
@@ -128,7 +129,8 @@ def main() -> None:
     parts = ["jpeg", "large", "cost"]
     parser.add_argument("-w", "--workloads", nargs="+", choices=parts, default=parts)
     parser.add_argument("--setups", nargs="+", default=SETUPS, help="those of Ray Data to try")
-    parser.add_argument("--seconds", type=float, default=4.0, help="of each timed window")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=2.5, help="of each timed window")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if not arguments.isolated:
@@ -139,11 +141,16 @@ def main() -> None:
 
         ray.data.DataContext.get_current().enable_progress_bars = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
-        for name in arguments.workloads:
-            if name == "cost":
-                task_cost()
-            else:
-                race(name, arguments.setups, arguments.seconds)
+        races = [
+            race(name, arguments.setups, arguments.rounds, arguments.seconds)
+            for name in arguments.workloads
+            if name != "cost"
+        ]
+        costs = list(map(task_cost, [2 * CORES, IN_FLIGHT] * ("cost" in arguments.workloads)))
+    header = ["Samples/s", "feedline", "Ray Data's best", "Ratio", f"Target of {TARGET}"]
+    print(table(header, races), end="\n\n")
+    print(table(["Tasks in flight", "Trainer's CPU per task", "Saturates at, tasks/s"], costs))
+    print(f"\n{machine()}, Ray {ray.__version__}")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from collections import deque
 from typing import Any
 
 import feedline
+from bench.race import rounded, table
+from bench.search import machine
 from feedline._autotune.measures import TaskTiming
 from feedline._workers.cells import Cells
 from feedline._workers.executor import Executor
@@ -84,10 +86,12 @@ def main() -> None:
     parser.add_argument("--workers", type=int, nargs="+", default=[2, 16, 256, 1024])
     parser.add_argument("--batches", type=int, default=5000, help="in each timed stretch")
     arguments = parser.parse_args()
-    print(f"{'workers':>8} {'µs per batch':>14} {'saturates at, batches/s':>25}")
-    for workers in arguments.workers:
-        cost = seconds_per_batch(workers, arguments.batches)
-        print(f"{workers:>8} {cost * 1e6:>14.1f} {1 / cost:>25,.0f}")
+    costs = {count: seconds_per_batch(count, arguments.batches) for count in arguments.workers}
+    rows = [
+        [str(count), f"{cost * 1e6:.0f} µs", rounded(1 / cost)] for count, cost in costs.items()
+    ]
+    print(table(["Simulated workers", "Trainer's CPU per batch", "Saturates at, batches/s"], rows))
+    print(f"\n{machine()}")
 
 
 if __name__ == "__main__":

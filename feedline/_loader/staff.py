@@ -5,9 +5,9 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-import weakref
 
 from feedline._devices.handover import Handover
+from feedline._finalizers import WeakBag
 from feedline._loader.epoch import BatchIterator, Epoch
 from feedline._loader.scheduler import Scheduler
 
@@ -57,7 +57,7 @@ class Staff:
             self.__init__(self._handover)  # type: ignore[misc]
 
 
-_all: weakref.WeakSet[Staff] = weakref.WeakSet()
+_all: WeakBag[Staff] = WeakBag()
 
 
 @atexit.register

@@ -21,6 +21,7 @@ from feedline._transport import shipment
 from feedline._transport.failures import Failure
 from feedline._transport.regions import Bytes
 from feedline._workers import hygiene
+from feedline._workers.cells import READY, TASK
 from feedline._workers.clock import runnable_clock
 from feedline._workers.identity import keep_torch_out_of_dev_shm
 from feedline._workers.pool import make_reader
@@ -78,6 +79,7 @@ class FeedlineWorker:
             hygiene.keep_off_accelerators()
             self._reader = make_reader(job, "process", self._number, self._cells)
             keep_torch_out_of_dev_shm()
+            self._cells.of(self._number)[TASK] = READY
         except Exception as error:
             return _answer(Broken(Failure(error, self._origin)))
         self._cpu_at_return = time.thread_time()

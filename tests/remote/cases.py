@@ -22,6 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 import feedline
 from bench.remote_cluster import extra_node, local_cluster, require_isolation
@@ -196,10 +197,10 @@ def test_batches_lie_in_the_store_and_can_be_written_to_and_kept():
 
 def test_a_large_dataset_is_shared_and_closing_gives_everything_back():
     def in_store():
-        reply = ray._private.internal_api.get_memory_info_reply(state)
+        reply = get_memory_info_reply(state)
         return reply.store_stats.object_store_bytes_used
 
-    state = ray._private.internal_api.get_state_from_address(ray.get_runtime_context().gcs_address)
+    state = get_state_from_address(ray.get_runtime_context().gcs_address)
     rows = np.ones((80, 1 << 20), "uint8")
     dataset = Calls(80, lambda i: (rows[i], rows.flags.writeable, os.getpid()))
     loader = remote(dataset, num_workers=2, persistent_workers=True)
@@ -280,6 +281,13 @@ def test_a_cluster_with_no_room_says_what_is_missing():
     executor = RayExecutor(num_cpus=CPUS + 1, start_timeout=0.5)
     with pytest.raises(RuntimeError, match=f"no room .* needs 5 CPU, and .* of {CPUS} are free"):
         list(remote(range(4), executor=executor, num_workers="auto"))
+
+
+def test_a_node_that_lacks_a_module_says_so(tmp_path):
+    (tmp_path / "cloudpickle.py").write_text("raise ImportError('not on this node')")
+    executor = RayExecutor(runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path)}})
+    with pytest.raises(RuntimeError, match=r"(?s)Every node needs feedline.*not on this node"):
+        list(remote(range(4), executor=executor))
 
 
 def test_workers_that_find_no_room_hold_nothing_up():
