@@ -22,9 +22,10 @@ from typing import Any
 import numpy as np
 
 import feedline
+from bench import loopback
 from bench.consumer import Result, consume
 from bench.race import rounded, table
-from bench.remote_cluster import local_cluster, run_isolated
+from bench.ray_cluster import local_cluster
 from bench.search import machine
 from bench.workloads import WORKLOADS, Tiny, Workload
 from feedline.remote import RayExecutor
@@ -131,10 +132,8 @@ def main() -> None:
     parser.add_argument("--setups", nargs="+", default=SETUPS, help="those of Ray Data to try")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=2.5, help="of each timed window")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if not arguments.isolated:
-        sys.exit(run_isolated("-m", "bench.remote", "--isolated", *sys.argv[1:]).returncode)
+    loopback.enter("bench.remote")
 
     with local_cluster(num_cpus=CPUS, object_store_memory=3 << 30, log_to_driver=False):
         import ray.data

@@ -7,45 +7,40 @@ import tracemalloc
 import numpy as np
 
 import feedline
+from bench.race import table
+from bench.search import machine
 from feedline.samplers import BucketBatchSampler, WeightedRandomSampler
 
-
-def padding():
-    for count in (10_000, 100_000):
-        lengths = np.random.default_rng(0).lognormal(5, 0.8, count).astype(int).clip(1, 2048)
-        plans = {
-            "no buckets, 32 rows": np.array_split(np.arange(count), count // 32),
-            "batch_size=32": BucketBatchSampler(lengths, 32, seed=0),
-            "max_tokens=8192": BucketBatchSampler(lengths, max_tokens=8192, seed=0),
-        }
-        for name, batches in plans.items():
-            padded = sum(len(batch) * lengths[batch].max() for batch in batches)
-            print(f"{count} texts, {name}: {1 - lengths.sum() / padded:.1%} padding")
+PLANS = {
+    "32 rows, without buckets": lambda lengths: np.array_split(
+        np.arange(len(lengths)), len(lengths) // 32
+    ),
+    "`BucketBatchSampler(batch_size=32)`": lambda lengths: BucketBatchSampler(lengths, 32, seed=0),
+    "`BucketBatchSampler(max_tokens=8192)`": lambda lengths: BucketBatchSampler(
+        lengths, max_tokens=8192, seed=0
+    ),
+}
 
 
-def weighted(count=10**8, draws=10**6):
-    import torch
+def padding(plan, count):
+    lengths = np.random.default_rng(0).lognormal(5, 0.8, count).astype(int).clip(1, 2048)
+    padded = sum(len(batch) * lengths[batch].max() for batch in plan(lengths))
+    return f"{1 - lengths.sum() / padded:.1%}"
 
+
+def weighted(replacement, count=10**8, draws=10**6):
     weights = np.random.default_rng(0).random(count, np.float32)
-    for replacement in (True, False):
-        tracemalloc.start()
-        started = time.perf_counter()
-        sampler = WeightedRandomSampler(weights, draws, replacement, seed=0)
-        built = time.perf_counter()
-        next(iter(sampler))
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        drawing = time.perf_counter()
-        assert len(list(sampler)) == draws
-        print(
-            f"{count} weights, {replacement=}: built in {built - started:.1f} s, {draws} draws in "
-            f"{time.perf_counter() - drawing:.1f} s, peak {peak / 1e9:.1f} GB"
-        )
-        del sampler
-    try:
-        next(iter(torch.utils.data.WeightedRandomSampler(weights, draws)))
-    except RuntimeError as error:
-        print(f"torch: {error}")
+    tracemalloc.start()
+    started = time.perf_counter()
+    sampler = WeightedRandomSampler(weights, draws, replacement, seed=0)
+    built = time.perf_counter()
+    next(iter(sampler))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    drawing = time.perf_counter()
+    assert len(list(sampler)) == draws
+    seconds = built - started, time.perf_counter() - drawing
+    return [str(replacement), *(f"{each:.1f} s" for each in seconds), f"{peak / 1e9:.1f} GB"]
 
 
 def resume(position=10**9):
@@ -64,10 +59,19 @@ def resume(position=10**9):
         first = next(iter(resumed))
         times.append(time.perf_counter() - started)
     assert first.tolist() == next(batches).tolist()
-    print(f"first batch after position {position}: {statistics.median(times) * 1e3:.1f} ms")
+    return statistics.median(times)
+
+
+def main():
+    rows = ([name, padding(plan, 10_000), padding(plan, 100_000)] for name, plan in PLANS.items())
+    print(table(["Padding", "10,000 texts", "100,000 texts"], rows), end="\n\n")
+    header = ["Weighted, with replacement", "Construction", "A million draws", "Peak extra memory"]
+    print(table(header, map(weighted, (True, False))), end="\n\n")
+    print(
+        f"Constructed and resumed at position one billion, an inline loader yields its first "
+        f"batch in {resume() * 1e3:.1f} ms (median of nine). {machine()}."
+    )
 
 
 if __name__ == "__main__":
-    padding()
-    resume()
-    weighted()
+    main()

@@ -19,11 +19,11 @@ from functools import partial
 from typing import Any
 
 import feedline
+from bench import loopback
 from bench.race import rounded, table
 from bench.search import cores, machine
 from bench.shards import BATCH, SAMPLES, Contender, ours, race, shards, webdataset
 from feedline.datasets import TarDataset
-from tests.datasets.storage.stores import isolated, require_isolation
 
 LATENCY = 0.020
 MOST_FETCHED = 1.1  # times the shards' size, in an epoch
@@ -49,7 +49,7 @@ def serve(listener: socket.socket, sent: Any) -> None:
 @contextmanager
 def server() -> Iterator[tuple[str, Any]]:
     """Its address, and its count of the bytes that were asked for."""
-    require_isolation()
+    loopback.require()
     sent = multiprocessing.RawValue("q")
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         process = multiprocessing.get_context("fork").Process(target=serve, args=(listener, sent))
@@ -107,11 +107,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="the length of a trial")
-    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if not options.isolated:
-        command = isolated(sys.executable, "-m", "bench.storage", "--isolated", *sys.argv[1:])
-        os.execvp(command[0], command)
+    loopback.enter("bench.storage")
     shards()
     with tempfile.TemporaryDirectory() as cache, server() as (endpoint, sent):
         os.environ.update(FEEDLINE_CACHE=cache, no_proxy="127.0.0.1")

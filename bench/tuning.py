@@ -25,6 +25,7 @@ import feedline
 from bench.consumer import Result, consume
 from bench.race import table
 from bench.search import Options, describe, machine
+from bench.targets import verdict
 from bench.trial import Trial
 from bench.workloads import WORKLOADS, Labelled, Tiny, Workload
 
@@ -40,10 +41,6 @@ Row = list[str]
 
 def _loader(dataset: Any, batch_size: int, **options: Any) -> feedline.DataLoader:
     return feedline.DataLoader(dataset, batch_size, True, persistent_workers=True, **options)
-
-
-def _verdict(met: bool) -> str:
-    return "met" if met else "missed"
 
 
 def grid(name: str, runs: int) -> Row:
@@ -88,7 +85,7 @@ def grid(name: str, runs: int) -> Row:
         f"{auto:,.0f} ({statistics.median_high(tuned.workers for _, tuned in pairs)})",
         f"{auto / fixed:.0%}",
         f"{paddle.rate:,.0f} ({paddle.workers})",
-        _verdict(auto >= SHARE_OF_BEST * fixed),
+        verdict(auto >= SHARE_OF_BEST * fixed),
     ]
 
 
@@ -151,7 +148,7 @@ def _fed_row(case: str, stretch: Stretch, least: int | None) -> Row:
     few = least is not None and stretch.workers <= max(least + 1, 1.25 * least)
     met = few and stretch.waiting < FED
     print(f"{case}: {stretch}, fewest {least}", file=sys.stderr)
-    return [case, str(least), str(stretch.workers), f"{stretch.waiting:.2%}", _verdict(met)]
+    return [case, str(least), str(stretch.workers), f"{stretch.waiting:.2%}", verdict(met)]
 
 
 def fed() -> Iterator[Row]:

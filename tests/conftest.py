@@ -1,5 +1,5 @@
 import gc
-import os
+import sys
 import threading
 
 import psutil
@@ -15,6 +15,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     """--portable leaves out tests of forks and slots, and those that always try that way too."""
+    if sys.platform != "linux":
+        items[:] = [item for item in items if not item.get_closest_marker("linux")]
     if config.getoption("--portable"):
         items[:] = [
             item
@@ -60,7 +62,8 @@ def leftovers():
     def census():
         me = psutil.Process()
         threads = [t for t in threading.enumerate() if t.name.startswith("feedline")]
-        return {*me.children(recursive=True), *threads}, len(os.listdir("/proc/self/fd"))
+        descriptors = me.num_fds() if psutil.POSIX else 0  # Windows's handles come and go.
+        return {*me.children(recursive=True), *threads}, descriptors
 
     gc.collect()
     things, descriptors = census()

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 
 import feedline
+from bench import loopback
 
 ROOT = Path(__file__).parent.parent
 
@@ -133,3 +134,16 @@ def output_of(source, *prefix):
         process.kill()
     assert process.returncode == 0, err
     return out
+
+
+def on_loopback(*command, timeout=170, **options):
+    """What the command prints, in a network namespace that has only loopback."""
+    done = loopback.run(*command, capture_output=True, text=True, timeout=timeout, **options)
+    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def run_cases(path, *arguments, **options):
+    """Run a file of tests that pytest doesn't collect by itself, with only loopback."""
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--durations=8"]
+    print(on_loopback(*pytest, *arguments, path, timeout=580, **options))

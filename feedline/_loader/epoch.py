@@ -138,9 +138,8 @@ class Epoch:
         self._left = now = perf_counter()
         self._copying += now - before
         self._wait += now - entered
-        self.feed.commit(
-            mark
-        )  # Last, so that a checkpoint after an interrupt has it still to come.
+        # Last, so that a checkpoint after an interrupt has the batch still to come.
+        self.feed.commit(mark)
         return batch, None
 
     def _stage_ahead(self, now: float) -> bool:

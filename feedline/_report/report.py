@@ -21,15 +21,17 @@ class Report:
         advice: One sentence on the bottleneck and what would help.
     """
 
+    num_workers: int
+    samples_per_second: float
+    wait_fraction: float
+    bottleneck: Bottleneck
+    advice: str
+
     def __init__(self, run: Run) -> None:
-        self._run = run
-        totals = run.totals
-        bottleneck, advice = diagnose(run)
-        self.num_workers: int = run.workers
-        self.samples_per_second: float = totals.throughput
-        self.wait_fraction: float = totals.wait_fraction
-        self.bottleneck: Bottleneck = bottleneck
-        self.advice: str = advice
+        self._run, self.num_workers = run, run.workers
+        self.samples_per_second = run.totals.throughput
+        self.wait_fraction = run.totals.wait_fraction
+        self.bottleneck, self.advice = diagnose(run)
 
     def __repr__(self) -> str:
         return render(self._run)

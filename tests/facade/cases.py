@@ -2,18 +2,15 @@
 
 import collections
 import dataclasses
-import os
 import random
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from feedline._tensors import as_array, framework_of
+from tests.support import on_loopback
 
-ROOT = Path(__file__).parents[2]
 Point = collections.namedtuple("Point", "x y")
 
 DTYPES = ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "u2"]
@@ -81,19 +78,5 @@ def seed_python_and_numpy(seed):
     np.random.seed(seed)
 
 
-def run_offline(*command):
-    """Run Python in a network namespace that has only loopback, and return what it printed."""
-    unshare = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
-    shell = ["sh", "-ec", 'ip link set lo up; "$@"', "sh", sys.executable, *map(str, command)]
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    offline["PATH"] = f"{os.environ['PATH']}:/usr/sbin:/sbin"
-    done = subprocess.run(
-        [*unshare, *shell],
-        cwd=ROOT,
-        env={**os.environ, **offline, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=150,
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
-    return done.stdout
+def run_offline(*arguments):
+    return on_loopback(sys.executable, *arguments, env={"OMP_NUM_THREADS": "1"})

@@ -1,9 +1,6 @@
 import json
-import os
 import random
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,8 +10,8 @@ from hypothesis import strategies as st
 from feedline import DataLoader
 from tests.loader import two_ranks
 from tests.loader.resuming import rows
+from tests.support import on_loopback
 
-ROOT = Path(__file__).parents[2]
 JOB = '"$SCRIPT" "$FRAMEWORK" "$FOLDER"'
 LAUNCHERS = {
     "torch": f'"$PYTHON" -m torch.distributed.run --master-addr 127.0.0.1 --nproc-per-node 2 {JOB}',
@@ -23,30 +20,11 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a network namespace")
 @pytest.mark.parametrize("framework", LAUNCHERS)
 def test_two_real_ranks_train_like_one_process(framework, tmp_path):
-    # The network has only loopback, and the ranks die with the namespace's first process.
-    unshare = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
-    job = subprocess.run(
-        [*unshare, "sh", "-ec", f"ip link set lo up; {LAUNCHERS[framework]}"],
-        env={
-            **os.environ,
-            "PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin",
-            "PYTHONPATH": str(ROOT),
-            "GLOO_SOCKET_IFNAME": "lo",
-            "PYTHON": sys.executable,
-            "SCRIPT": two_ranks.__file__,
-            "FRAMEWORK": framework,
-            "FOLDER": str(tmp_path),
-        },
-        cwd=tmp_path,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=120,
-    )
-    assert job.returncode == 0, job.stdout[-6000:]
+    env = {"SCRIPT": two_ranks.__file__, "FRAMEWORK": framework, "FOLDER": str(tmp_path)}
+    env["PYTHON"] = sys.executable
+    on_loopback("sh", "-ec", LAUNCHERS[framework], env=env, cwd=tmp_path)
     results = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
 
     for rank, result in enumerate(results):

@@ -1,6 +1,6 @@
 """Checks on one real cluster, which `test_ray.py` runs where there is only loopback.
 
-By hand: python -m bench.remote_cluster -m pytest tests/remote/cases.py
+By hand: python -m bench.loopback -m pytest tests/remote/cases.py
 """
 
 import ctypes
@@ -25,7 +25,8 @@ import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 import feedline
-from bench.remote_cluster import extra_node, local_cluster, require_isolation
+from bench import loopback
+from bench.ray_cluster import extra_node, local_cluster
 from feedline.remote import RayExecutor
 from tests.support import (
     Calls,
@@ -39,7 +40,7 @@ from tests.support import (
     output_of,
 )
 
-require_isolation()
+loopback.require()
 
 CPUS = 4
 

@@ -9,28 +9,25 @@ import numpy as np
 import pytest
 
 import feedline
-from bench import remote_cluster
+from bench import loopback, ray_cluster
 from feedline._transport.regions import aligned_bytes
 from feedline.remote import RayExecutor
 from feedline.remote._objects import ObjectParcel, ObjectSink
-from tests.support import frozen, output_of
+from tests.support import frozen, output_of, run_cases
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a network namespace")
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(600)
 def test_on_a_real_cluster():
-    inner = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/remote/cases.py"]
-    done = remote_cluster.run_isolated(*inner, capture_output=True, text=True, timeout=880)
-    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-5000:]
+    run_cases("tests/remote/cases.py")
 
 
-@pytest.mark.parametrize("start", [remote_cluster.local_cluster, remote_cluster.extra_node])
+@pytest.mark.parametrize("start", [ray_cluster.local_cluster, ray_cluster.extra_node])
 def test_the_helpers_refuse_to_start_ray_beside_another_interface(start, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)  # So that a broken guard can't start it either.
     monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "lo"), (2, "eth0")])
-    for name, value in remote_cluster.SETTINGS.items():
+    for name, value in loopback.SETTINGS.items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(RuntimeError, match="Refusing to start Ray"), start():
+    with pytest.raises(RuntimeError, match="Refusing to start"), start():
         pass
 
 

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 from torch.utils import data
 
@@ -7,7 +5,6 @@ from feedline.torch import DataLoader, adopt
 from tests.facade.cases import run_offline
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a network namespace")
 @pytest.mark.parametrize("trainer", ["lightning", "accelerate", "transformers"])
 def test_two_ranks_are_fed_by_feedline_as_by_torch_and_resume(trainer, tmp_path):
     launcher = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", 2]

@@ -1,14 +1,13 @@
 """Object stores for tests: moto's S3 server and a mock of GCS, behind a proxy that misbehaves.
 
 They start only inside a network namespace that has nothing but loopback. Put the tests in a file
-that pytest doesn't collect, and have an ordinary test call `run_cases` on it, which provides the
-fixture `store`.
+that pytest doesn't collect, and have an ordinary test call `run_with_store` on it, which provides
+the fixture `store`.
 """
 
 import http.client
 import itertools
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -21,44 +20,17 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import pytest
 
-from tests.support import ROOT, eventually
+from bench import loopback
+from tests.support import eventually, run_cases
 
 KEY, SECRET = "AKIAFEEDLINETESTKEY", "hush/hush+0123456789"
 SCHEMES = ["s3", "http", "gs"]
 _MOTO_PORT = 5555  # Nothing else is in the namespace.
-_SETTINGS = {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_CONFIG_FILE": os.devnull,
-    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    "AWS_ACCESS_KEY_ID": "unused-key",
-    "AWS_SECRET_ACCESS_KEY": "unused-secret",
-    "AWS_DEFAULT_REGION": "us-east-1",
-    "NO_GCE_CHECK": "true",
-}
 _buckets = (f"bucket{number}" for number in itertools.count())
 
 
-def isolated(*command):
-    """The command, in a network namespace of its own."""
-    unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    settings = [f"{name}={value}" for name, value in _SETTINGS.items()]
-    return [*unshare, "sh", "-c", 'ip link set lo up && exec env "$@"', "sh", *settings, *command]
-
-
-def run_cases(path, *arguments):
-    pytest_there = isolated(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider")
-    done = subprocess.run(
-        [*pytest_there, "-p", __name__, path, *arguments], cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-
-
-def require_isolation():
-    """Kernels give every namespace a few tunnel devices, but those are down."""
-    import psutil
-
-    up = [name for name, stats in psutil.net_if_stats().items() if stats.isup]
-    assert up == ["lo"], "this runs only in a loopback-only network namespace: see run_cases"
+def run_with_store(path, **options):
+    run_cases(path, "-p", __name__, **options)
 
 
 class Proxy(ThreadingHTTPServer):
@@ -224,7 +196,7 @@ def _moto():
 def servers():
     import boto3
 
-    require_isolation()
+    loopback.require()
     with _moto() as endpoint, Proxy() as proxy:
         threading.Thread(target=proxy.serve_forever, args=[0.05], daemon=True).start()
         keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}

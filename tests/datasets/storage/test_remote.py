@@ -1,12 +1,12 @@
 import pytest
 
 from feedline.datasets._storage import find, urls
-from tests.datasets.storage.stores import run_cases
+from tests.datasets.storage.stores import run_with_store
 
 
 @pytest.mark.timeout(600)
 def test_against_servers():
-    run_cases("tests/datasets/storage/cases.py")
+    run_with_store("tests/datasets/storage/cases.py")
 
 
 @pytest.mark.parametrize(

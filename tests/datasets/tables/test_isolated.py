@@ -2,20 +2,19 @@
 
 import pytest
 
-from tests.datasets.storage.stores import run_cases
+from tests.datasets.storage.stores import run_with_store
 from tests.datasets.tables.files import pyarrow19_path
 
 pytestmark = pytest.mark.timeout(600)
 
 
 def test_object_storage():
-    run_cases("tests/datasets/tables/in_stores.py")
+    run_with_store("tests/datasets/tables/in_stores.py")
 
 
-def test_paimon_in_object_storage(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", pyarrow19_path())
-    run_cases("tests/datasets/tables/paimon_in_s3.py")
+def test_paimon_in_object_storage():
+    run_with_store("tests/datasets/tables/paimon_in_s3.py", env={"PYTHONPATH": pyarrow19_path()})
 
 
 def test_dask():
-    run_cases("tests/datasets/tables/with_dask.py")
+    run_with_store("tests/datasets/tables/with_dask.py")

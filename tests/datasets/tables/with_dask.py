@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 from distributed import Client, LocalCluster
 
+from bench import loopback
 from feedline import DataLoader
 from feedline.datasets import ParquetDataset, TableDataset
-from tests.datasets.storage.stores import require_isolation
 from tests.datasets.tables.files import Runs, flat, ids, load, plain
 
 SHUFFLED = {"shuffle": True, "shuffle_buffer": 20}
@@ -20,7 +20,7 @@ PROCESSES = {"num_workers": 2, "worker_mode": "process"}
 
 @pytest.fixture(scope="module")
 def cluster():
-    require_isolation()
+    loopback.require()
     addresses = {"host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=1, threads_per_worker=2, **addresses) as cluster:
         yield cluster

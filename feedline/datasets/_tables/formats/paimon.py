@@ -31,7 +31,7 @@ def open_table(path: str, options: StorageOptions) -> Any:
 
 
 def options_of(table: Any) -> StorageOptions:
-    properties = getattr(table.file_io, "properties", None)
+    properties: Any = getattr(table.file_io, "properties", None)
     return dict(properties.to_map() if hasattr(properties, "to_map") else properties or {})
 
 

@@ -1,0 +1,73 @@
+"""The public surface, against `public.txt`. Lines may be added there, and must never change."""
+
+import argparse
+import importlib
+import inspect
+import re
+
+import pytest
+
+from feedline._autotune.tuning import Candidate, Tuning
+from feedline._cli import index, tune
+from feedline._context import WorkerInfo
+from feedline._report import Report
+from tests.support import ROOT
+
+PACKAGES = ["samplers", "datasets", "torch", "paddle", "jax", "remote"]
+MODULES = ["feedline", *(f"feedline.{package}" for package in PACKAGES)]
+RETURNED = [Report, Tuning, Candidate, WorkerInfo]
+
+
+def exported(module):
+    module = importlib.import_module(module)
+    values = {name: getattr(module, name) for name in module.__all__}
+    return {name: value for name, value in values.items() if not inspect.ismodule(value)}
+
+
+def members(kind):
+    """Those that feedline defines, rather than a framework's base class."""
+    ours = [base for base in reversed(kind.__mro__) if base.__module__.startswith("feedline")]
+    found = {name: None for base in ours for name in inspect.get_annotations(base)}
+    found |= {name: value for base in ours for name, value in vars(base).items()}
+    return {name: value for name, value in found.items() if not name.startswith("_")}
+
+
+def signature(function):
+    if inspect.isclass(function) and inspect.isfunction(function.__init__):
+        function = function.__init__
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def everything():
+    values = {f"{m}.{name}": value for m in MODULES for name, value in exported(m).items()}
+    for name, value in (values | {kind.__name__: kind for kind in RETURNED}).items():
+        yield name, value
+        if not inspect.isfunction(value):
+            kind = value if inspect.isclass(value) else type(value)
+            yield from ((f"{name}.{part}", member) for part, member in members(kind).items())
+
+
+def surface():
+    for name, value in everything():
+        is_made_by_users = callable(value) and value not in RETURNED
+        yield name + (signature(value) if is_made_by_users else "")
+    for command in (index, tune):
+        parser = command.add_parser(argparse.ArgumentParser(prog="feedline").add_subparsers())
+        for action in parser._actions:
+            yield f"{parser.prog} {' '.join(action.option_strings) or action.dest}"
+
+
+def test_names_and_signatures_are_as_released():
+    assert sorted(surface()) == (ROOT / "tests/public.txt").read_text().splitlines()
+
+
+def test_every_class_function_and_method_has_a_docstring():
+    assert not [name for name, it in everything() if callable(it) and not inspect.getdoc(it)]
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_the_reference_lists_exactly_the_public_names(module):
+    section = (ROOT / "docs/reference.md").read_text().split(f"## `{module}`\n")[1].split("##")[0]
+    first_cells = re.findall(r"^\|(.*?)\|", section, re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", "".join(first_cells))) == set(exported(module))
