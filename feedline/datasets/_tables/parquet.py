@@ -9,12 +9,11 @@ from itertools import compress
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.dataset as ds
-from pyarrow.fs import LocalFileSystem
 
 from feedline.datasets._storage import File, Paths, find
 from feedline.datasets._tables import hive, petastorm, rowgroups, schemas
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.pruning import Pruner, possible
 from feedline.datasets._tables.scan import binds
 from feedline.datasets._tables.stores import StorageOptions, files_at
 
@@ -45,11 +44,12 @@ class ParquetFiles(TableAdapter):
         self.schema = pa.schema([(f.name, stored.scalars.get(f.name, f.type)) for f in fields])
 
     def splits(self, filter: Any) -> Iterator[Split]:
+        pruner = None if filter is None else Pruner(filter, self.schema)
+
         def groups_of(number: int) -> Sequence[int]:
-            if filter is None or not any(self._counts[number]):
+            if pruner is None or not any(self._counts[number]):
                 return range(len(self._counts[number]))
-            file, known = self._files[number], self._values[number]
-            return rowgroups.may_match(file, known, filter, self.schema)
+            return pruner.groups(self._files[number], self._values[number])
 
         for number, groups in enumerate(rowgroups.for_each(self._files, groups_of)):
             yield from ((number, group, self._counts[number][group]) for group in groups)
@@ -133,10 +133,4 @@ def _matching(values: list[dict[str, Any]], folders: Any, filter: Any) -> list[i
     """The files to open at all, when the filter is about their folders alone."""
     if filter is None or not len(folders) or not binds(filter, folders):
         return list(range(len(values)))
-    parquet, disk = ds.ParquetFileFormat(), LocalFileSystem()
-    stand_ins = [
-        parquet.make_fragment(str(number), disk, hive.guarantee(known))
-        for number, known in enumerate(values)
-    ]
-    everything = ds.FileSystemDataset(stand_ins, folders, parquet, disk)
-    return sorted(int(fragment.path) for fragment in everything.get_fragments(filter))
+    return possible(map(hive.guarantee, values), filter, folders)

@@ -9,11 +9,9 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import pyarrow as pa
-import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from feedline.datasets._storage import File, Range
-from feedline.datasets._tables import hive
 
 T = TypeVar("T")
 
@@ -56,18 +54,6 @@ def row_counts(file: File) -> list[int]:
     """By row group. Some writers leave the file's own total at 0."""
     metadata = footer(file)[0]
     return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-
-
-def may_match(file: File, constants: Mapping[str, Any], filter: Any, schema: Any) -> list[int]:
-    """The row groups that the file's partition and statistics don't rule out."""
-    metadata, own = footer(file)
-    known = hive.guarantee({k: v for k, v in constants.items() if k not in own.names})
-    with file.open() as stream:
-        fragment = ds.ParquetFileFormat().make_fragment(stream, partition_expression=known)
-        try:
-            return [group.id for group in fragment.subset(filter, schema).row_groups]
-        except pa.ArrowException:  # The file's own types can't be compared. Its rows will be.
-            return list(range(metadata.num_row_groups))
 
 
 def read(

@@ -35,7 +35,7 @@ class Scan:
         self.adapter, self._filter = adapter, expression(filter)
         self.schema = chosen_columns(adapter.schema, columns)
         whole = chosen_columns(adapter.schema, None) if filter is not None else self.schema
-        tested = _tested_by(self._filter, whole)
+        tested = tested_by(self._filter, whole)
         self._to_read = pa.schema([*self.schema, *(f for f in tested if f not in self.schema)])
         self._to_count = tested if len(tested) else _cheapest_column(whole)
 
@@ -169,7 +169,7 @@ def binds(filter: Any, schema: Any) -> bool:
     return True
 
 
-def _tested_by(filter: Any, schema: Any) -> Any:
+def tested_by(filter: Any, schema: Any) -> Any:
     """The columns that the filter needs, which pyarrow has no way to list."""
     if filter is None:
         return pa.schema([])

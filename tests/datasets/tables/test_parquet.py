@@ -126,11 +126,25 @@ def test_a_filter_gives_exact_lengths_and_comes_before_the_limit(parts):
     ]
 
 
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_statistics_rule_out_no_nan_that_passes_the_filter(tmp_path, kind):
+    values = np.array([1, np.nan, 1, 2, np.nan, 3, 7, 7, 7], kind)
+    nested = pa.StructArray.from_arrays([values], ["v"])
+    table = pa.table({"id": range(9), "x": values, "y": values[::-1].copy(), "s": nested})
+    pq.write_table(table, path := tmp_path / "t.parquet", row_group_size=3)
+    x, y, v = pc.field("x"), pc.field("y"), pc.field("s", "v")
+    for test in (x != 1, x.is_nan(), ~(x < 5), ~(v < 5), ~(x < 5) & ~(y < 5), x > 2):
+        assert flat(ParquetDataset(path, ["id"], test)) == table.filter(test)["id"].to_pylist()
+
+
 def test_only_the_needed_columns_and_row_groups_are_read(tmp_path, bytes_read):
     noise = np.random.default_rng(0).random(400_000)
     table = pa.table({"id": np.arange(400_000), "a": noise, "b": noise})
     pq.write_table(table, path := tmp_path / "t.parquet", row_group_size=20_000)
     assert len(load(ParquetDataset(path, ["a"], [("id", "<", 20_000)]), 20_000)) == 1
+    assert sum(bytes_read) < path.stat().st_size * 0.07
+    bytes_read.clear()
+    assert not len(ParquetDataset(path, filter=[("a", ">", 1)]))
     assert sum(bytes_read) < path.stat().st_size * 0.07
     bytes_read.clear()
     load(ParquetDataset(path), 999, shuffle=True, shuffle_buffer=200_000)

@@ -16,6 +16,7 @@ from feedline.datasets._storage import File, redact
 from feedline.datasets._storage.local import LocalFile
 from feedline.datasets._tables import rowgroups, schemas
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.pruning import Pruner
 from feedline.datasets._tables.stores import StorageOptions, for_object_store
 
 
@@ -68,11 +69,11 @@ class Adapter(TableAdapter):
         if filter is None or self._mapped:  # The statistics go by other names.
             return self._splits
         partitions = {split.file: split.partition for split in self._splits}
-        files = list(partitions)
+        files, pruner = list(partitions), Pruner(filter, self.schema)
 
         def groups_of(number: int) -> set[int]:
             file = files[number]
-            return set(rowgroups.may_match(file, partitions[file], filter, self.schema))
+            return set(pruner.groups(file, partitions[file]))
 
         kept = dict(zip(files, rowgroups.for_each(files, groups_of), strict=True))
         return [split for split in self._splits if split.group in kept[split.file]]
