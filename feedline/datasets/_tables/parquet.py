@@ -6,13 +6,14 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from feedline.datasets._storage import File, Paths, find
 from feedline.datasets._tables import hive, petastorm, rowgroups, schemas
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.pandas_index import UNNAMED, RangeIndex, range_index
 from feedline.datasets._tables.pruning import Pruner, possible
 from feedline.datasets._tables.scan import binds
 from feedline.datasets._tables.stores import StorageOptions, files_at
@@ -22,6 +23,13 @@ _FILTERED_STEP = 1 << 16  # rows; a window that needs only a few matches can sto
 _TABLE_FILES = {"Iceberg": r"metadata/.*\.metadata\.json", "Paimon": r"snapshot/snapshot-\d+"}
 
 Split = tuple[int, int, int]  # file, row group, rows
+
+
+class _Described(NamedTuple):
+    name: str
+    schema: Any
+    counts: list[int]  # by row group
+    range_index: RangeIndex | None
 
 
 class ParquetFiles(TableAdapter):
@@ -36,10 +44,11 @@ class ParquetFiles(TableAdapter):
         self.read_ahead = rowgroups.READ_AHEAD if files[0].remote else 0
 
         described = _describe(self._files)
-        self._counts = [counts for _, _, counts in described]
+        self._counts = [entry.counts for entry in described]
+        self._indexes = [entry.range_index for entry in described]
         # An empty part's types are often its writer's guess.
-        filled = [entry for entry in described if any(entry[2])] or described[:1]
-        schema = schemas.unify([(name, schema) for name, schema, _ in filled])
+        filled = [entry for entry in described if any(entry.counts)] or described[:1]
+        schema = schemas.unify([(entry.name, entry.schema) for entry in filled])
         fields = [*schema, *(field for field in folders if field.name not in schema.names)]
         self.schema = pa.schema([(f.name, stored.scalars.get(f.name, f.type)) for f in fields])
 
@@ -58,29 +67,39 @@ class ParquetFiles(TableAdapter):
         return split[2]
 
     def read(self, split: Split, columns: Sequence[str]) -> Iterator[Any]:
-        number, group, rows = split
-        step = _FILTERED_STEP if self._filtered else rows
-        return rowgroups.read(self._files[number], group, columns, self._values[number], step)
+        return self._read(split, columns, _FILTERED_STEP if self._filtered else split[2], False)
 
     def head(self, split: Split, columns: Sequence[str], rows: int) -> Iterator[Any]:
-        number, group, _ = split
-        return rowgroups.read(self._files[number], group, columns, self._values[number], rows, True)
+        return self._read(split, columns, rows, True)
 
     def name(self, split: Split) -> str:
         return f"row group {split[1]} of {self._files[split[0]].name}"
 
+    def _read(self, split: Split, columns: Sequence[str], step: int, head: bool) -> Iterator[Any]:
+        number, group, _ = split
+        file, index = self._files[number], self._indexes[number]
+        tables = rowgroups.read(file, group, columns, self._values[number], step, head)
+        if index is None or index.name not in columns:
+            return tables
+        return index.filled_in(tables, sum(self._counts[number][:group]))
 
-def _describe(files: list[File]) -> list[tuple[str, Any, list[int]]]:
-    """Each one's name, schema and row counts. A schema that many repeat is kept once."""
 
-    def look(number: int) -> tuple[str, Any, list[int]]:
+def _describe(files: list[File]) -> list[_Described]:
+    """A schema that many repeat is kept once."""
+
+    def look(number: int) -> _Described:
         file = files[number]
-        return file.name, rowgroups.footer(file)[1], rowgroups.row_counts(file)
+        schema, counts = rowgroups.footer(file)[1], rowgroups.row_counts(file)
+        index = range_index(schema, sum(counts))
+        # An unnamed range is no data. It is read only beside files that have it as a column.
+        if index is not None and index.name != UNNAMED:
+            schema = schema.append(pa.field(index.name, pa.int64()))
+        return _Described(file.name, schema, counts, index)
 
-    entries: list[tuple[str, Any, list[int]]] = []
-    for name, schema, counts in rowgroups.for_each(files, look):
-        same = entries and schema.equals(entries[-1][1])
-        entries.append((name, entries[-1][1] if same else schema, counts))
+    entries: list[_Described] = []
+    for entry in rowgroups.for_each(files, look):
+        same = entries and entry.schema.equals(entries[-1].schema)
+        entries.append(entry._replace(schema=entries[-1].schema) if same else entry)
     return entries
 
 

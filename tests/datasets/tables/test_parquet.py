@@ -99,6 +99,19 @@ def test_partitions_as_pandas_and_polars_write_them(tmp_path):
         assert plain(load(ParquetDataset(paths))) == [data]
 
 
+@pytest.mark.parametrize("name", ["key", None])
+def test_a_pandas_index_is_read_whether_it_was_stored_as_a_range_or_a_column(tmp_path, name):
+    frame = pd.DataFrame({"id": range(8)}, pd.RangeIndex(10, 26, 2, name=name))
+    frame[:5].to_parquet(tmp_path / "a.parquet", row_group_size=2)
+    assert ParquetDataset(tmp_path).schema.names == ["id", "key"][: 2 if name else 1]
+    frame.iloc[[5, 7, 6]].to_parquet(tmp_path / "b.parquet")
+    column = name or "__index_level_0__"
+    batches = load(ParquetDataset(tmp_path), 3, shuffle=True, shuffle_buffer=2)
+    assert len(flat(batches)) == 8
+    assert all((batch[column] == 10 + 2 * batch["id"]).all() for batch in batches)
+    assert flat(ParquetDataset(tmp_path, ["id"], [(column, ">", 14)])) == [3, 4, 5, 7, 6]
+
+
 def test_schemas_are_widened_or_their_files_named(tmp_path):
     old = {"n": pa.array([1], pa.int8()), "s": [{"a": 1, "b": 2}]}
     pq.write_table(pa.table(old), tmp_path / "a.parquet")
