@@ -140,7 +140,7 @@ class ParquetDataset(_Tabular):
         from feedline.datasets._tables.parquet import ParquetFiles
         from feedline.datasets._tables.scan import expression
 
-        files = ParquetFiles(paths, expression(filter), storage_options)
+        files = ParquetFiles(paths, columns, expression(filter), storage_options)
         super().__init__(
             files,
             columns,

@@ -15,7 +15,7 @@ from feedline.datasets._tables import hive, petastorm, rowgroups, schemas
 from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.pandas_index import UNNAMED, RangeIndex, range_index
 from feedline.datasets._tables.pruning import Pruner, possible
-from feedline.datasets._tables.scan import binds
+from feedline.datasets._tables.scan import binds, may_need
 from feedline.datasets._tables.stores import StorageOptions, files_at
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
@@ -33,7 +33,13 @@ class _Described(NamedTuple):
 
 
 class ParquetFiles(TableAdapter):
-    def __init__(self, paths: Paths, filter: Any, storage_options: StorageOptions) -> None:
+    def __init__(
+        self,
+        paths: Paths,
+        columns: Sequence[str] | None,
+        filter: Any,
+        storage_options: StorageOptions,
+    ) -> None:
         files = _parquet_files(paths, storage_options)
         stored = _petastorm_schema(files[0], storage_options)
         values = hive.partitions(files, stored.scalars)
@@ -48,7 +54,9 @@ class ParquetFiles(TableAdapter):
         self._indexes = [entry.range_index for entry in described]
         # An empty part's types are often its writer's guess.
         filled = [entry for entry in described if any(entry.counts)] or described[:1]
-        schema = schemas.unify([(entry.name, entry.schema) for entry in filled])
+        schema = schemas.unify(
+            [(entry.name, entry.schema) for entry in filled], may_need(columns, filter)
+        )
         fields = [*schema, *(field for field in folders if field.name not in schema.names)]
         self.schema = pa.schema([(f.name, stored.scalars.get(f.name, f.type)) for f in fields])
 

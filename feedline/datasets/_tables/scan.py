@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -158,6 +158,13 @@ def chosen_columns(schema: Any, columns: Sequence[str] | None) -> Any:
     if len(set(names)) < len(names):
         raise ValueError(f"column {max(names, key=names.count)!r} appears more than once")
     return pa.schema([(name, schemas.plain(schema.field(name).type)) for name in names])
+
+
+def may_need(columns: Sequence[str] | None, filter: Any) -> Callable[[str], bool]:
+    """Tells, before there is a schema, whether a column is chosen or may be in the filter."""
+    chosen = None if columns is None else {columns} if isinstance(columns, str) else set(columns)
+    tested = "" if filter is None else str(expression(filter))
+    return lambda name: chosen is None or name in chosen or name in tested
 
 
 def binds(filter: Any, schema: Any) -> bool:

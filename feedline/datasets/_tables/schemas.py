@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,9 +50,15 @@ def require_columns(argument: str, names: Iterable[Any], schema: Any) -> None:
             raise ValueError(f"{argument} names {name!r}, but the columns are {schema.names}")
 
 
-def unify(schemas: Sequence[tuple[str, Any]]) -> Any:
-    """One schema for files with these names and schemas: every column, at its widest type."""
+def unify(
+    schemas: Sequence[tuple[str, Any]], needed: Callable[[str], bool] = lambda name: True
+) -> Any:
+    """One schema for files with these names and schemas: every column, at its widest type.
+
+    A column that has no such type is an error if it is `needed`, and otherwise left out.
+    """
     merged: dict[str, tuple[Any, str]] = {}  # with the file that last changed it
+    left_out = set()
     before = None
     for file, schema in schemas:
         if before is not None and schema.equals(before):
@@ -64,12 +70,14 @@ def unify(schemas: Sequence[tuple[str, Any]]) -> Any:
             kind = plain(field.type)
             old, origin = merged.setdefault(field.name, (kind, file))
             if (new := _wider(old, kind)) is None:
-                raise ValueError(
-                    f"Column {field.name!r} is {old} in {origin}, but {kind} in {file}"
-                )
-            if new != old:
+                if needed(field.name):
+                    raise ValueError(
+                        f"Column {field.name!r} is {old} in {origin}, but {kind} in {file}"
+                    )
+                left_out.add(field.name)
+            elif new != old:
                 merged[field.name] = new, file
-    return pa.schema([(name, kind) for name, (kind, _) in merged.items()])
+    return pa.schema([(name, kind) for name, (kind, _) in merged.items() if name not in left_out])
 
 
 def _wider(one: Any, other: Any) -> Any:

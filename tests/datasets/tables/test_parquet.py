@@ -127,6 +127,15 @@ def test_schemas_are_widened_or_their_files_named(tmp_path):
         ParquetDataset(tmp_path)
 
 
+def test_types_that_clash_matter_only_in_columns_that_are_used(tmp_path):
+    pq.write_table(pa.table({"id": [0], "zip": [1]}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"id": [1], "zip": ["N1"]}), tmp_path / "b.parquet")
+    assert flat(ParquetDataset(tmp_path, ["id"], [("id", ">=", 0)])) == [0, 1]
+    for columns, filter in ((["zip"], None), (["id"], [("zip", "=", 1)])):
+        with pytest.raises(ValueError, match="'zip' is int64 in"):
+            ParquetDataset(tmp_path, columns, filter)
+
+
 def test_a_filter_gives_exact_lengths_and_comes_before_the_limit(parts):
     dataset = ParquetDataset(parts, ["id"], (pc.field("x") >= 4) & (pc.field("id") != 11), 21)
     assert len(dataset) == 21

@@ -15,7 +15,7 @@ from feedline._checks import require
 from feedline.datasets._storage import find, redact
 from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.formats.memory import ArrowTable
-from feedline.datasets._tables.scan import expression
+from feedline.datasets._tables.scan import may_need
 from feedline.datasets._tables.stores import StorageOptions, discreet, files_at
 
 # Its library, and a folder by which one of its tables is known.
@@ -76,8 +76,8 @@ def _narrowed(frame: Any, columns: Sequence[str] | None, filter: Any) -> Any:
     chosen = {columns} if isinstance(columns, str) else set(columns)
     if not chosen <= set(map(str, frame.columns)):  # The error should list them all.
         return frame
-    tested = "" if filter is None else str(expression(filter))
-    return frame[[name for name in frame.columns if str(name) in chosen or str(name) in tested]]
+    needed = may_need(columns, filter)
+    return frame[[name for name in frame.columns if needed(str(name))]]
 
 
 def _module(name: str) -> Any:
