@@ -45,6 +45,8 @@ class ParquetFiles(TableAdapter):
         values = hive.partitions(files, stored.scalars)
         folders = pa.schema([(key, value.type) for key, value in values[0].items()])
         kept = _matching(values, folders, filter) or [0]  # One is needed for its schema.
+        if len(kept) < len(files) and _coarser(folders, rowgroups.footer(files[kept[0]])[1]):
+            kept = list(range(len(files)))
         self._files, self._values = [files[at] for at in kept], [values[at] for at in kept]
         self.codecs, self._filtered = stored.codecs, filter is not None
         self.read_ahead = rowgroups.READ_AHEAD if files[0].remote else 0
@@ -154,6 +156,15 @@ def _petastorm_schema(file: File, options: StorageOptions) -> petastorm.Unischem
         if metadata and petastorm.KEY in metadata:
             return petastorm.parse(metadata[petastorm.KEY], common.name)
     return petastorm.Unischema({}, {})
+
+
+def _coarser(folders: Any, stored: Any) -> bool:
+    """Whether a folder's name only rounds a column that the files hold: its day, say."""
+    kinds = ((f.type, stored.field(f.name).type) for f in folders if f.name in stored.names)
+    return any(
+        own != named and (pa.types.is_timestamp(own) or pa.types.is_floating(own))
+        for named, own in kinds
+    )
 
 
 def _matching(values: list[dict[str, Any]], folders: Any, filter: Any) -> list[int]:

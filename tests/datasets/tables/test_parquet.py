@@ -99,6 +99,15 @@ def test_partitions_as_pandas_and_polars_write_them(tmp_path):
         assert plain(load(ParquetDataset(paths))) == [data]
 
 
+def test_a_filter_goes_by_a_stored_time_and_not_by_its_folders_day(tmp_path):
+    for day in (1, 2):
+        (folder := tmp_path / f"at=2024-01-0{day}").mkdir()
+        table = pa.table({"id": [day], "at": [datetime.datetime(2024, 1, day, 18)]})
+        pq.write_table(table, folder / "part.parquet")
+    noon = datetime.datetime(2024, 1, 1, 12)
+    assert flat(ParquetDataset(tmp_path, filter=[("at", ">", noon)])) == [1, 2]
+
+
 @pytest.mark.parametrize("name", ["key", None])
 def test_a_pandas_index_is_read_whether_it_was_stored_as_a_range_or_a_column(tmp_path, name):
     frame = pd.DataFrame({"id": range(8)}, pd.RangeIndex(10, 26, 2, name=name))
