@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 BatchFormat = Literal["numpy", "pyarrow", "row"]
 
+_ROWS_AT_ONCE = 64  # As dicts or decoded images, a whole row group may not fit in memory.
+
 
 class _Tabular(BlockDataset):
     def __init__(
@@ -44,12 +46,17 @@ class _Tabular(BlockDataset):
     def __iter__(self) -> Iterator[Any]:
         """A batch for each row group or split, in order; or the rows, if those were asked for."""
         for block, count in enumerate(self._counts.tolist()):
-            try:
-                batcher = self._batcher(list(self._decode(Piece(block, 0, count))), None)
-                batch = batcher(slice(count), np.empty)
-            except Exception as error:
-                raise located(error, f"while reading {self._name(block)}") from None
-            yield from batch if self._by_row else [batch]
+            for batch in self._batches_of(block, count):
+                yield from batch if self._by_row else [batch]
+
+    def _batches_of(self, block: int, count: int) -> Iterator[Any]:
+        step = _ROWS_AT_ONCE if self._by_row else count
+        try:
+            batcher = self._batcher(list(self._decode(Piece(block, 0, count))), None)
+            for start in range(0, count, step):
+                yield batcher(slice(start, start + step), np.empty)
+        except Exception as error:
+            raise located(error, f"while reading {self._name(block)}") from None
 
     def _open(self, adapter: TableAdapter) -> None:
         from feedline.datasets._tables.output import Output

@@ -46,6 +46,15 @@ def test_without_a_batch_size_each_row_group_is_a_batch(parts):
     assert ids(dataset) == ids(load(dataset, None))
 
 
+def test_iterating_rows_makes_a_few_at_a_time(tmp_path):
+    made = []
+    path = write_parts(tmp_path, [1000], group=1000)
+    found = iter(ParquetDataset(path, batch_format="row", transform=lambda r: made.append(r) or r))
+    assert next(found)["id"] == 0
+    assert len(made) < 100
+    assert [row["id"] for row in found] == list(range(1, 1000))
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_other_forms_of_batch(parts, workers):
     def first(size, options=(), **more):
