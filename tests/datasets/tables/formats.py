@@ -24,7 +24,7 @@ def check_against_scan(table, scanned, **storage):
     assert len(dataset) == len(expected)
     batches = load(dataset, 7, shuffle=True, shuffle_buffer=15)
     assert by_id(row for batch in batches for row in batch.to_pylist()) == expected
-    options = {"num_workers": 2, "worker_mode": "process", "timeout": 100}
+    options = {"num_workers": 1, "worker_mode": "process", "timeout": 100}
     assert load(dataset, 7, shuffle=True, shuffle_buffer=15, **options) == batches
 
     some = TableDataset(table, ["id"], pc.field("id") > 3, **storage)

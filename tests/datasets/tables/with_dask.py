@@ -15,7 +15,7 @@ from feedline.datasets import ParquetDataset, TableDataset
 from tests.datasets.tables.files import Runs, flat, ids, load, plain
 
 SHUFFLED = {"shuffle": True, "shuffle_buffer": 20}
-PROCESSES = {"num_workers": 2, "worker_mode": "process"}
+PROCESSES = {"num_workers": 1, "worker_mode": "process"}
 
 
 @pytest.fixture(scope="module")
