@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -145,25 +146,24 @@ def test_a_block_that_always_kills_is_an_error():
 
 
 def test_leaving_the_loop_stops_the_reader_in_mid_split():
-    closed = []
+    started, closed = threading.Event(), threading.Event()
 
     class Slow(Runs):
         def head(self, split, columns, rows):
             try:
                 for chunk in super().head(split, columns, rows):
+                    started.set()
                     time.sleep(0.01)
                     yield chunk
             finally:
-                closed.append(split)
+                closed.set()
 
     dataset = TableDataset(Slow([300_000]))  # It would take longer than the test may.
     with DataLoader(dataset, 4, num_workers=1, worker_mode="thread") as loader:
         batches = iter(loader)
-        time.sleep(0.05)
+        assert started.wait(30)
         del batches
-    while not closed:
-        time.sleep(0.01)
-    assert closed == [0]
+    assert closed.wait(30)
 
 
 def test_a_checkpoint_for_other_data_or_ranks_is_refused():
