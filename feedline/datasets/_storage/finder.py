@@ -73,7 +73,7 @@ def _on_disk(pattern: str, suffixes: tuple[str, ...]) -> Iterator[File]:
             found = [
                 match
                 for match in sorted(glob.glob(name, recursive=True))
-                if names.is_wanted_match(os.path.relpath(match, root), name)
+                if names.is_wanted_match(os.path.relpath(match, root), name, suffixes)
             ]
         paths = dict.fromkeys(  # `**` matches a folder, and also what is in it
             path for match in found for path in _files(os.path.abspath(match), suffixes, ())
@@ -92,5 +92,5 @@ def _files(path: str, suffixes: tuple[str, ...], above: tuple[str, ...]) -> Iter
             yield path
     elif (real := os.path.realpath(path)) not in above:
         for name in sorted(os.listdir(path)):
-            if not names.is_hidden(name):
+            if not names.is_hidden(name, suffixes):
                 yield from _files(os.path.join(path, name), suffixes, (*above, real))

@@ -8,9 +8,14 @@ GLOB = re.compile(r"[*?\[]")
 _WILD = re.compile(r"[*?\[{]")
 
 
-def is_hidden(name: str) -> bool:
-    """As Spark has it: `_SUCCESS`, `.crc` files and `_temporary/`, but not `_column=1/`."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name == "@eaDir"
+def is_hidden(name: str, suffixes: tuple[str, ...]) -> bool:
+    """As Spark has it: `_SUCCESS`, `.crc` files and `_temporary/`, but not `_column=1/`.
+
+    A wanted suffix marks data even so: a shard named for an id may start with an underscore.
+    """
+    if name.startswith("_"):
+        return "=" not in name and not name.lower().endswith(suffixes)
+    return name.startswith(".") or name == "@eaDir"
 
 
 def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
@@ -23,10 +28,10 @@ def fixed_folder(pattern: str) -> str:
     return fixed[: fixed.rfind("/") + 1]
 
 
-def is_wanted_match(relative: str, pattern: str) -> bool:
+def is_wanted_match(relative: str, pattern: str, suffixes: tuple[str, ...]) -> bool:
     """A glob leaves out hidden names too, unless it spells out their first character."""
     spelt = {part[:1] for part in pattern.split("/")}
-    return not any(is_hidden(part) and part[0] not in spelt for part in relative.split("/"))
+    return all(part[0] in spelt for part in relative.split("/") if is_hidden(part, suffixes))
 
 
 def nothing_at(name: str, suffixes: tuple[str, ...]) -> str:

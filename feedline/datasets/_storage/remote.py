@@ -72,7 +72,7 @@ def search(
             if not is_web and names.GLOB.search(path):
                 root, entries = names.fixed_folder(url.path), []
                 for match in sorted(await store.search(system, "glob", path), key=lambda e: e.path):
-                    if names.is_wanted_match(_below(root, match.path), path):
+                    if names.is_wanted_match(_below(root, match.path), path, suffixes):
                         entries += await _files(store, system, match, suffixes)
             else:
                 found = await store.stat(system, path)
@@ -101,7 +101,9 @@ async def _files(store: Store, system: Any, top: Entry, suffixes: tuple[str, ...
         for entry in await store.search(system, "find", top.path)
         if entry.size is not None
         and names.has_suffix(entry.path, suffixes)
-        and not any(map(names.is_hidden, _below(top.path, entry.path).split("/")))
+        and not any(
+            names.is_hidden(part, suffixes) for part in _below(top.path, entry.path).split("/")
+        )
     ]
     return sorted(wanted, key=lambda entry: entry.path.split("/"))
 

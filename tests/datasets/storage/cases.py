@@ -47,7 +47,7 @@ def shuffled(dataset, batch_size=8, **options):
 
 @pytest.mark.parametrize("scheme", ["s3", "gs"])
 def test_urls_name_the_same_files_as_paths_on_a_disk(store, scheme, tmp_path):
-    names = "a-09.tar a-10.tar a/z.tar notes.txt _day=1/c.TAR _SUCCESS ._a.tar _temporary/b.tar"
+    names = "a-09.tar a-10.tar a/z.tar notes.txt _day=1/c.TAR _x.tar _SUCCESS ._a.tar _tmp/b.tar"
     for name in names.split():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)

@@ -73,3 +73,13 @@ def test_pyarrow_reads_the_file_object(tmp_path):
     table = pa.table({"x": range(1000)})
     pq.write_table(table, tmp_path / "t.parquet", row_group_size=300)
     assert pq.ParquetFile(find(tmp_path)[0].open()).read() == table
+
+
+@pytest.mark.parametrize("pattern", ["", "*.tar", "*"])
+def test_a_shard_named_with_a_leading_underscore_is_not_left_out(tmp_path, pattern):
+    for name in ("_Xq3.tar", "_SUCCESS", "aB7.tar"):
+        (tmp_path / name).touch()
+    assert [file.relative for file in find(tmp_path / pattern, (".tar",))] == [
+        "_Xq3.tar",
+        "aB7.tar",
+    ]
