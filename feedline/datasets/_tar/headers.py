@@ -54,8 +54,10 @@ def walk(read: ReadAt, shard: str, at: int = 0) -> Iterator[Member]:
         return ShardError(f"{shard} {problem} (at offset {at}{after})")
 
     while (header := read(at, BLOCK)) != _ZEROS:
+        if not at and 0 < len(header) < BLOCK:  # such as an index, or a Git LFS pointer
+            raise damaged(f"is not a tar archive, or is truncated: it starts {shown(header[:40])}")
         if len(header) < BLOCK:
-            raise damaged("is truncated" if at or header else "is truncated: it has no bytes")
+            raise damaged("is truncated" if at else "is truncated: it has no bytes")
         if not is_header(header):
             raise damaged("has a corrupt header" if at else "is not a tar archive")
         kind = header[156]

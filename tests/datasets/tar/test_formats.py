@@ -134,11 +134,12 @@ WHOLE = archive(numbered(range(3)))  # a sample every 2,560 bytes
         (WHOLE + WHOLE, "joined with cat"),
         (WHOLE[:2560] + bytes(2 << 20), "not completely written"),
         (b"<html>Not found</html>" * 50, "not a tar archive"),
+        (b"version https://git-lfs.test/spec/v1", "not a tar archive.*starts 'version https"),
         (b"\x28\xb5\x2f\xfd" + bytes(600), "zstd"),
         (gzip.compress(WHOLE)[:-30], "can't be decompressed.*offset"),
         (gzip.compress(WHOLE)[:-8] + bytes(8), "CRC.*'000002.cls'"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_damaged_shard_is_an_error_that_says_where(tmp_path, data, message):
     (tmp_path / "bad.tar").write_bytes(data)
