@@ -83,14 +83,22 @@ class Decoding:
             raise TypeError(f"decode must be True, False or a dict of decoders, not {decode!r}")
         self.enabled = decode is not False
         given = decode if isinstance(decode, Mapping) else {}
-        self._own = {_name("decode", name): _decoder(name, how) for name, how in given.items()}
+        self._own = {
+            extension: _decoder(name, how)
+            for name, how in given.items()
+            for extension in _extensions("decode", name, fields)
+        }
         if isinstance(dtypes, list | tuple) and fields and len(dtypes) == len(fields):
             dtypes = {
                 f: dtype for f, dtype in zip(fields, dtypes, strict=True) if dtype is not None
             }
         if not isinstance(dtypes, Mapping | None):
             raise TypeError(f"dtypes must be a dict, or a list as long as fields, not {dtypes!r}")
-        self._dtypes = {_name("dtypes", n): _dtype(n, dtype) for n, dtype in (dtypes or {}).items()}
+        self._dtypes = {
+            extension: _dtype(name, dtype)
+            for name, dtype in (dtypes or {}).items()
+            for extension in _extensions("dtypes", name, fields)
+        }
 
     def users_functions(self) -> list[Decoder]:
         return [decoder for decoder in self._own.values() if decoder not in _NAMED.values()]
@@ -129,10 +137,12 @@ def _names(kind: Kind) -> tuple[str, ...]:
     return kind.extension, kind.field.lower(), kind.extension.rpartition(".")[2]
 
 
-def _name(argument: str, name: Any) -> str:
+def _extensions(argument: str, name: Any, fields: Sequence[str] | None) -> list[str]:
+    """Alternatives go by the first one's name if they are a field, and otherwise by their own."""
     if not isinstance(name, str):
         raise TypeError(f"the keys of {argument} must be extensions, not {name!r}")
-    return extension_of(name.partition(";")[0])
+    extensions = list(map(extension_of, name.split(";")))
+    return extensions[:1] if extensions[0] in map(str.lower, fields or ()) else extensions
 
 
 def _decoder(name: str, how: Any) -> Decoder:

@@ -93,6 +93,13 @@ def test_decoders_can_be_named_or_given(tmp_path):
     assert (sample["rev"], sample["cls"]) == (b"cba", 1)
 
 
+@pytest.mark.parametrize("fields", [None, ["wav;flac"]])
+def test_a_decoder_for_alternatives_serves_each_of_them(tmp_path, fields):
+    write(tmp_path / "s.tar", {"a.wav": b"1", "b.flac": b"12"})
+    dataset = TarDataset(tmp_path, fields, decode={"wav;flac": len})
+    assert [list(sample.values()) for sample in dataset] == [["a", 1], ["b", 2]]
+
+
 def test_pickles_are_loaded_only_by_the_users_decoder(tmp_path):
     data = pickle.dumps({1})
     write(tmp_path / "s.tar", {"a.pyd": data, "b.npy": saved(np.save, np.array([{1}]))})
