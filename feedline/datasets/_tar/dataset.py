@@ -15,10 +15,10 @@ from feedline.datasets._tar import catalogue, dali
 from feedline.datasets._tar.decoders import Decoding
 from feedline.datasets._tar.fields import parse_fields
 from feedline.datasets._tar.reader import Reader, Sample
+from feedline.datasets._tar.spools import default_window
 from feedline.datasets._traits import PLAIN, Builtin, Traits
 from feedline.samplers._blocks import BlockSampler
 
-_COMPRESSED_WINDOW = 1000
 _BYTES_WORTH_A_REQUEST = 1 << 21
 _FEWEST_RUNS_IN_A_BATCH = 4
 
@@ -71,6 +71,8 @@ class TarDataset(Builtin):
             found = find(index, dali.SUFFIXES, storage_options, "index")
             self._indexes = dali.pair(self._files, found)
         self._table = catalogue.build(self._files, self._indexes, wanted, missing, self._decoding)
+        if self._window is None and any(self._table.compression):
+            self._window = default_window(self._files, self._table.ends[-1])
         self._reader: Reader | None = self._new_reader()
 
     def __len__(self) -> int:
@@ -100,15 +102,13 @@ class TarDataset(Builtin):
         return samples if self.transform is None else [self.transform(s) for s in samples]
 
     def _new_reader(self) -> Reader:
-        return Reader(self._files, self._indexes, self._table, self._decoding)
+        return Reader(self._files, self._indexes, self._table, self._decoding, self._window or 0)
 
     def _block_sampler(self, batch_size: int, world: int) -> BlockSampler | None:
         table, window, run = self._table, self._window, self._run
         if len(self) != table.ends[-1]:  # a subclass numbers its samples in another way
             return None
-        if any(table.compression):
-            window = window or _COMPRESSED_WINDOW
-        elif run is None and any(file.remote for file in self._files):
+        if run is None and not any(table.compression) and any(f.remote for f in self._files):
             worth = (
                 _BYTES_WORTH_A_REQUEST * len(self) // max(int(table.sizes.sum(dtype=np.int64)), 1)
             )

@@ -15,6 +15,7 @@ from feedline.datasets._tar.fields import ABSENT
 from feedline.datasets._tar.headers import BLOCK, Member
 from feedline.datasets._tar.index import raw
 from feedline.datasets._tar.shards import Data, Request, Shards
+from feedline.datasets._tar.spools import Spools
 from feedline.datasets._tar.table import Table
 
 Sample = dict[str, Any]
@@ -34,11 +35,13 @@ class Reader:
         indexes: Sequence[File] | None,
         table: Table,
         decoding: Decoding,
+        window: int,
     ) -> None:
         self.pid = os.getpid()
         self._files, self._indexes, self._table, self._decoding = files, indexes, table, decoding
         self._fields = [(kind.field, decoding.decoder(kind)) for kind in table.kinds]
-        self._shards = Shards(files, table.compression, mapped=not decoding.enabled)
+        spools = Spools(files, table, window)
+        self._shards = Shards(files, table.compression, spools, mapped=not decoding.enabled)
         self._lead = BLOCK if indexes else 0  # someone else's index is checked against the header
         self._reads_ahead = any(file.remote for file in files) and not any(table.compression)
         self._streak = range(0)  # the samples last read one after another

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Sequence
 
 from feedline.datasets._storage import File, fetch
 from feedline.datasets._storage.local import LocalFile
 from feedline.datasets._storage.mapped import Mapped, Warmth, map_file
 from feedline.datasets._tar.compression import Spool
+from feedline.datasets._tar.spools import Spools
 
 Request = tuple[int, int, int]  # shard, offset, length
 Data = bytes | memoryview
 
-_FEWEST_SPOOLS, _MOST_SPOOLS = 2, 16  # a shuffle window straddles two shards, or many small ones
-_SPOOLED_BYTES = 1 << 28
-
 
 class Shards:
     def __init__(
-        self, files: Sequence[File], compression: Sequence[str | None], mapped: bool
+        self, files: Sequence[File], compression: Sequence[str | None], spools: Spools, mapped: bool
     ) -> None:
         self._files, self._compression, self._map = files, compression, mapped
         self._mapped: dict[int, Mapped | None] = {}
         self._warmth = Warmth()
-        self._spools: dict[int, Spool] = {}
+        self._spools = spools
         self._early: dict[Request, Data] = {}
-        self._lock = threading.Lock()
 
     def read(self, requests: Sequence[Request], ahead: Iterable[Request] = ()) -> list[Data]:
         """Each request's bytes. If a store has to be asked, it is asked for `ahead` too."""
@@ -36,7 +32,7 @@ class Shards:
         results: list[Data] = [b""] * len(requests)
         far, warm = [], self._map and self._warmth.is_warm()
         for shard, numbers in by_shard.items():  # one at a time, so few are open at once
-            if (reader := self._reader(shard)) is None:
+            if (reader := self._reader(shard, len(numbers))) is None:
                 far += numbers
             elif warm and isinstance(reader, Mapped):
                 view = reader.view
@@ -63,10 +59,10 @@ class Shards:
         self._early = {request: fetched[request] for request in later}
         return early | fetched
 
-    def _reader(self, shard: int) -> File | Mapped | Spool | None:
+    def _reader(self, shard: int, members: int) -> File | Mapped | Spool | None:
         file = self._files[shard]
         if module := self._compression[shard]:
-            return self._spool(shard, module)
+            return self._spools.get(shard, module, members)
         if not isinstance(file, LocalFile):
             return None
         if not self._map:
@@ -76,15 +72,3 @@ class Shards:
         else:
             self._mapped[shard] = map_file(file)
         return self._mapped[shard] or file
-
-    def _spool(self, shard: int, module: str) -> Spool:
-        with self._lock:
-            spools = self._spools
-            spool = spools.pop(shard) if shard in spools else Spool(self._files[shard], module)
-            spools[shard] = spool  # now the newest
-            while len(spools) > _MOST_SPOOLS or (
-                len(spools) > _FEWEST_SPOOLS
-                and sum(held.size for held in spools.values()) > _SPOOLED_BYTES
-            ):
-                del spools[next(iter(spools))]
-            return spool

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from feedline import DataLoader
-from feedline.datasets import TarDataset
+from feedline.datasets import Subset, TarDataset
+from feedline.datasets._tar import compression, spools
 from tests.datasets.tar.shards import labels, numbered, payload, write, write_numbered
 
 LENGTHS = [40, 0, 23, 61, 7]
@@ -59,6 +60,33 @@ def test_a_window_keeps_reads_close_together(tmp_path):
     for options, most in [({"shuffle_window": 16}, 2), ({}, 6)]:
         batches = labels(loader(TarDataset(tmp_path, **options)))
         assert max(len({number // 100 for number in batch}) for batch in batches) == most
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_window_over_many_compressed_shards_unpacks_each_about_once(tmp_path, monkeypatch):
+    dataset = TarDataset(
+        write_numbered(tmp_path, [20] * 12, ".tgz", mode="w:gz"), shuffle_window=80
+    )
+    opened, real = [], compression.Stream
+    monkeypatch.setattr(compression, "Stream", lambda *given: opened.append(1) or real(*given))
+    monkeypatch.setattr(spools, "_SPOOLED_BYTES", 1)  # as if the shards were large
+    assert sum(map(len, labels(loader(dataset)))) == 240
+    assert len(opened) <= 15
+
+
+def test_large_compressed_samples_are_mixed_in_a_shorter_window(tmp_path, monkeypatch):
+    write_numbered(tmp_path, [20] * 6, ".tgz", mode="w:gz")
+    monkeypatch.setattr(spools, "_WINDOW_BYTES", (tmp_path / "s-000.tgz").stat().st_size // 2)
+    batches = labels(loader(TarDataset(tmp_path)))
+    assert max(len({number // 20 for number in batch}) for batch in batches) == 2
+
+
+def test_an_order_that_keeps_unpacking_shards_again_is_warned_of(tmp_path, monkeypatch):
+    dataset = TarDataset(write_numbered(tmp_path, [300] * 4, ".tgz", mode="w:gz"), shuffle_window=9)
+    monkeypatch.setattr(spools, "_SPOOLED_BYTES", 1)
+    with pytest.warns(RuntimeWarning, match=r"s-00\d\.tgz are being unpacked again") as caught:
+        list(DataLoader(Subset(dataset, range(0, 1200, 30)), shuffle=True, seed=1, num_workers=0))
+    assert len(caught) == 1
 
 
 def test_a_checkpoint_follows_moved_shards_but_not_other_samples(tmp_path):
