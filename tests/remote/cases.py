@@ -206,12 +206,13 @@ def test_a_large_dataset_is_shared_and_closing_gives_everything_back():
     dataset = Calls(80, lambda i: (rows[i], rows.flags.writeable, os.getpid()))
     loader = remote(dataset, num_workers=2, persistent_workers=True)
     batches = iter(loader)
-    writable, pid = next(batches)[1:]
-    assert not writable.item()
+    # Numbers and not arrays, since a batch that is kept rightly stays in the store.
+    writable, pid = (field.item() for field in next(batches)[1:])
+    assert not writable
     assert in_store() >= rows.nbytes
     loader.close()
     assert eventually(lambda: in_store() == 0)
-    assert eventually(lambda: not psutil.pid_exists(pid.item()))
+    assert eventually(lambda: not psutil.pid_exists(pid))
     assert eventually(lambda: not list(Path(tempfile.gettempdir()).glob("feedline-*")))
     assert ray.get(ray.put("still running")) == "still running"
 
