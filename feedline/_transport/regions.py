@@ -120,7 +120,3 @@ class Lease:
 def region_at(address: int) -> Region | None:
     """The region that holds this address, if one does."""
     return next((each for each in _regions if 0 <= address - each.address < each.size), None)
-
-
-def region_of(array: np.ndarray[Any, Any]) -> Region | None:
-    return region_at(array.ctypes.data)

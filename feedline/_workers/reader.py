@@ -22,9 +22,6 @@ from feedline._workers.clock import TaskClock
 from feedline._workers.tasks import Item, Job, Note, Result, Task
 from feedline.datasets._traits import traits
 
-# All that user code may raise, apart from an interrupt.
-USER_ERRORS = (Exception, SystemExit, GeneratorExit)
-
 _samples = itemgetter(1)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from feedline import DataLoader
 from feedline._transport import libc
-from feedline._transport.regions import region_of
+from feedline._transport.regions import region_at
 from tests.support import Calls, frozen, output_of, slot_bytes
 
 
@@ -27,9 +27,9 @@ def address(array):
 def test_batches_lie_in_a_few_aligned_recycled_slots(count):
     places = set()
     for batch in DataLoader(Calls(400, image), 2, num_workers=count, prefetch_factor=2):
-        assert region_of(batch) is not None
+        assert region_at(batch.ctypes.data) is not None
         assert address(batch) % 64 == 0
-        places.add(region_of(batch))
+        places.add(region_at(batch.ctypes.data))
     assert len(places) <= 8
 
 
@@ -219,7 +219,7 @@ def test_keeping_labels_or_everything_does_not_grow_the_pool():
     loader, labels = DataLoader(dataset, 2, num_workers=1, prefetch_factor=2), []
     for images, label in loader:
         labels.append(label)
-        assert region_of(images) is not None
+        assert region_at(images.ctypes.data) is not None
     kept = list(loader)
     assert slot_bytes() - before < 16 * 2.6e6
     assert [images[1, -1] for images, _ in kept] == [label[1] for label in labels]
