@@ -3,8 +3,10 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 export PYTHONPATH := $(CURDIR)
+# Only the modules in use get compiled, and once each.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench
 

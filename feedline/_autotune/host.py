@@ -45,10 +45,10 @@ class Host:
         start = time.perf_counter()
         if pids and (urgent or start >= self._weigh_at):
             # The oldest has touched the most of its parent's pages, and shows what the rest will.
-            self._turn += 1
+            self._turn, cpu = self._turn + 1, time.thread_time()
             pid = pids[0] if self._turn % 2 else pids[self._turn // 2 % len(pids)]
             if size := _machine.private_memory(pid):
                 self._sizes.append(size)
             # The kernel walks the page tables to answer, which is slow for a big process.
-            self._weigh_at = start + 300 * (time.perf_counter() - start)
+            self._weigh_at = start + 300 * (time.thread_time() - cpu)
         return max(self._sizes, default=None)

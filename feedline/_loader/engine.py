@@ -28,7 +28,7 @@ from feedline._workers.herald import Herald
 from feedline._workers.orders import HeldOrders
 from feedline._workers.tasks import Job
 from feedline.datasets._blocks import in_blocks
-from feedline.datasets._traits import traits
+from feedline.datasets._traits import is_fork_safe, traits
 
 _SUBSET_SECONDS = 3.0
 
@@ -40,8 +40,14 @@ class Engine:
         self, dataset: Any, options: Options, handover: Handover, source: Source | None = None
     ) -> None:
         self.dataset, self.options, self.handover = dataset, options, handover
+        if source is not None and in_blocks(dataset):
+            raise TypeError(
+                f"A {type(dataset).__name__} makes whole batches in an order of its own, which "
+                "this loader's samplers can't follow. Use feedline.DataLoader, with framework= "
+                "for tensors."
+            )
         self.source = source = source or make_source(dataset, options)
-        if not source.fork_safe:
+        if not is_fork_safe(dataset):
             self.options = replace(options, spawn=True)
         self.pilot = Pilot(dataset, options, source.stream)
         self.asked_seed = source.seed if options.seed is None else options.seed

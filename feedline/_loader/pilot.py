@@ -98,7 +98,8 @@ def _choices(dataset: Any, options: Options, stream: StreamShape | None) -> tupl
         suits_threads = known.thread_safe and plain and not (stream and stream.lanes > 1)
         if options.worker_mode == "thread" or (options.worker_mode == "auto" and suits_threads):
             kinds.append("thread")
-        if options.worker_mode != "thread":
+        only_copies = known.views and kinds == ["inline", "thread"]
+        if options.worker_mode != "thread" and not only_copies:
             kinds.append("process")
     # Loading inline is expected to be lazy, wherever anyone could tell.
     lazy = known.draws or not plain

@@ -28,7 +28,6 @@ class Source(ABC):
     stream: StreamShape | None = None
     rank = 0  # For seeding, where the order doesn't tell ranks apart.
     predictable = False  # The next epoch can be opened early, with no side effects.
-    fork_safe = True
 
     @abstractmethod
     def open(self, which: Pass, cursor: Any) -> Feed: ...
@@ -89,7 +88,7 @@ class IndexSource(Source):
 class BlockSource(Source):
     def __init__(self, dataset: BlockDataset, options: Options) -> None:
         self._dataset, self._options = dataset, options
-        self.shard, self.fork_safe = resolve(options.shard), dataset._fork_safe
+        self.shard = resolve(options.shard)
         self.predictable = not hasattr(dataset, "set_epoch")
         self._portions = Portions(dataset._costly or options.collate_fn is not None)
         self._layout = Layout(

@@ -69,18 +69,17 @@ class LocalSink(Sink):
         return HeapRegion(size)
 
 
-class SlotSink(Sink):
-    """A worker process's view of the trainer's arena."""
+class BufferSink(Sink):
+    """Lays a task's arrays out one after another, in memory that the trainer will see."""
 
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        self._views: dict[int, Bytes] = {}
+    def __init__(self) -> None:
+        self._view = _NO_BYTES
         self._offsets: dict[int, tuple[int, Array]] = {}  # Holds the array, so its id stays taken.
         self._packer = Packer(self.place)
 
-    def open(self, slot: int, capacity: int) -> None:
-        self._slot, self.capacity, self.used = slot, capacity, 0
-        self._view = self._views.get(slot, _NO_BYTES)[:capacity]
+    @abstractmethod
+    def _grow(self, size: int) -> None:
+        """Make `_view` at least this long. Arrays allocated so far may yet be written to."""
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         if dtype.hasobject:
@@ -107,6 +106,19 @@ class SlotSink(Sink):
         offset = self.used
         self.allocate(array.shape, array.dtype)[...] = array
         return offset
+
+
+class SlotSink(BufferSink):
+    """A worker process's view of the trainer's arena."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__()
+        self._fd = fd
+        self._views: dict[int, Bytes] = {}
+
+    def open(self, slot: int, capacity: int) -> None:
+        self._slot, self.capacity, self.used = slot, capacity, 0
+        self._view = self._views.get(slot, _NO_BYTES)[:capacity]
 
     def _grow(self, size: int) -> None:
         start = self._slot * SLOT_SPAN

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeGuard
 
 from feedline._base import IterableDataset
@@ -38,6 +38,10 @@ class BlockDataset(Builtin, IterableDataset[Any]):
             f"A {type(self).__name__} is read a batch at a time, not by index. Iterate it, or "
             "give it to feedline.DataLoader, with framework= for tensors."
         )
+
+    @abstractmethod
+    def _share(self, lane: int, lanes: int) -> Iterator[Any]:
+        """What iterating gives, for one in every `lanes` blocks."""
 
     @abstractmethod
     def _decode(self, piece: Piece) -> Generator[Any, None, None]:

@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 from feedline._base import is_stream
 from feedline._keys import checksum, key_array
 from feedline.datasets._gather import position
-from feedline.datasets._traits import Builtin, Traits, of_parts, of_subset, reads_as_ours
+from feedline.datasets._traits import (
+    Builtin,
+    Traits,
+    is_fork_safe,
+    of_parts,
+    of_subset,
+    reads_as_ours,
+)
+from feedline.samplers._blocks import BlockSampler, own_order
 
 
 class Combined(Builtin):
@@ -66,6 +74,10 @@ class Combined(Builtin):
             return self._set_epoch
         raise AttributeError("set_epoch")
 
+    @property
+    def _fork_safe(self) -> bool:
+        return all(map(is_fork_safe, self.datasets))
+
     def _set_epoch(self, epoch: int) -> None:
         for dataset in self.datasets:
             if hasattr(dataset, "set_epoch"):
@@ -93,6 +105,12 @@ class Subset(Combined):
 
     def _traits(self) -> Traits:
         return of_subset(self.dataset, self.indices)
+
+    def _block_sampler(self, batch_size: int, world: int) -> BlockSampler | None:
+        whole = own_order(self.dataset, batch_size, world)
+        if whole is None or self.indices.dtype == object or len(self) != len(self.indices):
+            return None
+        return whole.of_subset(self.indices)
 
     def _fingerprint(self) -> dict[str, Any]:
         return {"subset": self._checksum}
@@ -132,6 +150,12 @@ class ConcatDataset(Combined):
 
     def _traits(self) -> Traits:
         return of_parts(self.datasets)
+
+    def _block_sampler(self, batch_size: int, world: int) -> BlockSampler | None:
+        parts = [own_order(dataset, batch_size, world) for dataset in self.datasets]
+        if None in parts or len(self) != self._starts[-1]:
+            return None
+        return BlockSampler.of_parts([part for part in parts if part is not None])
 
 
 def listed(datasets: Iterable[Any]) -> list[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from feedline._base import is_stream
 from feedline._context import get_worker_info
+from feedline.datasets._blocks import in_blocks
 
 _END = object()
 
@@ -91,6 +92,8 @@ class StreamMixer:
 
         def read(part: int) -> Iterable[Any]:
             dataset = self._datasets[part]
+            if in_blocks(dataset):
+                return dataset._share(lane, lanes)
             if part in self._streams:
                 return self._stream(part, fresh=not draws[part])
             size, offset = len(dataset), epoch * (self._length or 0)

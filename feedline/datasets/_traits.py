@@ -22,6 +22,7 @@ class Traits(NamedTuple):
     inline_safe: bool = False  # reading it leaves nothing behind that a later fork would share
     draws: bool = True  # it may draw random numbers
     gather: Gather | None = None
+    views: bool = False  # samples are views of mapped files, which a process could only copy
 
 
 PLAIN = Traits(thread_safe=True, inline_safe=True, draws=False)
@@ -55,6 +56,10 @@ class Builtin(Dataset[Any]):
     def _traits(self) -> Traits: ...
 
 
+def is_fork_safe(dataset: Any) -> bool:
+    return not isinstance(dataset, Builtin) or getattr(dataset, "_fork_safe", True)
+
+
 def reads_as_ours(dataset: Any) -> bool:
     """Whether no method through which samples come has been overridden."""
     return all(
@@ -79,6 +84,7 @@ def of_parts(datasets: Sequence[Any]) -> Traits:
         inline_safe=all(part.inline_safe for part in parts),
         draws=any(part.draws for part in parts),
         gather=_gather.of_parts([part.gather for part in parts]),
+        views=all(part.views for part in parts),
     )
 
 

@@ -6,6 +6,7 @@ A stretch is cut into runs of neighbours, which are shuffled within windows.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,18 +18,60 @@ from feedline.samplers._base import IndexSampler
 
 
 class BlockSampler(IndexSampler):
-    """`counts` has each shard's samples. `window=None` mixes a rank's whole stretch."""
+    """`counts` has each shard's samples. `window=None` mixes a rank's whole stretch.
+
+    `stored` lists the dataset's indices in the order of storage, if that is not their own.
+    """
 
     def __init__(
-        self, counts: Indices, window: int | None, run: int, batch_size: int, world: int
+        self,
+        counts: Indices,
+        window: int | None,
+        run: int,
+        batch_size: int,
+        world: int,
+        stored: Indices | None = None,
     ) -> None:
         super().__init__()
-        self._counts, self._total = counts, int(counts.sum())
+        self._counts, self._total, self._stored = counts, int(counts.sum()), stored
         self._window, self._run = window, run
         self._batch_size, self._world = batch_size, world
         # The last, short step is shared out by the plan, so it belongs to no rank's stretch.
         steps = self._total // (batch_size * world)
         self._stretch = self._total if world == 1 else steps * batch_size
+
+    def of_subset(self, indices: Indices) -> BlockSampler | None:
+        """The same kind of order over some of the samples. None if there is no such sample."""
+        if not len(indices) or indices.min() < -self._total or indices.max() >= self._total:
+            return None
+        places = indices % self._total
+        if self._stored is not None:
+            places = np.argsort(self._stored)[places]
+        shards = np.searchsorted(np.cumsum(self._counts), places, "right")
+        counts = np.bincount(shards, minlength=len(self._counts))
+        # A window should span no more shards than it did.
+        window = self._window and max(1, self._window * len(indices) // self._total)
+        stored = np.argsort(places, kind="stable")
+        return BlockSampler(counts, window, self._run, self._batch_size, self._world, stored)
+
+    @staticmethod
+    def of_parts(parts: Sequence[BlockSampler]) -> BlockSampler:
+        """One order over datasets that follow each other."""
+        starts = np.cumsum([0, *map(len, parts)])
+        stored = None
+        if any(part._stored is not None for part in parts):
+            own = [np.arange(len(p)) if p._stored is None else p._stored for p in parts]
+            stored = np.concatenate(
+                [start + each for start, each in zip(starts, own, strict=False)]
+            )
+        return BlockSampler(
+            np.concatenate([part._counts for part in parts]),
+            min((part._window for part in parts if part._window), default=None),
+            max(part._run for part in parts),
+            parts[0]._batch_size,
+            parts[0]._world,
+            stored,
+        )
 
     def _size(self) -> int:
         return self._total
@@ -43,7 +86,7 @@ class BlockSampler(IndexSampler):
         def lookup(positions: Indices) -> Indices:
             places = (self._mix(key, self._by_rank(positions)) + turn) % self._total
             indices: Indices = places + shifts[np.searchsorted(ends, places, "right")]
-            return indices
+            return indices if self._stored is None else self._stored[indices]
 
         return lookup
 
@@ -81,3 +124,13 @@ class BlockSampler(IndexSampler):
             "shuffle_run": self._run,
             "world_size": self._world,
         }
+
+
+def own_order(dataset: Any, batch_size: int, world: int) -> BlockSampler | None:
+    """A dataset that is slow to read at random supplies its own order.
+
+    A plan deals that out as any other, so ranks stay in step and resume is exact.
+    """
+    supply = getattr(type(dataset), "_block_sampler", None)
+    own: BlockSampler | None = supply and supply(dataset, batch_size, world)
+    return own

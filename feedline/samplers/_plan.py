@@ -7,6 +7,7 @@ from typing import Any
 from feedline._ranks import ALONE, Shard
 from feedline.samplers._base import IndexSampler
 from feedline.samplers._batches import BatchSampler, PlannedSampler
+from feedline.samplers._blocks import own_order
 from feedline.samplers._foreign import ForeignPlan
 from feedline.samplers._indexed import IndexedPlan
 from feedline.samplers._indices import RandomSampler, SequentialSampler
@@ -62,14 +63,8 @@ def make_plan(
 
 
 def _shuffler(dataset: Any, batch_size: int, shard: Shard) -> IndexSampler:
-    """A dataset that is slow to read at random supplies its own order.
-
-    Its `_block_sampler(batch_size, world)` returns one of our samplers, or None for the usual one.
-    The plan deals that order out as any other, so ranks stay in step and resume is exact.
-    """
-    supply = getattr(type(dataset), "_block_sampler", None)
-    own = supply(dataset, batch_size, shard.world) if callable(supply) else None
-    return own if isinstance(own, IndexSampler) else RandomSampler(dataset)
+    own = own_order(dataset, batch_size, shard.world)
+    return RandomSampler(dataset) if own is None else own
 
 
 def _iterates_as(sampler: Any, ours: Any) -> bool:

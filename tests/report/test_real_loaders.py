@@ -5,6 +5,7 @@ import time
 import pytest
 
 import feedline
+from tests.support import output_of
 
 
 class Storage:
@@ -54,5 +55,10 @@ class Hoarding(Storage):
 
 
 def test_memory_that_grows_in_a_worker_is_pointed_at():
-    with feedline.DataLoader(Hoarding(), 4, num_workers=1, steps_per_epoch=500) as loader:
-        assert any("SharedList" in str(loader.report()) for _ in loader)
+    # In a fresh process, since the workers of a large one are weighed less often.
+    source = f"""
+        import feedline, {__name__} as tests
+        with feedline.DataLoader(tests.Hoarding(), 4, num_workers=1, steps_per_epoch=999) as loader:
+            print(any("SharedList" in str(loader.report()) for _ in loader))
+    """
+    assert output_of(source) == "True\n"

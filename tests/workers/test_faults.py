@@ -156,7 +156,9 @@ def test_a_stopped_template_holds_nothing_up(for_good, tmp_path, monkeypatch, le
 
 @pytest.mark.linux
 def test_a_dead_templates_process_id_is_not_used_again(monkeypatch):
-    loader = DataLoader(Calls(40, lambda _: os.getppid()), None, num_workers=1, prefetch_factor=1)
+    loader = DataLoader(
+        Calls(10**5, lambda _: os.getppid()), None, num_workers=1, prefetch_factor=1
+    )
     batches = iter(loader)
     template = psutil.Process(int(next(batches)))
     template.kill()

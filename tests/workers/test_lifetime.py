@@ -245,8 +245,11 @@ def test_a_notebook_survives_an_interrupt(method, tmp_path):
     client.start_channels()
 
     def run(code, **expressions):
-        client.execute(code, user_expressions=expressions)
-        return lambda: client.get_shell_msg(timeout=60)["content"]
+        request = client.execute(code, user_expressions=expressions)
+        # A kernel that was slow to start also answers each time that it was asked if it had.
+        messages = iter(lambda: client.get_shell_msg(timeout=60), None)
+        ours = (m["content"] for m in messages if m["parent_header"]["msg_id"] == request)
+        return lambda: next(ours)
 
     try:
         client.wait_for_ready(60)

@@ -45,7 +45,10 @@ class _Tabular(BlockDataset):
 
     def __iter__(self) -> Iterator[Any]:
         """A batch for each row group or split, in order; or the rows, if those were asked for."""
-        for block, count in enumerate(self._counts.tolist()):
+        return self._share(0, 1)
+
+    def _share(self, lane: int, lanes: int) -> Iterator[Any]:
+        for block, count in list(enumerate(self._counts.tolist()))[lane::lanes]:
             for batch in self._batches_of(block, count):
                 yield from batch if self._by_row else [batch]
 

@@ -117,12 +117,6 @@ class TarDataset(Builtin):
             return None
         return BlockSampler(table.lengths, window, run or 1, batch_size, world)
 
-    @property
-    def _gives_views(self) -> bool:
-        """Whether samples are just views of mapped files, which a process would have to copy."""
-        is_mapped = not any(self._table.compression) and not any(f.remote for f in self._files)
-        return is_mapped and not self._decoding.enabled and self._traits() is PLAIN
-
     def _fingerprint(self) -> dict[str, Any]:
         return {"sample_keys": f"crc32 {self._table.checksum:08x}"}
 
@@ -131,6 +125,7 @@ class TarDataset(Builtin):
             f for f in (self.transform, *self._decoding.users_functions()) if f is not None
         ]
         if not functions:
-            return PLAIN
+            mapped = not any(self._table.compression) and not any(f.remote for f in self._files)
+            return PLAIN._replace(views=mapped and not self._decoding.enabled)
         thread_safe = all(getattr(f, "thread_safe", None) is True for f in functions)
         return Traits(thread_safe, inline_safe=True)

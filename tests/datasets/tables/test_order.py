@@ -13,7 +13,7 @@ import feedline
 from feedline import DataLoader
 from feedline._autotune.measures import TaskTiming
 from feedline._loader.block_feed import Portions
-from feedline.datasets import ParquetDataset, TableDataset
+from feedline.datasets import MixedDataset, ParquetDataset, TableDataset
 from tests.datasets.tables.files import Runs, flat, ids, load, write_parts
 
 SIZES = st.lists(st.integers(0, 23), min_size=1, max_size=7)
@@ -180,3 +180,22 @@ def test_a_checkpoint_brings_its_window_size():
     second = DataLoader(dataset, 4, True, num_workers=0)
     second.load_state_dict(first.state_dict())
     assert ids(second) == ids(first)
+
+
+def test_the_lanes_of_a_mixture_share_out_a_tables_rows():
+    rows = TableDataset(Runs([3, 4, 2, 5]), batch_format="row")
+    loader = DataLoader(MixedDataset([rows], [1]), 3, lanes=2, num_workers=0)
+    assert sorted(number for batch in loader for number in batch["id"]) == list(range(14))
+
+
+def test_a_mixture_is_not_forked_if_one_of_its_tables_cannot_be():
+    (adapter := Runs([2])).fork_safe = False
+    mixtures = (MixedDataset([TableDataset(a), [1]], [1, 1]) for a in (adapter, Runs([2])))
+    assert [DataLoader(mixture)._engine.options.spawn for mixture in mixtures] == [True, False]
+
+
+def test_a_drop_in_loader_says_which_loader_to_use():
+    from feedline.torch import DataLoader as DropIn
+
+    with pytest.raises(TypeError, match=r"Use feedline\.DataLoader, with framework="):
+        iter(DropIn(TableDataset(Runs([9])), 4))

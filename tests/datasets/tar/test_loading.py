@@ -6,11 +6,13 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from feedline import DataLoader
-from feedline.datasets import Subset, TarDataset
+from feedline.datasets import ConcatDataset, Subset, TarDataset
 from feedline.datasets._tar import compression, spools
+from feedline.samplers import RandomSampler
 from tests.datasets.tar.shards import labels, numbered, payload, write, write_numbered
 
 LENGTHS = [40, 0, 23, 61, 7]
@@ -85,8 +87,34 @@ def test_an_order_that_keeps_unpacking_shards_again_is_warned_of(tmp_path, monke
     dataset = TarDataset(write_numbered(tmp_path, [300] * 4, ".tgz", mode="w:gz"), shuffle_window=9)
     monkeypatch.setattr(spools, "_SPOOLED_BYTES", 1)
     with pytest.warns(RuntimeWarning, match=r"s-00\d\.tgz are being unpacked again") as caught:
-        list(DataLoader(Subset(dataset, range(0, 1200, 30)), shuffle=True, seed=1, num_workers=0))
+        list(
+            DataLoader(
+                dataset, sampler=RandomSampler(dataset, num_samples=40, seed=1), num_workers=0
+            )
+        )
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_subsets_and_joins_keep_reading_shard_by_shard(tmp_path, seed):
+    paths = sorted(write_numbered(tmp_path, [40] * 6).iterdir())
+    first, second = (TarDataset(part, shuffle_window=8) for part in (paths[:2], paths[2:]))
+    chosen = np.random.default_rng(seed).permutation(160)[:120]
+    joined = ConcatDataset([first, Subset(second, chosen - 160)])
+    whole = [*range(80), *(80 + chosen)]
+    for dataset, expected in [(joined, whole), (Subset(joined, range(199, 9, -1)), whole[10:])]:
+        batches = labels(loader(dataset, seed=seed))
+        numbers = [number for batch in batches for number in batch]
+        assert sorted(numbers) == sorted(expected)
+        assert np.count_nonzero(np.diff(np.array(numbers) // 40)) < 40  # At random, about 160.
+
+
+def test_views_of_mapped_shards_are_never_sent_through_a_process(tmp_path):
+    def kinds(**options):
+        return DataLoader(TarDataset(tmp_path, **options), 8)._engine.pilot.choices.kinds
+
+    write_numbered(tmp_path, [3])
+    assert (kinds(decode=False), kinds()) == (("inline", "thread"), ("inline", "thread", "process"))
 
 
 def test_a_checkpoint_follows_moved_shards_but_not_other_samples(tmp_path):
