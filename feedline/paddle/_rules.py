@@ -78,9 +78,11 @@ class AsTensors(Handover):
         self._cpu = paddle.CPUPlace()
 
     def begin(self, batch: Any) -> Any:
-        return map_fields(self._wrap, batch)
+        return map_fields(self._wrap, batch, (np.ndarray, paddle.Tensor))
 
-    def _wrap(self, array: np.ndarray[Any, Any]) -> Any:
+    def _wrap(self, array: Any) -> Any:
+        if not isinstance(array, np.ndarray):
+            return array.detach()  # Paddle's reader passes on a tensor's data, and nothing else.
         dense = array if array.flags.carray else array.copy()
         return paddle.base.core.eager.Tensor(dense, self._cpu, False, True, "", True)
 
