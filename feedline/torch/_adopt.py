@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 from torch.utils import data
@@ -47,15 +47,15 @@ def adopt(target: T, *, num_workers: int | Literal["auto"] | None = None) -> T:
 
 
 def _adopting(make: Callable[..., Any], num_workers: Any) -> Callable[..., Any]:
-    @functools.wraps(make)
-    def make_ours(*args: Any, **kwargs: Any) -> Any:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", SWAPPED[:30])
-            loader = make(*args, **kwargs)
-        given = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, DataLoader))
-        return _adopt_loader(loader, num_workers, next(given, None))
+    return functools.partial(_make_ours, make, num_workers)  # A closure wouldn't pickle.
 
-    return make_ours
+
+def _make_ours(make: Callable[..., Any], num_workers: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", SWAPPED[:30])
+        loader = make(*args, **kwargs)
+    given = (arg for arg in (*args, *kwargs.values()) if isinstance(arg, DataLoader))
+    return _adopt_loader(loader, num_workers, next(given, None))
 
 
 def _adopt_loader(loader: Any, num_workers: Any, original: Any = None) -> Any:
@@ -63,9 +63,11 @@ def _adopt_loader(loader: Any, num_workers: Any, original: Any = None) -> Any:
     if "base_dataloader" in getattr(loader, "__dict__", ()):
         loader.base_dataloader = base = _adopt_loader(loader.base_dataloader, num_workers, original)
         if isinstance(base, DataLoader):
+            checkpoints = _Checkpoints(loader)
             # accelerate reads a batch ahead, and would encode a whole checkpoint before each.
-            loader._update_state_dict = functools.partial(_bookmark, base, _per_step(loader))
-            loader.state_dict = base.state_dict
+            loader._update_state_dict = checkpoints.bookmark
+            loader.state_dict = checkpoints.state_dict
+            loader.load_state_dict = checkpoints.load_state_dict
         return loader
     if not isinstance(loader, DataLoader):
         if type(loader) is not data.DataLoader:  # Its own behaviour would be lost.
@@ -91,5 +93,23 @@ def _per_step(loader: Any) -> int:
     return int(loader.state.num_processes)
 
 
-def _bookmark(loader: DataLoader[Any], every: int) -> None:
-    loader._driver().bookmark(every)
+class _Checkpoints:
+    """Those of accelerate's wrapper, whose count of epochs shuffles the sampler or the stream."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._every = wrapper, _per_step(wrapper)
+        self._epoch: int | None = None  # at the bookmark
+
+    def bookmark(self) -> None:
+        wrapper = self._wrapper
+        wrapper.base_dataloader._driver().bookmark(self._every)
+        self._epoch = wrapper.iteration + wrapper.end_of_dataloader
+
+    def state_dict(self) -> dict[str, Any]:
+        epoch = self._wrapper.iteration if self._epoch is None else self._epoch
+        return {**self._wrapper.base_dataloader.state_dict(), "accelerate_epoch": epoch}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        wrapper = self._wrapper
+        wrapper.base_dataloader.load_state_dict(state)
+        wrapper.iteration, self._epoch = state.get("accelerate_epoch", wrapper.iteration), None
