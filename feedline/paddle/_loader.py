@@ -31,7 +31,7 @@ class DataLoader(Facade, stock.DataLoader):  # type: ignore[misc]
     _OPTIONS = (
         *("dataset", "batch_sampler", "drop_last", "collate_fn", "places", "pin_memory"),
         *("num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
-        *("use_buffer_reader", "reader_buffer_size", "executor", "_dynamic"),
+        *("use_buffer_reader", "reader_buffer_size", "executor", "_dynamic", "_stream_batch_size"),
     )
 
     def __init__(
@@ -94,12 +94,17 @@ class DataLoader(Facade, stock.DataLoader):  # type: ignore[misc]
     def _dynamic(self) -> bool:
         return bool(paddle.in_dynamic_mode())
 
+    @property
+    def _stream_batch_size(self) -> int | None:
+        batched = isinstance(self.dataset, paddle.io.IterableDataset) and self.auto_collate_batch
+        return self.batch_sampler.batch_size if batched else None
+
     def _make_driver(self) -> Driver:
         dataset, batched, workers = self.dataset, self.auto_collate_batch, self.num_workers
         tuned, persistent = isinstance(workers, Auto), bool(self._persistent_workers and workers)
         order: dict[str, Any]
         if isinstance(dataset, paddle.io.IterableDataset):
-            plan, size = None, self.batch_sampler.batch_size if batched else None
+            plan, size = None, self._stream_batch_size
             order = {"batch_size": size, "drop_last": self.drop_last and batched}
             order["lanes"] = None if tuned else workers or 1
         else:

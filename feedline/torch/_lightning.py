@@ -21,6 +21,29 @@ def restoring_trainer() -> Any:
     return None if loop is None else loop.trainer
 
 
+def skips_rest_of_epoch(trainer: Any, stream: bool) -> bool:
+    """Whether a resumed Trainer's first pass is the epoch after its checkpoint's.
+
+    Lightning ends epochs by its own count, and never comes back for what is left of one. Unless it
+    saved within the last step, it first opens the old epoch again, and takes no batch from it.
+    """
+    steps = trainer.fit_loop.epoch_loop.batch_progress.total
+    # A stream might have to be read to its end for that.
+    return bool(trainer.is_last_batch and (stream or steps.completed < steps.processed))
+
+
+def withheld_state(loader: Any) -> Any:
+    """The state in an end-of-epoch checkpoint, which Lightning saves but doesn't give back."""
+    loop = _caller("fit_loop", "setup_data")
+    if not getattr(loop, "is_resuming", False):
+        return None
+    states = loop._combined_loader_states_to_load
+    owners = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
+    if len(states) != len(owners):
+        return None
+    return next((s for s, owner in zip(states, owners, strict=True) if owner is loader), None)
+
+
 def is_saving() -> bool:
     return _caller("fit_loop", "on_save_checkpoint") is not None
 

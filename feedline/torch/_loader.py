@@ -45,7 +45,7 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
     _OPTIONS = (
         *("dataset", "sampler", "batch_sampler", "collate_fn", "generator", "in_order"),
         *("num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
-        *("multiprocessing_context", "pin_memory", "device", "executor"),
+        *("multiprocessing_context", "pin_memory", "device", "executor", "_stream_batch_size"),
     )
 
     def __init__(
@@ -90,6 +90,8 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         driver = self._driver()
         if (fetcher := _lightning.iterating_fetcher()) is None:
             return Batches(self._start(driver), self._index_sampler)
+        if state := _lightning.withheld_state(self):
+            self._resume_or_warn(state, epoch_over=True)
         try:
             batches = self._start(driver)
         except Unreplayable as error:
@@ -114,9 +116,12 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         """Make the next pass go on from that position."""
         if (trainer := _lightning.restoring_trainer()) is None:
             return super().load_state_dict(state)
+        stream = isinstance(self.dataset, data.IterableDataset)
+        self._resume_or_warn(state, _lightning.skips_rest_of_epoch(trainer, stream))
+
+    def _resume_or_warn(self, state: Mapping[str, Any], epoch_over: bool) -> None:
         try:
-            # Lightning ends epochs by its own count, and never comes back for what is left of one.
-            self._driver().load_state_dict(state, epoch_over=trainer.is_last_batch)
+            self._driver().load_state_dict(state, epoch_over)
         except ValueError as error:
             _warn_of_fresh_start(error if state else "The checkpoint has no position for it")
 
@@ -134,6 +139,11 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
             warnings.warn(SWAPPED, stacklevel=2)
         return object.__getattribute__(self, name)
 
+    @property
+    def _stream_batch_size(self) -> int | None:
+        batched = isinstance(self.dataset, data.IterableDataset) and self._auto_collation
+        return self.batch_sampler.batch_size if batched else None
+
     def _start(self, driver: Driver) -> BatchIterator:
         reused = self.persistent_workers and driver.seeded
         if isinstance(self.dataset, data.IterDataPipe):
@@ -147,7 +157,7 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         stream, tuned = isinstance(dataset, data.IterableDataset), isinstance(workers, Auto)
         collate, host = _rules.collation(self.collate_fn)
         if stream:
-            plan, size = None, self.batch_sampler.batch_size if batched else None
+            plan, size = None, self._stream_batch_size
             order = {"batch_size": size, "drop_last": self.drop_last}
             order["lanes"] = None if tuned else workers or 1
         else:

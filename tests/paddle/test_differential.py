@@ -125,6 +125,27 @@ def test_tensors_come_through_workers_as_they_do_without(case, collate_fn):
     assert plain(list(DataLoader(rows, num_workers=1, **options))) == theirs
 
 
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_datasets_tensors_arrive_detached(size):
+    def script(loader_class):
+        rows = [paddle.to_tensor([1.0], stop_gradient=False) for _ in range(2)]
+        batches = list(loader_class(rows, batch_size=size))
+        return plain(batches), batches[0] is rows[0]
+
+    theirs, ours = both(script)
+    assert ours == theirs
+
+
+def test_a_streams_batch_size_can_change_between_epochs():
+    def script(loader_class):
+        loader = loader_class(Stream(7), batch_size=3)
+        sizes = [len(batch[0]) for batch in loader]
+        loader.batch_sampler.batch_size = 4
+        return sizes + [len(batch[0]) for batch in loader]
+
+    assert both(script) == [[3, 3, 1, 4, 3]] * 2
+
+
 class Labelled(io.Dataset):
     def __len__(self):
         return 20

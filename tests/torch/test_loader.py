@@ -109,6 +109,13 @@ def test_options_set_after_construction_apply():
     assert loader.report().num_workers == 1
 
 
+def test_a_streams_batch_size_can_change_between_epochs():
+    loader = DataLoader(Stream(7), 3)
+    assert len(list(loader)) == 3
+    loader.batch_sampler.batch_size = 4
+    assert len(list(loader)) == 2
+
+
 def test_persistent_workers_serve_a_pass_that_starts_while_another_is_held(leftovers):
     loader = DataLoader(
         range(8), collate_fn=lambda _: os.getpid(), num_workers=1, persistent_workers=True

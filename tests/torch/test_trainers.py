@@ -1,4 +1,7 @@
+import pickle
+
 import pytest
+import torch
 from torch.utils import data
 
 from feedline.torch import DataLoader, adopt
@@ -10,6 +13,86 @@ def test_two_ranks_are_fed_by_feedline_as_by_torch_and_resume(trainer, tmp_path)
     launcher = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node", 2]
     printed = run_offline(*launcher, "-m", "tests.torch.jobs", trainer, tmp_path)
     assert printed.count("passed") == 2
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 12}])
+@pytest.mark.parametrize("validate_every", [2, 1.0], ids=["after validation", "at epoch end"])
+def test_lightning_resumes_from_an_epochs_last_checkpoint(validate_every, limit, tmp_path):
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+
+        def training_step(self, batch):
+            self.seen.append(batch.tolist())
+            return self.weight * 2
+
+        def validation_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    def fit(folder, resume=None):
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            val_check_interval=validate_every,
+            callbacks=saver,
+            **limit,
+        )
+        loader = DataLoader(range(8), 2, True, generator=torch.Generator().manual_seed(1))
+        trainer.fit(model := Model(), loader, DataLoader(range(1)), ckpt_path=resume)
+        return model.seen
+
+    whole = fit(tmp_path / "whole")
+    assert fit(tmp_path / "resumed", tmp_path / "whole/step=4.ckpt") == whole[4:]
+
+
+class ShuffledByEpoch(data.IterableDataset):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(torch.randperm(8, generator=torch.Generator().manual_seed(self.epoch)))
+
+
+@pytest.fixture
+def accelerator():
+    import accelerate
+
+    config = accelerate.DataLoaderConfiguration(dispatch_batches=False, use_seedable_sampler=True)
+    yield adopt(accelerate.Accelerator(cpu=True, dataloader_config=config))
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.filterwarnings("ignore:The stream has no full state_dict")
+@pytest.mark.parametrize("delivered", [1, 4])
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_adopted_loader_resumes_in_the_epoch_that_it_had_reached(accelerator, stream, delivered):
+    pair = [DataLoader(ShuffledByEpoch() if stream else range(8), 2, not stream) for _ in range(2)]
+    loader, resumed = accelerator.prepare(*pair)
+    seen, states = [], []
+    for _ in range(4):
+        for batch in loader:
+            seen.append(batch.tolist())
+            states.append(loader.state_dict())
+    resumed.load_state_dict(states[4 + delivered - 1])
+    rest = [batch.tolist() for _ in range(2) for batch in resumed]
+    assert len(rest) > 4
+    assert rest == seen[4 + delivered :][: len(rest)]
+
+
+def test_an_adopted_accelerator_pickles(accelerator):
+    accelerator.prepare(DataLoader(range(4)))
+    loader = pickle.loads(pickle.dumps(accelerator)).prepare(data.DataLoader(range(4)))
+    assert type(loader.base_dataloader) is DataLoader
 
 
 def test_adopting_torchs_loader_gives_ours_with_the_same_options():
