@@ -85,7 +85,9 @@ def lightning_job(folder):
         return model.seen
 
     def loader(cls=feedline.torch.DataLoader, dataset=Rows, size=4, **options):
-        return lambda: cls(dataset(), size, dataset is Rows, **{"num_workers": 1, **options})
+        # Lightning can't rebuild any loader that was given `shuffle` by position in a hook.
+        options = {"shuffle": dataset is Rows, "num_workers": 1, **options}
+        return lambda: cls(dataset(), size, **options)
 
     for options, limit in [({}, None), ({"persistent_workers": True}, 2)]:
         theirs = fit(loader(data.DataLoader, **options), limit_train_batches=limit)
@@ -97,9 +99,10 @@ def lightning_job(folder):
             resumed = fit(loader(**options), resume=path, limit_train_batches=limit)
             assert indices(resumed) == indices(ours)[done:], path
 
+    theirs = fit(loader(data.DataLoader))
     for in_hook in (True, False):
         tuned = fit(loader(num_workers="auto"), f"auto {in_hook}", in_hook=in_hook)
-        assert_fed_alike(tuned, fit(loader(data.DataLoader)), columns=1)
+        assert_fed_alike(tuned, theirs, columns=1)
     assert fit(loader(num_workers="auto"), resume="auto True/step=4.ckpt")[:2] == tuned[4:6]
 
     with pytest.warns(UserWarning, match="starts its epoch afresh"):
