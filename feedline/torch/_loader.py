@@ -117,7 +117,7 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         if (trainer := _lightning.restoring_trainer()) is None:
             return super().load_state_dict(state)
         stream = isinstance(self.dataset, data.IterableDataset)
-        self._resume_or_warn(state, _lightning.skips_rest_of_epoch(trainer, stream))
+        return self._resume_or_warn(state, _lightning.skips_rest_of_epoch(trainer, stream))
 
     def _resume_or_warn(self, state: Mapping[str, Any], epoch_over: bool) -> None:
         try:
@@ -126,6 +126,7 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
             _warn_of_fresh_start(error if state else "The checkpoint has no position for it")
 
     def check_worker_number_rationality(self) -> None:
+        """Warn of more workers than cores, as torch does, unless the count is tuned."""
         if not isinstance(self.num_workers, Auto):
             super().check_worker_number_rationality()
 
