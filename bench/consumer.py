@@ -137,7 +137,7 @@ def check_contents(batch: Any, dataset: Any, batch_size: int) -> None:
 def check_epochs(epochs: Sequence[np.ndarray], length: int) -> None:
     """Every epoch must be a new shuffle of the whole dataset. The last may be unfinished."""
     for number, labels in enumerate(epochs):
-        if len(np.unique(labels)) != len(labels):
+        if np.bincount(labels).max() > 1:
             raise WrongBatchesError(f"epoch {number} repeats samples")
         if number < len(epochs) - 1 and len(labels) != length:
             raise WrongBatchesError(f"epoch {number} has {len(labels)} of {length} samples")

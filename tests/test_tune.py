@@ -207,7 +207,7 @@ def test_the_switch_changes_a_fixed_count_but_not_the_batches(monkeypatch, caplo
     monkeypatch.setattr(config, "_configured", None)
     plain, _ = epoch()
     monkeypatch.setenv("FEEDLINE_AUTOTUNE", "1")
-    with caplog.at_level(logging.INFO, "feedline"):
+    with caplog.at_level(logging.DEBUG, "feedline"):
         tuned, report = epoch()
     assert tuned == plain
     assert report.num_workers > 1

@@ -73,8 +73,9 @@ class Recorder:
             self._fold()
             if self._origin is None:
                 self._origin = now
-                for decision in self._decisions:
-                    self._log(decision, logging.INFO)
+                for number, decision in enumerate(self._decisions):
+                    as_asked = number == 0 and self._choices.workers is not None
+                    self._log(decision, logging.DEBUG if as_asked else logging.INFO)
             self._folded = now
             self._starting = True
             self._epoch_count += 1

@@ -62,3 +62,10 @@ def test_memory_that_grows_in_a_worker_is_pointed_at():
             print(any("SharedList" in str(loader.report()) for _ in loader))
     """
     assert output_of(source) == "True\n"
+
+
+@pytest.mark.parametrize(("workers", "lines"), [(0, 0), ("auto", 1)])
+def test_a_count_that_the_user_fixed_is_no_news(workers, lines, caplog):
+    with caplog.at_level("INFO", "feedline"):
+        list(feedline.DataLoader(range(3), num_workers=workers))
+    assert len(caplog.messages) == lines
