@@ -74,7 +74,7 @@ class Recorder:
             if self._origin is None:
                 self._origin = now
                 for number, decision in enumerate(self._decisions):
-                    as_asked = number == 0 and self._choices.workers is not None
+                    as_asked = number == 0 and self.choices.workers is not None
                     self._log(decision, logging.DEBUG if as_asked else logging.INFO)
             self._folded = now
             self._starting = True
