@@ -70,8 +70,10 @@ class Prefetch:
         why = f"tasks are sized to make scheduling cheap: a batch takes {duration(cost)} to load"
         if kind == "inline":
             return Settings(kind, 0, 1, group), why
-        if self._budget.choices.own_groups:
-            held = max(1, round(past.loaded / max(1, past.tasks)))
+        if windows := self._budget.choices.own_groups:
+            if old.kind == "inline":  # Its tasks were of our own sizing, and a worker's won't be.
+                return Settings(kind, workers, workers + 1, group), why
+            held = max(1, round(latest.loaded / latest.tasks))
             group = old.group if held / 1.5 <= old.group <= held * 1.5 else held
             why = f"the dataset's windows make tasks of about {group} batches"
 
@@ -84,12 +86,13 @@ class Prefetch:
         task_bytes = max(1.0, group * self._budget.batch_bytes)
         # Workers that are behind, on batches of even cost, lose more to cold slots than they gain.
         behind = past.spread < 1 and cost / workers > self._pace and kind != "remote"
-        most = _DEEP_BYTES_IF_EVEN if behind else _DEEP_BYTES
+        most = _DEEP_BYTES_IF_EVEN if behind or windows else _DEEP_BYTES
         deep = min(workers + math.ceil(cover / period), _DEEPEST, int(most / task_bytes))
-        depth = max(2 * workers, deep)
+        least = workers + 1 if windows else 2 * workers
+        depth = max(least, deep)
         slack = 1.1 if latest.longest_trip > period else 1.5  # tasks in transit are no reserve
         if (old.workers, old.group) == (workers, group) and depth / slack <= old.depth <= depth * 2:
-            depth = max(old.depth, 2 * workers)
+            depth = max(old.depth, least)
         if group > old.group:
             self._small_tasks = old.depth
         if self._small_tasks > 0:  # cutting the depth now would run the store of batches down

@@ -18,6 +18,7 @@ from feedline.datasets._blocks import in_blocks
 from feedline.datasets._traits import traits
 
 _MOST_UNPACKED = 16
+_MOST_INLINE_WINDOWS = 4
 
 
 class Pilot:
@@ -88,11 +89,8 @@ def _choices(dataset: Any, options: Options, stream: StreamShape | None) -> tupl
         kinds = ["inline"]
     else:
         # Without a worker there would be no timeout, and nothing for worker_init_fn to set up.
-        if (
-            workers is None
-            and known.inline_safe
-            and not (options.timeout or options.worker_init_fn)
-        ):
+        needs_worker = options.timeout or options.worker_init_fn
+        if workers is None and known.inline_safe and not (needs_worker or _stalls(dataset)):
             kinds.append("inline")
         # A collate_fn may draw from the global generators, and lanes show through a global.
         suits_threads = known.thread_safe and plain and not (stream and stream.lanes > 1)
@@ -116,6 +114,11 @@ def _choices(dataset: Any, options: Options, stream: StreamShape | None) -> tupl
         may_alias=not plain or (known.draws and not options.batched),
     )
     return choices, reason and f"loading inline: {reason}"
+
+
+def _stalls(dataset: Any) -> bool:
+    """Whether the loop would have to stop again and again, to decode another large window."""
+    return in_blocks(dataset) and len(dataset) > _MOST_INLINE_WINDOWS * dataset._window_rows()
 
 
 def _may_force_inline(options: Options) -> bool:

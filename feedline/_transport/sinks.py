@@ -34,6 +34,9 @@ class Sink(ABC):
     def pack(self, batch: Any) -> Any:
         """The batch in the form in which it travels to the trainer."""
 
+    def expect(self, size: int) -> None:  # noqa: B027
+        """The task will take about this many bytes, which one step can make room for."""
+
 
 class LocalSink(Sink):
     """For the trainer's own process. Recycles large arrays, whose page faults outweigh a copy."""
@@ -98,6 +101,11 @@ class BufferSink(Sink):
             return self._packer.pack(batch)
         finally:
             self._offsets.clear()
+
+    def expect(self, size: int) -> None:
+        if size > len(self._view):
+            with suppress(MemoryError, OSError):  # It is only an estimate.
+                self._grow(size)
 
     def place(self, array: Array) -> int:
         """The array's offset in the slot. It is copied in unless it was allocated here."""

@@ -46,7 +46,10 @@ class BlockReader(IndexReader):
         try:
             if self._failure is not None:
                 return None, 0, Note(error=self._failure)
-            return self._make(task, position, sink)
+            item = self._make(task, position, sink)
+            if position == task.start and not self._dataset._costly:  # So its batches are alike.
+                sink.expect(sink.used * task.size)
+            return item
         finally:
             if position == window.steps[-1]:
                 self._forget()

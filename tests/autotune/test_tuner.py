@@ -5,8 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feedline._autotune import host
+from feedline._autotune.budget import Budget
 from feedline._autotune.measures import Choices, LoopTiming, PoolState, Settings, TaskTiming
+from feedline._autotune.prefetch import Prefetch
 from feedline._autotune.tuner import Tuner
+from feedline._autotune.window import Window
 from tests.autotune.simulator import MB, Machine, Work
 
 ANY_KIND = ("inline", "thread", "process")
@@ -118,3 +121,20 @@ def test_no_timings_however_odd_lead_outside_the_choices(choices, script, steps)
             assert depth >= max(1, workers)
             assert 1 <= group <= (choices.max_group or 256)
             assert not choices.lanes or (kind, workers) == pool
+
+
+def test_windows_are_never_queued_as_deeply_as_the_small_tasks_before_them():
+    def window(batches):
+        seconds, timings = 1e-3 * batches, Window()
+        timings.add_task(TaskTiming(batches, 1, batches << 17, 0.4, 0.4, 0, 0.4, 0, 0, None, False))
+        timings.add_loop(LoopTiming(batches, 1, seconds, 1e-3, seconds, seconds, 0, 0))
+        return timings
+
+    prefetch = Prefetch(Budget(Choices(ANY_KIND, own_groups=True), cores=8))
+    settings = Settings("inline", 0, 1, 8)
+    for _ in range(100):
+        prefetch.observe(window(8), inline=True)
+    for _ in range(3):
+        settings, _ = prefetch.fit("process", 2, settings)
+        assert settings.depth == 3
+        prefetch.observe(window(500), inline=False)

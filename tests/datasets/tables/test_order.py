@@ -199,3 +199,8 @@ def test_a_drop_in_loader_says_which_loader_to_use():
 
     with pytest.raises(TypeError, match=r"Use feedline\.DataLoader, with framework="):
         iter(DropIn(TableDataset(Runs([9])), 4))
+
+
+def test_a_table_of_many_windows_starts_on_workers_and_a_small_one_inline():
+    modes = [DataLoader(TableDataset(Runs([n])), 8).report().to_dict() for n in (9, 1 << 24)]
+    assert [mode["worker_mode"] for mode in modes] == ["inline", "process"]
