@@ -17,16 +17,19 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
 
 import feedline
 from bench import loopback
+from bench.ceiling import ceiling
 from bench.consumer import Result, consume
 from bench.race import rounded, table
 from bench.ray_cluster import local_cluster
 from bench.search import machine
+from bench.targets import verdict
 from bench.workloads import WORKLOADS, Tiny, Workload
 from feedline.remote import RayExecutor
 
@@ -114,8 +117,9 @@ def race(name: str, setups: list[str], rounds: int, seconds: float) -> list[str]
         their_rates.append(rate(best))
         our_rates.append(rate(None))
     ours, theirs = statistics.median(our_rates), statistics.median(their_rates)
-    verdict = "met" if ours >= TARGET * theirs else "missed"
-    return [name, rounded(ours), f"{rounded(theirs)} ({best})", f"{ours / theirs:.2f}", verdict]
+    most = statistics.median(ceiling(workload) for _ in range(rounds))
+    rates = rounded(ours), f"{rounded(theirs)} ({best})", rounded(most)
+    return [name, *rates, f"{ours / theirs:.2f}", verdict(ours >= TARGET * theirs)]
 
 
 def task_cost(in_flight: int) -> list[str]:
@@ -135,7 +139,8 @@ def main() -> None:
     arguments = parser.parse_args()
     loopback.enter("bench.remote")
 
-    with local_cluster(num_cpus=CPUS, object_store_memory=3 << 30, log_to_driver=False):
+    cluster = local_cluster(num_cpus=CPUS, object_store_memory=3 << 30, log_to_driver=False)
+    with redirect_stdout(sys.stderr), cluster:  # Ray prints its own warnings.
         import ray.data
 
         ray.data.DataContext.get_current().enable_progress_bars = False
@@ -146,7 +151,7 @@ def main() -> None:
             if name != "cost"
         ]
         costs = list(map(task_cost, [2 * CORES, IN_FLIGHT] * ("cost" in arguments.workloads)))
-    header = ["Samples/s", "feedline", "Ray Data's best", "Ratio", f"Target of {TARGET}"]
+    header = ["Samples/s", "feedline", "Ray Data's best", "Ceiling", "Ratio", f"Target of {TARGET}"]
     print(table(header, races), end="\n\n")
     print(table(["Tasks in flight", "Trainer's CPU per task", "Saturates at, tasks/s"], costs))
     print(f"\n{machine()}, Ray {ray.__version__}")
