@@ -15,10 +15,11 @@ from bench.consumer import memory
 from bench.contenders import CONTENDERS
 from bench.race import table
 from bench.search import machine
+from bench.targets import verdict
 from bench.trial import ROOT
 from bench.workloads import Jpeg, Text
 
-RUNS = 3
+RUNS, MOST_GROWTH = 3, 1.1
 SAMPLES = {"jpeg": 1024, "text": 12_800}
 
 
@@ -79,9 +80,10 @@ def compare(task: str) -> tuple[list[str], list[str]]:
     speed_up = min(default.seconds, tuned.seconds) / ours.seconds
     times = [f"{default.seconds:.2f}", f"{tuned.seconds:.2f} ({best})", f"{ours.seconds:.2f}"]
     each = f"{ours.seconds / samples * 1e3:.3f}, {longer.seconds / samples * 1e2:.3f}"
+    flat = max(longer.seconds / (10 * ours.seconds), longer.memory / ours.memory) <= MOST_GROWTH
     return (
         [task, f"{samples:,}", *times, f"{speed_up:.2f}"],
-        [task, each, f"{ours.memory / 1e6:.0f}, {longer.memory / 1e6:.0f}"],
+        [task, each, f"{ours.memory / 1e6:.0f}, {longer.memory / 1e6:.0f}", verdict(flat)],
     )
 
 
@@ -91,7 +93,7 @@ def main() -> None:
     header = ["torch's default", "torch's best with workers", "feedline", "Speed over torch's best"]
     print(table(["Task", "Samples", *header], times))
     print("\nfeedline on that dataset, and once on ten times as many samples:\n")
-    print(table(["Task", "ms a sample", "Memory (PSS), MB"], growth))
+    print(table(["Task", "ms a sample", "Memory (PSS), MB", "Flat, within a tenth"], growth))
 
 
 if __name__ == "__main__":

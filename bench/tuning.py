@@ -135,8 +135,9 @@ def fewest(dataset: Any, batch_size: int, step: float) -> int | None:
     for index in range(batch_size):
         dataset[index]
     least = max(1, int(0.9 * (time.perf_counter() - start) / step))
+    mode = "thread" if getattr(dataset, "thread_safe", False) else "process"
     for workers in range(least, least + 5):
-        with _loader(dataset, batch_size, num_workers=workers) as loader:
+        with _loader(dataset, batch_size, num_workers=workers, worker_mode=mode) as loader:
             loop = Loop(loader, step)
             loop.run(1, 3 * workers)
             if loop.run(2, 6 * workers).waiting < FED:

@@ -14,7 +14,10 @@ from feedline._checks import integer
 from feedline._loader.loader import DataLoader
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
     from feedline._autotune.tuning import Tuning
+    from feedline._loader.keywords import ForTune
 
 DEFAULT_BUDGET = 20.0
 
@@ -31,7 +34,7 @@ def tune(
     tuning_steps: int = DEFAULT_STEPS,
     time_budget: float = DEFAULT_BUDGET,
     progress: bool = False,
-    **loader_options: Any,
+    **loader_options: Unpack[ForTune],
 ) -> Tuning:
     """Time worker counts on a random subset of `dataset`, and choose the fewest that do as well.
 

@@ -3,13 +3,16 @@
 import argparse
 import importlib
 import inspect
+import pkgutil
 import re
 
 import pytest
 
+from feedline import DataLoader
 from feedline._autotune.tuning import Candidate, Tuning
 from feedline._cli import index, tune
 from feedline._context import WorkerInfo
+from feedline._loader.keywords import ForJax, ForTune
 from feedline._report import Report
 from tests.support import ROOT
 
@@ -71,3 +74,16 @@ def test_the_reference_lists_exactly_the_public_names(module):
     section = (ROOT / "docs/reference.md").read_text().split(f"## `{module}`\n")[1].split("##")[0]
     first_cells = re.findall(r"^\|(.*?)\|", section, re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", "".join(first_cells))) == set(exported(module))
+
+
+@pytest.mark.parametrize(
+    ("function", "passed_on", "refused"),
+    [
+        ("feedline.jax:DataLoader", ForJax, {"framework"}),
+        ("feedline:tune", ForTune, {"num_workers", "executor"}),
+    ],
+)
+def test_editors_see_every_option_that_is_passed_on(function, passed_on, refused):
+    own = inspect.signature(pkgutil.resolve_name(function)).parameters
+    every = inspect.signature(DataLoader).parameters
+    assert set(passed_on.__annotations__) == every.keys() - own.keys() - refused

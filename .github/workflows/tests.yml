@@ -40,4 +40,6 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: python -m pip install . "${{ matrix.numpy }}" hypothesis pytest pytest-timeout
+      # -I leaves the checkout off the path, so this is the installed package.
+      - run: python -I -c "import feedline; assert len(list(feedline.DataLoader(range(99), 8, num_workers=2))) == 13"
       - run: python -m pytest "@tests/core.txt"

@@ -55,6 +55,8 @@ class Prefetch:
         factor, latest = self._budget.choices.prefetch_factor, self._latest
         if factor is not None:
             return Settings(kind, workers, max(1, factor * workers), 1), ""
+        if self._budget.choices.own_groups and kind != "inline":
+            return self._fit_windows(kind, workers, old)
         if latest is None or old is None:
             return Settings(kind, workers, max(1, 2 * workers), 1), ""
 
@@ -70,12 +72,6 @@ class Prefetch:
         why = f"tasks are sized to make scheduling cheap: a batch takes {duration(cost)} to load"
         if kind == "inline":
             return Settings(kind, 0, 1, group), why
-        if windows := self._budget.choices.own_groups:
-            if old.kind == "inline":  # Its tasks were of our own sizing, and a worker's won't be.
-                return Settings(kind, workers, workers + 1, group), why
-            held = max(1, round(latest.loaded / latest.tasks))
-            group = old.group if held / 1.5 <= old.group <= held * 1.5 else held
-            why = f"the dataset's windows make tasks of about {group} batches"
 
         # Stay ahead for as long as the slowest task takes, behind another as slow in its worker's
         # queue, and have enough in store for the burst that follows the longest step.
@@ -86,13 +82,12 @@ class Prefetch:
         task_bytes = max(1.0, group * self._budget.batch_bytes)
         # Workers that are behind, on batches of even cost, lose more to cold slots than they gain.
         behind = past.spread < 1 and cost / workers > self._pace and kind != "remote"
-        most = _DEEP_BYTES_IF_EVEN if behind or windows else _DEEP_BYTES
+        most = _DEEP_BYTES_IF_EVEN if behind else _DEEP_BYTES
         deep = min(workers + math.ceil(cover / period), _DEEPEST, int(most / task_bytes))
-        least = workers + 1 if windows else 2 * workers
-        depth = max(least, deep)
+        depth = max(2 * workers, deep)
         slack = 1.1 if latest.longest_trip > period else 1.5  # tasks in transit are no reserve
         if (old.workers, old.group) == (workers, group) and depth / slack <= old.depth <= depth * 2:
-            depth = max(old.depth, least)
+            depth = max(old.depth, 2 * workers)
         if group > old.group:
             self._small_tasks = old.depth
         if self._small_tasks > 0:  # cutting the depth now would run the store of batches down
@@ -108,6 +103,20 @@ class Prefetch:
                 f"the slowest recent task took {duration(past.longest_task)} and the loop takes "
                 f"one every {duration(period)}"
             )
+        return Settings(kind, workers, depth, group), why
+
+    def _fit_windows(self, kind: Kind, workers: int, old: Settings | None) -> tuple[Settings, str]:
+        """The dataset sizes these tasks. They are long and large, so few are kept ahead."""
+        latest = self._latest
+        if latest is None or old is None or old.kind == "inline":  # None has been seen yet.
+            return Settings(kind, workers, workers + 1, 1), ""
+        held = max(1, round(latest.loaded / latest.tasks))
+        group = old.group if held / 1.5 <= old.group <= held * 1.5 else held
+        task_bytes = max(1.0, latest.nbytes / latest.tasks)
+        depth = 2 * workers if task_bytes < _TASK_BYTES else workers + 1
+        fitting = self._budget.prefetch_bytes(kind, workers) / task_bytes
+        depth = max(workers, int(min(depth, fitting)))
+        why = f"the dataset's windows make tasks of about {group} batches"
         return Settings(kind, workers, depth, group), why
 
     def _group(self, cost: float, workers: int, room: float, old: int) -> int:

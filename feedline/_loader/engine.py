@@ -28,7 +28,7 @@ from feedline._workers.herald import Herald
 from feedline._workers.orders import HeldOrders
 from feedline._workers.tasks import Job
 from feedline.datasets._blocks import in_blocks
-from feedline.datasets._traits import is_fork_safe, traits
+from feedline.datasets._traits import is_fork_safe
 
 _SUBSET_SECONDS = 3.0
 
@@ -77,10 +77,6 @@ class Engine:
     @property
     def padding(self) -> int:
         return self._staff.latest.padding if self._staff.latest else 0
-
-    @property
-    def inline_safe(self) -> bool:
-        return traits(self.dataset).inline_safe
 
     def start(self, seed_worker: Callable[[int], int] | None = None) -> BatchIterator:
         """Begin the next epoch. With `seed_worker`, a framework's rule replaces seeds per batch."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from feedline._loader.choices import suits_inline
 from feedline._loader.epoch import BatchIterator
 from feedline._loader.scheduler import OutOfTime
 from feedline._loader.streams import is_one_shot
@@ -97,8 +98,7 @@ def choose_workers(engine: Engine, steps: int, seconds: float) -> None:
             current=options.fixed_workers,
             max_workers=min(caps, default=None),
             memory_limit=options.memory_limit,
-            allow_inline=options.fixed_workers == 0
-            or (engine.inline_safe and not (options.timeout or options.worker_init_fn)),
+            allow_inline=options.fixed_workers == 0 or suits_inline(engine.dataset, options),
         )
         pilot.fix_workers(tuning.num_workers, tuning.reason)
 

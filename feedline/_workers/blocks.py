@@ -47,7 +47,8 @@ class BlockReader(IndexReader):
             if self._failure is not None:
                 return None, 0, Note(error=self._failure)
             item = self._make(task, position, sink)
-            if position == task.start and not self._dataset._costly:  # So its batches are alike.
+            alike = self._then is None and not self._dataset._costly
+            if position == task.start and alike:
                 sink.expect(sink.used * task.size)
             return item
         finally:

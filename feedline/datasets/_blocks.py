@@ -41,7 +41,7 @@ class BlockDataset(Builtin, IterableDataset[Any]):
 
     @abstractmethod
     def _share(self, lane: int, lanes: int) -> Iterator[Any]:
-        """What iterating gives, for one in every `lanes` blocks."""
+        """One lane's part of what iterating gives."""
 
     @abstractmethod
     def _decode(self, piece: Piece) -> Generator[Any, None, None]:

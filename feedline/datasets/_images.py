@@ -13,7 +13,7 @@ import numpy as np
 from feedline._checks import require
 from feedline.datasets._gather import position
 from feedline.datasets._shared_list import SharedList
-from feedline.datasets._traits import PLAIN, Builtin, Traits
+from feedline.datasets._traits import Builtin, Traits, running
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -74,9 +74,7 @@ class ImageFolder(Builtin):
         return sample, self.targets.item(at)
 
     def _traits(self) -> Traits:
-        if self.transform is None:
-            return PLAIN
-        return Traits(getattr(self.transform, "thread_safe", None) is True, inline_safe=True)
+        return running([self.transform])
 
 
 def decode_rgb(file: BinaryIO, name: str) -> Image:

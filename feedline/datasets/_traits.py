@@ -70,6 +70,13 @@ def reads_as_ours(dataset: Any) -> bool:
     )
 
 
+def running(functions: Sequence[Any]) -> Traits:
+    """Of a reader of ours that calls these functions of the user's. None stands for no function."""
+    if not (given := [function for function in functions if function is not None]):
+        return PLAIN
+    return Traits(all(getattr(f, "thread_safe", None) is True for f in given), inline_safe=True)
+
+
 def of_subset(dataset: Any, indices: Any) -> Traits:
     whole = traits(dataset)
     return whole._replace(

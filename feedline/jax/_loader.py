@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from feedline._loader import loader
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from feedline._loader.keywords import ForJax
 
 
 class DataLoader(loader.DataLoader):
@@ -26,7 +31,7 @@ class DataLoader(loader.DataLoader):
         *,
         sharding: Any = None,
         device: Any = None,
-        **options: Any,
+        **options: Unpack[ForJax],
     ) -> None:
         if sharding is not None and device is not None:
             raise ValueError("sharding excludes device: it names the devices itself")

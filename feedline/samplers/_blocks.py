@@ -49,10 +49,8 @@ class BlockSampler(IndexSampler):
             places = np.argsort(self._stored)[places]
         shards = np.searchsorted(np.cumsum(self._counts), places, "right")
         counts = np.bincount(shards, minlength=len(self._counts))
-        # A window should span no more shards than it did.
-        window = self._window and max(1, self._window * len(indices) // self._total)
         stored = np.argsort(places, kind="stable")
-        return BlockSampler(counts, window, self._run, self._batch_size, self._world, stored)
+        return BlockSampler(counts, self._window, self._run, self._batch_size, self._world, stored)
 
     @staticmethod
     def of_parts(parts: Sequence[BlockSampler]) -> BlockSampler:

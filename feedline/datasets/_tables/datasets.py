@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,7 +15,7 @@ from feedline.datasets._blocks import Batcher, BlockDataset, Piece
 from feedline.datasets._storage import Paths
 from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.stores import discreet
-from feedline.datasets._traits import PLAIN, Traits
+from feedline.datasets._traits import Traits, running
 
 if TYPE_CHECKING:
     from feedline.datasets._tables.codecs import Codec
@@ -48,6 +49,9 @@ class _Tabular(BlockDataset):
         return self._share(0, 1)
 
     def _share(self, lane: int, lanes: int) -> Iterator[Any]:
+        if self._by_row and 0 < len(self._counts) < lanes:  # Or some lanes would have nothing.
+            yield from itertools.islice(self._share(0, 1), lane, None, lanes)
+            return
         for block, count in list(enumerate(self._counts.tolist()))[lane::lanes]:
             for batch in self._batches_of(block, count):
                 yield from batch if self._by_row else [batch]
@@ -101,10 +105,7 @@ class _Tabular(BlockDataset):
         return True
 
     def _traits(self) -> Traits:
-        if not (functions := self._output.users_functions):
-            return PLAIN
-        safe = all(getattr(function, "thread_safe", None) is True for function in functions)
-        return Traits(thread_safe=safe, inline_safe=True)
+        return running(self._output.users_functions)
 
 
 class ParquetDataset(_Tabular):

@@ -16,7 +16,7 @@ from feedline.datasets._tar.decoders import Decoding
 from feedline.datasets._tar.fields import parse_fields
 from feedline.datasets._tar.reader import Reader, Sample
 from feedline.datasets._tar.spools import default_window
-from feedline.datasets._traits import PLAIN, Builtin, Traits
+from feedline.datasets._traits import Builtin, Traits, running
 from feedline.samplers._blocks import BlockSampler
 
 _BYTES_WORTH_A_REQUEST = 1 << 21
@@ -121,11 +121,6 @@ class TarDataset(Builtin):
         return {"sample_keys": f"crc32 {self._table.checksum:08x}"}
 
     def _traits(self) -> Traits:
-        functions = [
-            f for f in (self.transform, *self._decoding.users_functions()) if f is not None
-        ]
-        if not functions:
-            mapped = not any(self._table.compression) and not any(f.remote for f in self._files)
-            return PLAIN._replace(views=mapped and not self._decoding.enabled)
-        thread_safe = all(getattr(f, "thread_safe", None) is True for f in functions)
-        return Traits(thread_safe, inline_safe=True)
+        known = running([self.transform, *self._decoding.users_functions()])
+        mapped = not any(self._table.compression) and not any(f.remote for f in self._files)
+        return known._replace(views=mapped and not (known.draws or self._decoding.enabled))

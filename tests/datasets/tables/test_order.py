@@ -182,8 +182,11 @@ def test_a_checkpoint_brings_its_window_size():
     assert ids(second) == ids(first)
 
 
-def test_the_lanes_of_a_mixture_share_out_a_tables_rows():
-    rows = TableDataset(Runs([3, 4, 2, 5]), batch_format="row")
+@pytest.mark.parametrize("sizes", [[3, 4, 2, 5], [14]])
+def test_the_lanes_of_a_mixture_share_out_a_tables_rows(sizes):
+    rows = TableDataset(Runs(sizes), batch_format="row")
+    weighted = DataLoader(MixedDataset([rows, [{"id": -1}] * 2], [1, 1], length=40), lanes=2)
+    assert sum(batch["id"][0] >= 0 for batch in weighted) == 20
     loader = DataLoader(MixedDataset([rows], [1]), 3, lanes=2, num_workers=0)
     assert sorted(number for batch in loader for number in batch["id"]) == list(range(14))
 

@@ -109,6 +109,12 @@ def test_subsets_and_joins_keep_reading_shard_by_shard(tmp_path, seed):
         assert np.count_nonzero(np.diff(np.array(numbers) // 40)) < 40  # At random, about 160.
 
 
+def test_a_small_subset_is_mixed_in_as_wide_a_window_as_the_whole(tmp_path):
+    dataset = TarDataset(write_numbered(tmp_path, [400]), shuffle_window=16)
+    numbers = np.ravel(labels(loader(Subset(dataset, range(24)))))
+    assert np.count_nonzero(np.diff(numbers) == 1) < 12
+
+
 def test_views_of_mapped_shards_are_never_sent_through_a_process(tmp_path):
     def kinds(**options):
         return DataLoader(TarDataset(tmp_path, **options), 8)._engine.pilot.choices.kinds
