@@ -13,8 +13,16 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_torch.py $(ARGS)
 
+# These fork all the time, which is slow in a process that has imported every framework.
+FORKING := tests/autotune tests/loader tests/report tests/transport tests/workers
+PYTEST := $(BIN)/python -m pytest -n 2
+
 test: $(VENV)/.dev $(VENV)/.pyarrow19
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+ifdef ARGS
+	$(PYTEST) $(ARGS)
+else
+	$(PYTEST) $(FORKING); status=$$?; $(PYTEST) $(addprefix --ignore=,$(FORKING)) && exit $$status
+endif
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

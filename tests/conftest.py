@@ -1,4 +1,5 @@
 import gc
+import re
 import sys
 import threading
 
@@ -15,6 +16,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     """--portable leaves out tests of forks and slots, and those that always try that way too."""
+    # A process that has imported a framework is slow to fork, so those tests come last.
+    items.sort(key=lambda item: bool(re.search("torch|paddle|hugging|bfloat|tensor", item.name)))
     if sys.platform != "linux":
         items[:] = [item for item in items if not item.get_closest_marker("linux")]
     if config.getoption("--portable"):
