@@ -5,8 +5,12 @@ import threading
 
 import psutil
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from feedline._transport.arena import Arena
+
+# Hypothesis draws on the constants of loaded modules, which would make examples vary between runs.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_addoption(parser):

@@ -11,7 +11,7 @@ from feedline._autotune.tuning import Candidate
 
 TOLERANCE = 0.05  # a gain smaller than this is not worth more workers
 CLOSE = 0.2  # candidates this near the best are timed again
-SATURATED = 0.85  # of the cores
+SATURATED = 0.9  # of the cores
 
 
 def choose(table: Sequence[Candidate], step_time: float) -> Candidate:

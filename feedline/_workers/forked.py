@@ -34,6 +34,8 @@ _MESSAGE = struct.Struct("qq")
 _PR_SET_PDEATHSIG = 1
 _PATIENCE = 5.0  # Seconds after which a template that doesn't answer is killed.
 
+Ends = tuple[socket.socket, ...]
+
 
 class ForkLauncher:
     def __init__(self, job: Job, handles: child.Handles) -> None:
@@ -125,7 +127,7 @@ class _Template:
     ) -> None:
         self._control, self._run_worker = control, run_worker
         self._tokens: dict[int, int] = {}  # by process id
-        self._lifelines: dict[int, socket.socket] = {}
+        self._lifelines: dict[int, Ends] = {}
 
     def run(self, prepare: Callable[[], None]) -> NoReturn:
         try:
@@ -164,15 +166,13 @@ class _Template:
                 self._control.send(_MESSAGE.pack(token, code))
 
     def _fork(self, token: int, number: int, fd: int) -> None:
-        ours, theirs = socket.socketpair()
+        ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
         if (pid := os.fork()) == 0:
             try:
                 hygiene.drop_signal_handlers()
                 os.setpgid(0, 0)
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-                for end in (ours, theirs):  # The group goes if either we or the template do.
-                    hygiene.kill_group_on_hangup(_forks.private(end).fileno())
-                ours.close()
+                _held = _tie_lifelines(ours, theirs)
                 os.set_inheritable(fd, False)
                 connection = socket.socket(fileno=fd)
                 connection.setblocking(True)
@@ -182,8 +182,8 @@ class _Template:
             finally:
                 os._exit(1)
         os.close(fd)
-        theirs.close()
-        self._tokens[pid], self._lifelines[pid] = token, _forks.private(ours)
+        _close(theirs)
+        self._tokens[pid], self._lifelines[pid] = token, tuple(map(_forks.private, ours))
 
     def _end_workers(self) -> None:
         self._signal(signal.SIGTERM)
@@ -203,7 +203,7 @@ class _Template:
     def _reap(self) -> list[tuple[int, int]]:
         exits = []
         while self._tokens and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            self._lifelines.pop(ended[0]).close()
+            _close(self._lifelines.pop(ended[0]))
             exits.append((self._tokens.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])))
         return exits
 
@@ -212,6 +212,26 @@ class _Template:
         if self._woken.fileno() in ready:
             self._woken.recv(4096)
         return ready
+
+
+def _tie_lifelines(templates: Ends, own: Ends) -> Ends:
+    """Make this worker's group go if either it or the template does. Returns the ends to hold.
+
+    Killed together, each could let go of one line just before the other's hang-up reached it. So
+    there are two, whose descriptors they hold, and hence close, in opposite orders.
+    """
+    import fcntl
+
+    for end in (*templates, *own):
+        hygiene.kill_group_on_hangup(end.fileno())
+    moved = socket.socket(fileno=fcntl.fcntl(own[0], fcntl.F_DUPFD_CLOEXEC, own[1].fileno()))
+    _close((*templates, own[0]))
+    return _forks.private(own[1]), _forks.private(moved)
+
+
+def _close(ends: Ends) -> None:
+    for end in ends:
+        end.close()
 
 
 def _readable(sockets: list[socket.socket], seconds: float | None) -> list[int]:

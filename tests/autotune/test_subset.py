@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from feedline._autotune import stopwatch, subset
@@ -170,6 +170,7 @@ def test_the_result_prints_as_a_table_and_converts_to_json():
     sleep=st.just(0.0) | st.floats(0, 0.2),
     step=st.just(0.0) | st.floats(1e-3, 0.1),
 )
+@example(cores=3, cpu=0.03125, sleep=0.0625, step=0.0)
 def test_the_choice_is_near_the_best_with_few_workers_to_spare(cores, cpu, sleep, step):
     machine = Machine(cores, cpu, sleep, noise=0.03)
     tuning = machine.tune(step_time=step, max_workers=128)

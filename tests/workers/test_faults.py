@@ -122,7 +122,8 @@ def test_a_terminated_worker_does_not_wait_for_what_the_dataset_started(obstacle
 
 @pytest.mark.parametrize(
     ("method", "victims"),
-    [("spawn", "worker"), ("fork", "worker"), ("fork", "template"), ("fork", "template, worker")],
+    [("spawn", "worker"), ("fork", "worker"), ("fork", "template")]
+    + [("fork", "template, worker")] * 20,  # Their exits race.
 )
 def test_a_dead_workers_subprocesses_die_with_it(method, victims, monkeypatch):
     def load(_):
