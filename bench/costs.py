@@ -37,6 +37,12 @@ def tensor_dataset() -> Any:
     return torch.utils.data.TensorDataset(*map(torch.from_numpy, columns()))
 
 
+def facade(dataset: Any, batch_size: int) -> Any:
+    from feedline.torch import DataLoader
+
+    return DataLoader(dataset, batch_size, shuffle=True)
+
+
 ARRAYS, TENSORS = Workload(array_dataset, 64), Workload(tensor_dataset, 64)
 
 
@@ -45,9 +51,7 @@ def in_memory() -> Iterator[list[str]]:
     trials = {
         "torch": Trial(tensors, "torch", {}, BRIEF),  # Workers only slow it down here.
         "`ArrayDataset`": Trial("bench.costs:ARRAYS", "feedline", {}, BRIEF),
-        "`TensorDataset` through the facade": Trial(
-            tensors, "bench.facades:facade", {"framework": "torch"}, BRIEF
-        ),
+        "`TensorDataset` through the facade": Trial(tensors, "bench.costs:facade", {}, BRIEF),
     }
     results = medians(interleave(trials, RUNS))
     theirs = results.pop("torch").rate
