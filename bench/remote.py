@@ -24,7 +24,6 @@ import numpy as np
 
 import feedline
 from bench import loopback
-from bench.ceiling import ceiling
 from bench.consumer import Result, consume
 from bench.race import rounded, table
 from bench.ray_cluster import local_cluster
@@ -117,8 +116,7 @@ def race(name: str, setups: list[str], rounds: int, seconds: float) -> list[str]
         their_rates.append(rate(best))
         our_rates.append(rate(None))
     ours, theirs = statistics.median(our_rates), statistics.median(their_rates)
-    most = statistics.median(ceiling(workload) for _ in range(rounds))
-    rates = rounded(ours), f"{rounded(theirs)} ({best})", rounded(most)
+    rates = rounded(ours), f"{rounded(theirs)} ({best})"
     return [name, *rates, f"{ours / theirs:.2f}", verdict(ours >= TARGET * theirs)]
 
 
@@ -151,7 +149,7 @@ def main() -> None:
             if name != "cost"
         ]
         costs = list(map(task_cost, [2 * CORES, IN_FLIGHT] * ("cost" in arguments.workloads)))
-    header = ["Samples/s", "feedline", "Ray Data's best", "Ceiling", "Ratio", f"Target of {TARGET}"]
+    header = ["Samples/s", "feedline", "Ray Data's best", "Ratio", f"Target of {TARGET}"]
     print(table(header, races), end="\n\n")
     print(table(["Tasks in flight", "Trainer's CPU per task", "Saturates at, tasks/s"], costs))
     print(f"\n{machine()}, Ray {ray.__version__}")
