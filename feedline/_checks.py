@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import math
 import operator
 from collections.abc import Collection
+from numbers import Real
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -40,3 +42,11 @@ def require(module: str, extra: str) -> Any:
             f"This needs {module}, which is not installed. Install feedline[{extra}].",
             name=error.name,
         ) from None
+
+
+def amount(name: str, value: Any, kind: str = "a number") -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be {kind}, got {value!r}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, got {value!r}")
+    return float(value)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from feedline._autotune.config import DEFAULT_STEPS
-from feedline._checks import integer
+from feedline._checks import amount, integer
 from feedline._loader.loader import DataLoader
 
 if TYPE_CHECKING:
@@ -56,7 +54,8 @@ def tune(
     from feedline._autotune.subset import time_candidates
 
     steps = integer("tuning_steps", tuning_steps, 1)
-    step_time, time_budget = _seconds("step_time", step_time), _seconds("time_budget", time_budget)
+    step_time = amount("step_time", step_time, "a number of seconds")
+    time_budget = amount("time_budget", time_budget, "a number of seconds")
     if not time_budget:
         raise ValueError("time_budget must be more than 0")
     if "num_workers" in loader_options:
@@ -91,14 +90,6 @@ def tune(
     if tuning.seconds < time_budget:
         raise NothingToTime("the dataset gave no batches, so there is nothing to time")
     raise NothingToTime(f"no batch came within the time budget of {time_budget:g} s; allow more")
-
-
-def _seconds(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number of seconds, got {value!r}")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be finite and not negative, got {value!r}")
-    return float(value)
 
 
 @contextmanager

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
-from feedline._checks import require
+from feedline._checks import amount, require
 from feedline._workers.executor import Executor
 from feedline._workers.pool import Pool
 from feedline._workers.tasks import Job
@@ -46,11 +44,11 @@ class RayExecutor(Executor):
                 raise TypeError(f"{name} must be a dict, got {value!r:.80}")
         self._address = address
         self._needs = Needs(
-            _amount("num_cpus", num_cpus),
-            {name: _amount(f"resources[{name!r}]", n) for name, n in (resources or {}).items()},
+            amount("num_cpus", num_cpus),
+            {name: amount(f"resources[{name!r}]", n) for name, n in (resources or {}).items()},
             None if runtime_env is None else dict(runtime_env),
         )
-        self._start_timeout = _amount("start_timeout", start_timeout)
+        self._start_timeout = amount("start_timeout", start_timeout)
         if not self._start_timeout:
             raise ValueError("start_timeout must be more than 0 seconds")
 
@@ -64,11 +62,3 @@ class RayExecutor(Executor):
         from feedline.remote._cluster import Cluster
 
         return Cluster(self._address, self._needs).room(held)
-
-
-def _amount(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be finite and not negative, got {value!r}")
-    return float(value)
