@@ -21,9 +21,10 @@ from feedline._workers import hygiene
 from feedline._workers.cells import READY, TASK, SharedCells
 from feedline._workers.clock import runnable_clock
 from feedline._workers.identity import keep_torch_out_of_dev_shm
+from feedline._workers.messages import Hello, Reply, Request
 from feedline._workers.pool import GRACE, make_reader
 from feedline._workers.reader import Reader
-from feedline._workers.tasks import Broken, Hello, Job, Reply, Request
+from feedline._workers.tasks import Broken, Job
 
 STACK_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
 _TERMINATED = 128 + signal.SIGTERM
@@ -94,12 +95,13 @@ class _Server:
             while True:
                 for message in self._channel.receive():
                     try:
-                        if not isinstance(message, Request):
+                        if type(message) is not tuple:
                             reader = None
                             reader = self._adopt(message.open(self._handles.arena))
                             self._channel.send(frame(Hello(os.getpid(), ready=True)))
                         elif reader is not None:
-                            self._channel.send(frame(self._run(reader, message, runnable)))
+                            reply = self._run(reader, Request.from_plain(message), runnable)
+                            self._channel.send(frame(reply.to_plain()))
                     except Exception as error:
                         self._channel.send(frame(Broken(Failure(error, self._origin))))
 

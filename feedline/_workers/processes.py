@@ -16,9 +16,10 @@ from feedline._transport.parcels import MessageParcel, SlotParcel
 from feedline._workers import child
 from feedline._workers.cells import IDLE, TASK, SharedCells
 from feedline._workers.forked import ForkLauncher
+from feedline._workers.messages import Hello, Reply, Request
 from feedline._workers.pool import Death, Pool, Ticket, Worker
 from feedline._workers.spawned import SpawnLauncher
-from feedline._workers.tasks import Hello, Job, Reply, Request
+from feedline._workers.tasks import Job
 
 _KEPT_SLOTS = 8  # A user who holds on to more than these gets copies.
 
@@ -94,8 +95,8 @@ class ProcessPool(Pool[ProcessWorker]):
                 events.append(self._replace(worker))
                 continue
             for message in messages:
-                if isinstance(message, Reply):
-                    events.append(self._accept(worker, message))
+                if type(message) is tuple:
+                    events.append(self._accept(worker, Reply.from_plain(message)))
                 elif isinstance(message, Hello):
                     self._greet(worker, message)
                 else:
@@ -176,7 +177,8 @@ class ProcessPool(Pool[ProcessWorker]):
 
     def _send(self, worker: ProcessWorker, ticket: Ticket) -> None:
         ticket.slot = slot = Slot(0) if self._arena is None else self._arena.acquire()
-        self._post(worker, frame(Request(ticket.task, self.size, slot.number, slot.capacity)))
+        request = Request(ticket.task, self.size, slot.number, slot.capacity)
+        self._post(worker, frame(request.to_plain()))
 
     def _post(self, worker: ProcessWorker, framed: bytes = b"") -> None:
         worker.channel.send(framed)

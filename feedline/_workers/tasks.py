@@ -1,4 +1,4 @@
-"""What the trainer and its workers say to each other."""
+"""The work that workers of every kind are given, and what they make of it."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Task(NamedTuple):
     start: int  # The first batch's position: in the epoch, or in its lane.
     size: int  # How many batches.
     keys: Sequence[Sequence[Any]] = ()
-    serials: Sequence[int] = ()  # The batches' numbers among those of all ranks.
+    serials: range = range(0)  # The batches' numbers among those of all ranks.
     lane: int = 0
     lap: int = 0  # How often the stream has been restarted to fill this epoch.
     resume: Resume | None = None
@@ -86,27 +86,6 @@ class Result(NamedTuple):
     items: list[Item]  # Fewer than the task's size once a lane has ended.
     timing: TaskTiming | None = None  # None if it only carries an error, or is timed later.
     finished: float = 0.0
-
-
-class Request(NamedTuple):
-    """A task on its way to a worker process."""
-
-    task: Task
-    workers: int
-    slot: int
-    capacity: int
-
-
-class Reply(NamedTuple):
-    result: Result
-    used: int
-    capacity: int
-    data: bytearray | None  # In place of a slot.
-
-
-class Hello(NamedTuple):
-    pid: int
-    ready: bool
 
 
 class Broken(NamedTuple):
