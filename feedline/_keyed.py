@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ Lookup = Callable[[Indices], NDArray[Any]]
 
 _SORTED_UP_TO = 1 << 14  # a Feistel network is measurably uneven on tiny domains; sorting isn't
 _ROUNDS = 6
+_TABULATED_UP_TO = 1 << 14  # rows of the grid; beyond that its shifts are computed on each use
 _GAMMA, _MIX_1, _MIX_2 = np.array(
     [0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64
 )
@@ -62,7 +64,13 @@ class _Feistel:
         self._size = size
         self._rows = math.isqrt(size - 1) + 1
         self._columns = -(-size // self._rows)
-        self._keys: list[int] = hashes(key, np.arange(_ROUNDS)).tolist()
+        self._shifts: list[Lookup] = []
+        for number, round_key in enumerate(hashes(key, np.arange(_ROUNDS)).tolist()):
+            span = np.uint64(self._columns if number % 2 else self._rows)
+            shifts: Lookup = partial(_shifts, round_key, span)
+            if self._rows <= _TABULATED_UP_TO:
+                shifts = shifts(np.arange(self._rows)).take
+            self._shifts.append(shifts)
 
     def __call__(self, positions: Indices) -> Indices:
         values = self._encrypt(positions)
@@ -77,8 +85,12 @@ class _Feistel:
         cells = positions.astype(np.uint64)
         half = cells // other_span
         other = cells - half * other_span
-        for key in self._keys:
-            half += (hashes(key, other) >> 32) * span >> 32
+        for shifts in self._shifts:
+            half += shifts(other.view(np.int64))
             half = np.minimum(half, half - span)  # modulo without a division: the rest underflow
             half, other, span, other_span = other, half, other_span, span
         return (half * other_span + other).view(np.int64)
+
+
+def _shifts(key: int, span: np.uint64, lines: Indices) -> NDArray[Any]:
+    return (hashes(key, lines) >> 32) * span >> 32

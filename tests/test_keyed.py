@@ -56,3 +56,4 @@ def test_orders_never_change_because_checkpoints_rest_on_them():
     assert hashes(0, np.array([1, 2])).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
     assert permutation(pass_key(0, 0), 8)(np.arange(8)).tolist() == [7, 0, 1, 6, 3, 4, 2, 5]
     assert permutation(pass_key(0, 0), 10**6)(np.arange(3)).tolist() == [822381, 648590, 279289]
+    assert permutation(pass_key(0, 0), 10**9)(np.arange(2)).tolist() == [786720667, 930010674]
