@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import repeat
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from feedline._autotune.measures import Kind
-from feedline._collate import Collator
+from feedline._collate import is_plain
 from feedline._context import WorkerInfo, current
 from feedline._errors import name_samples, summary, user_errors
 from feedline._seeding import batch_entropy
@@ -18,21 +19,42 @@ from feedline._transport.sinks import Sink
 from feedline._workers.cells import NO_ROW, ROW, Cells
 from feedline._workers.identity import FrameworkIdentity
 from feedline._workers.reader import BatchFailed, Reader
+from feedline._workers.rows import Rows
 from feedline._workers.tasks import Item, Job, Note, Task
+from feedline.datasets._gather import Gather
+from feedline.datasets._traits import traits
 
 _WORTH_TIMING = 20e-6  # A sample this slow makes the 0.1 µs of timing it negligible.
 _TIMED_BATCHES = 256  # Long enough to catch the next of some rare stragglers.
 _MOST_STAND_INS = 100
 
+_Read = tuple[Any, Note | None]  # The samples, and any that were skipped.
+
 
 class IndexReader(Reader):
     def __init__(self, job: Job, kind: Kind, worker: int, cells: Cells) -> None:
         super().__init__(job, kind, worker, cells)
-        collates_plainly = job.batched and isinstance(job.collate, Collator) and not self._draws
-        self._gather = self._traits.gather if collates_plainly else None
+        self._stacks = job.batched and self._collates_in_place and is_plain(job.collate)
+        self._gather = self._find_gather()
         self._get_many = getattr(job.dataset, "__getitems__", None) if job.batched else None
         self._info: WorkerInfo | None = None
+        self._announced: tuple[int, int] | None = None
         self._timed_batches = 1
+
+    def _find_gather(self) -> Gather | None:
+        """It refers to the dataset's arrays, so it is found again when those may have changed."""
+        return traits(self._job.dataset).gather if self._stacks and not self._draws else None
+
+    def _load_all(self, task: Task, sink: Sink) -> list[Item]:
+        # Batches that go nowhere need no packing, so one gather can make them all.
+        whole = self._kind == "inline" and task.size > 1 and not task.announce
+        if whole and self._gather is not None and isinstance(keys := task.keys, np.ndarray):
+            with suppress(IndexError, MemoryError):  # Batch by batch, the error finds its place.
+                start = perf_counter()
+                batches = self._gather.several(keys, sink.allocate)
+                self._read += perf_counter() - start
+                return list(zip(batches, repeat(keys.shape[1]), repeat(None)))
+        return super()._load_all(task, sink)
 
     def _load(self, task: Task, position: int, sink: Sink) -> Item:
         number = position - task.start
@@ -50,12 +72,12 @@ class IndexReader(Reader):
             self._try_each(keys)  # If it crashes again, the cell will say in which sample.
         fatal = {row: why for at, row, why in task.fatal if at == position} if task.fatal else {}
         self._seed(entropy)
-        start = perf_counter()
-        samples, note = self._read_batch(keys, fatal)
+        start, collated = perf_counter(), self._collated
+        samples, note = self._read_batch(keys, fatal, sink)
         if self._seeds_globals and self._found_new_framework():  # Its draws were not seeded.
             self._seed(entropy)
-            samples, note = self._read_batch(keys, fatal)
-        self._count_reading(perf_counter() - start, len(keys))
+            samples, note = self._read_batch(keys, fatal, sink)
+        self._count_reading(perf_counter() - start - (self._collated - collated), len(keys))
 
         if note is not None:
             bad = {row for row, _, _ in note.skipped}
@@ -77,6 +99,7 @@ class IndexReader(Reader):
                 FrameworkIdentity(info).show()
             if before is None:
                 self._initialise(info)
+                self._gather = self._find_gather()
             self._info = info
         # Threads share the trainer's dataset, which has been told.
         if task.announce and job.herald.told != (task.seed, task.epoch) and self._kind != "thread":
@@ -86,6 +109,8 @@ class IndexReader(Reader):
                 where = f"in the dataset's set_epoch({task.epoch})"
                 raise BatchFailed(error, where, final=True) from None
             self._held = None  # It may have made new generators.
+        if task.announce and self._announced != (task.seed, task.epoch):
+            self._gather, self._announced = self._find_gather(), (task.seed, task.epoch)
 
     def _load_in_one_gather(self, keys: np.ndarray[Any, Any], sink: Sink) -> Item:
         assert self._gather is not None
@@ -97,7 +122,7 @@ class IndexReader(Reader):
         self._read += perf_counter() - start
         return self._pack(batch, keys, sink), len(keys), None  # type: ignore[arg-type]
 
-    def _read_batch(self, keys: Sequence[Any], fatal: dict[int, str]) -> tuple[Any, Note | None]:
+    def _read_batch(self, keys: Sequence[Any], fatal: dict[int, str], sink: Sink) -> _Read:
         if fatal and (NO_ROW in fatal or not self._job.skip_errors):
             row, why = min(fatal.items())
             culprits = keys if row == NO_ROW else [keys[row]]
@@ -111,7 +136,7 @@ class IndexReader(Reader):
                     raise BatchFailed(error, f"while loading {name_samples(culprits)}") from None
         elif not (self._job.skip_errors or self._timed_batches):
             return self._read_quickly(keys), None
-        return self._read_closely(keys, fatal)
+        return self._read_closely(keys, fatal, sink)
 
     def _read_quickly(self, keys: Sequence[Any]) -> list[Any]:
         dataset, cell = self._job.dataset, self._cell
@@ -123,9 +148,10 @@ class IndexReader(Reader):
         cell[ROW] = NO_ROW
         return samples
 
-    def _read_closely(self, keys: Sequence[Any], fatal: dict[int, str]) -> tuple[Any, Note | None]:
+    def _read_closely(self, keys: Sequence[Any], fatal: dict[int, str], sink: Sink) -> _Read:
         """One at a time, timing each and skipping bad ones if that was asked for."""
-        samples, skipped, cell = [], [], self._cell
+        samples: list[Any] = []
+        skipped, cell = [], self._cell
         read = self._job.dataset.__getitem__ if self._get_many is None else self._read_one
         slowest, before = self._slowest or (0.0, None), perf_counter()
         for row, key in enumerate(keys):
@@ -142,6 +168,12 @@ class IndexReader(Reader):
             if now - before > slowest[0]:
                 self._slowest = slowest = now - before, key
             before = now
+            if row == 1 and self._stacks and not skipped:
+                samples = Rows.if_large(samples, len(keys), sink.allocate)
+            if type(samples) is Rows:
+                samples.move()
+                before = perf_counter()
+                self._collated += before - now
         cell[ROW] = NO_ROW
         return samples, Note(skipped=skipped) if skipped else None
 

@@ -19,6 +19,7 @@ from feedline._errors import located, name_samples, user_errors
 from feedline._transport.sinks import Sink
 from feedline._workers.cells import IDLE, NO_ROW, POSITION, ROW, TASK, Cells
 from feedline._workers.clock import TaskClock
+from feedline._workers.rows import Rows
 from feedline._workers.tasks import Item, Job, Note, Result, Task
 from feedline.datasets._traits import traits
 
@@ -155,6 +156,8 @@ class Reader(ABC):
         try:
             if not self._job.batched:
                 batch = samples[0] if collate is None else collate(samples[0])
+            elif type(samples) is Rows:
+                batch = samples.collate(collate, keys)
             elif self._collates_in_place:
                 batch = collate._into(samples, sink.allocate, keys)  # type: ignore[union-attr]
             else:

@@ -26,9 +26,21 @@ class Gather:
     fill: Callable[[Indices, Columns], None]  # writes the rows at indices known to be in range
 
     def __call__(self, indices: Any, allocate: Allocate) -> Any:
+        return self._shaped(self._columns(indices, allocate))
+
+    def several(self, batches: NDArray[Any], allocate: Allocate) -> list[Any]:
+        """A batch for each row of indices. They are views of what one gather filled."""
+        columns = self._columns(batches.reshape(-1), allocate)
+        split = [column.reshape(*batches.shape, *column.shape[1:]) for column in columns]
+        return list(map(self._shaped, zip(*split, strict=True)))
+
+    def _columns(self, indices: Any, allocate: Allocate) -> Columns:
         indices = in_range(indices, self.length)
         columns = [allocate((len(indices), *shape), dtype) for shape, dtype in self.fields]
         self.fill(indices, columns)
+        return columns
+
+    def _shaped(self, columns: Columns) -> Any:
         if isinstance(self.form, tuple):
             return dict(zip(self.form, columns, strict=True))
         return columns[0] if self.form == "array" else tuple(columns)

@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils import data
 
-from feedline import default_collate
+from feedline import DataLoader, default_collate
 from feedline.datasets import ArrayDataset, ConcatDataset, MixedDataset, SharedList, Subset
 from feedline.datasets._traits import Traits, traits
+from tests.support import frozen
 
 X, Y = np.arange(60, dtype=np.float32).reshape(10, 3, 2), np.arange(10)
 PAIRS = ArrayDataset(X, Y)
@@ -186,3 +187,22 @@ def test_a_subset_takes_keys_of_any_type():
 def test_wrong_arguments_are_named(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+@pytest.mark.parametrize("name", GATHERED)
+def test_several_batches_from_one_gather_are_those_gathered_singly(name):
+    gather, batches = traits(GATHERED[name]).gather, np.array([[1, 0], [-1, 1], [0, 0]])
+    singly = [gather(indices, np.empty) for indices in batches]
+    assert frozen(gather.several(batches, np.empty)) == frozen(singly)
+
+
+def test_a_bad_index_deep_in_a_run_of_batches_fails_only_its_own():
+    length = 300_000  # Long enough for the tuner to make tasks of many batches.
+    indices = np.arange(length)
+    indices[-999] = length
+    batches = iter(DataLoader(Subset(np.arange(length), indices), 10))
+    for step in range(length // 10 - 100):
+        assert next(batches)[0] == 10 * step
+    with pytest.raises(IndexError, match=f"sample {length - 999}"):
+        next(batches)
+    assert len(list(batches)) == 99

@@ -188,3 +188,24 @@ def test_a_stepper_follows_a_checkpoint_and_goes_on_after_close():
     assert stepper.next_batch() == 1
     loader.close()
     assert stepper.next_batch() == 2
+
+
+class Curriculum(Subset):
+    def set_epoch(self, epoch):
+        self.indices = np.arange(4) + 4 * epoch
+
+
+@pytest.mark.parametrize(("workers", "kind"), [(0, "auto"), (2, "thread"), (2, "process")])
+def test_gathered_rows_follow_what_set_epoch_does_to_the_dataset(workers, kind):
+    dataset = Curriculum(np.arange(12), range(4))
+    options = {"num_workers": workers, "worker_mode": kind, "persistent_workers": True}
+    with DataLoader(dataset, 4, **options) as loader:
+        assert [lists(loader) for _ in range(3)] == np.arange(12).reshape(3, 1, 4).tolist()
+
+
+def test_gathered_rows_follow_what_worker_init_fn_does_to_the_dataset():
+    def shift(worker):
+        get_worker_info().dataset.indices = np.arange(4, 8)
+
+    loader = DataLoader(Subset(np.arange(8), range(4)), 4, num_workers=1, worker_init_fn=shift)
+    assert lists(loader) == [[4, 5, 6, 7]]

@@ -192,3 +192,13 @@ def test_a_tensor_dataset_keeps_its_gradients():
     for (batch,) in DataLoader(data.TensorDataset(weights), 2):
         batch.sum().backward()
     assert weights.grad.tolist() == [[1, 1]] * 4
+
+
+@pytest.mark.parametrize("odd", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_large_tensors_collate_as_by_torch(workers, odd):
+    images = [torch.rand(128, 128, 3).permute(2, 0, 1) for _ in range(4)]
+    samples = [(image.to(odd) if i == 3 else image, i) for i, image in enumerate(images)]
+    (ours,), (theirs,) = DataLoader(samples, 4, num_workers=workers), data.DataLoader(samples, 4)
+    assert type(ours) is type(theirs)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

@@ -1,0 +1,81 @@
+"""Large fields are collated while the batch is still being read."""
+
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import feedline
+from tests.support import Calls, epochs, frozen
+
+SIDE = 200  # 160 kB of float32
+
+
+def image(index, dtype="float32", side=SIDE):
+    return np.arange(index, index + side * side).reshape(side, side).astype(dtype)
+
+
+FORMS = {
+    "bare": lambda value, index: value,
+    "tuple": lambda value, index: (index, value, "name"),
+    "list": lambda value, index: [value, -value],
+    "dict": lambda value, index: {"id": index, 3: value, "nested": (value, 0.5)},
+}
+ODDITIES = {
+    "none": image,
+    "dtype": lambda index: image(index, "float64"),
+    "strides": lambda index: image(index).T,
+    "byte order": lambda index: image(index, ">f4"),
+    "masked": lambda index: np.ma.masked_greater(image(index), 9),
+}
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.sampled_from(list(FORMS)), st.sampled_from(list(ODDITIES)), st.integers(0, 4))
+def test_the_batch_is_what_the_collator_makes_of_the_whole_list(form, oddity, odd_row):
+    def sample(index):
+        return FORMS[form]((ODDITIES[oddity] if index == odd_row else image)(index), index)
+
+    expected = feedline.default_collate([sample(index) for index in range(5)])
+    assert epochs(Calls(5, sample), 5, num_workers=0, count=1) == [[frozen(expected)]]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_worker_lets_go_of_each_sample_before_the_batch_is_complete(workers):
+    made = []
+
+    def sample(index):
+        alive = sum(reference() is not None for reference in made)
+        made.append(weakref.ref(array := image(index)))
+        return array, alive
+
+    with feedline.DataLoader(Calls(16, sample), 16, num_workers=workers) as loader:
+        ((images, alive),) = loader
+    assert alive.max() <= 1
+    np.testing.assert_array_equal(images, [image(index) for index in range(16)])
+
+
+@pytest.mark.parametrize("bad", [0, 1, 3, 4])
+def test_a_skipped_sample_leaves_no_gap(bad):
+    dataset = Calls(5, lambda index: (image(index), 1 // (index != bad)))
+    ((images, _),) = feedline.DataLoader(dataset, 5, num_workers=1, on_error="skip")
+    np.testing.assert_array_equal(images, [image(index) for index in range(5) if index != bad])
+
+
+def test_a_sample_of_another_shape_is_named():
+    dataset = Calls(5, lambda index: {"x": image(index, side=SIDE + (index == 3))})
+    with pytest.raises(ValueError, match=r"\['x'\].*index 3 has shape \(201, 201\)"):
+        list(feedline.DataLoader(dataset, 5, num_workers=0))
+
+
+def test_a_reused_buffer_gives_the_same_batches_however_quickly_it_is_read():
+    buffer = image(0)
+
+    def sample(index):
+        buffer[0, 0] = index
+        return buffer
+
+    loader = feedline.DataLoader(Calls(32, sample), 4, num_workers=0)
+    assert [batch[:, 0, 0].tolist() for batch in loader] == [[i] * 4 for i in range(3, 32, 4)]
