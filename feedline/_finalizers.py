@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
@@ -47,11 +48,13 @@ def finalizer(clean_up: Callable[[], object]) -> object:
 
 
 def _wait_to(clean_up: Callable[[], object]) -> Generator[None, None, None]:
+    is_finalizing = sys.is_finalizing
     try:
         try:
             yield
         finally:
-            clean_up()
+            if not is_finalizing():  # By then `atexit` has run, and modules may have been emptied.
+                clean_up()
     except KeyboardInterrupt:
         _again = Claim(_thread.interrupt_main)  # It dies with this frame, so strikes outside it.
         clean_up()

@@ -245,7 +245,7 @@ def test_a_notebook_survives_an_interrupt(method, tmp_path):
     client.start_channels()
 
     def run(code, **expressions):
-        request = client.execute(code, user_expressions=expressions)
+        request = client.execute(code, user_expressions=expressions, stop_on_error=False)
         # A kernel that was slow to start also answers each time that it was asked if it had.
         messages = iter(lambda: client.get_shell_msg(timeout=60), None)
         ours = (m["content"] for m in messages if m["parent_header"]["msg_id"] == request)
@@ -275,3 +275,15 @@ loader = feedline.DataLoader(Rows(), 2, num_workers=2, collate_fn=lambda rows: r
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+def test_an_iterator_that_outlives_the_modules_ends_quietly():
+    process = script("""
+        import sys, feedline
+        from feedline._loader import staff
+        loader = feedline.DataLoader(range(99), 2, num_workers=1)
+        next(batches := iter(loader))
+        # Modules that are still referred to at exit get emptied, the latest first.
+        sys.kept = sys.modules[__name__], staff
+    """)
+    assert process.communicate(timeout=60) == ("", "")
