@@ -15,6 +15,7 @@ _REMOTE_TASK_PERIOD = 0.03  # the least, where sending a task costs the trainer 
 # The most loading in one task, or a change of workers or of latency would be slow to show.
 _LONGEST_TASK_PERIODS, _LONGEST_TASK = 3, 0.25
 _SETTLED = 0.7  # seconds
+_FLAT_OUT_TASK = 0.06  # seconds of loading, beside which scheduling takes under 1% of the cores
 _TASK_BYTES = 4 * MB
 _MOST_GROUPED = 256
 _DEEP_BYTES = 512 * MB  # for tasks beyond two per worker
@@ -50,6 +51,10 @@ class Prefetch:
             each = (window.waiting - window.blocked - window.handover) / window.deliveries
             self._task_period = min(max(200 * each, self._least_period), _TASK_PERIOD[1])
 
+    def changed(self, old: Settings, new: Settings) -> None:
+        if new.group > old.group and new.kind != "inline":
+            self._small_tasks = old.depth
+
     def fit(self, kind: Kind, workers: int, old: Settings | None) -> tuple[Settings, str]:
         """Settings for this pool, and why they differ from `old` if the pool is the same."""
         factor, latest = self._budget.choices.prefetch_factor, self._latest
@@ -65,7 +70,10 @@ class Prefetch:
         # Rare slow batches show only over the longer stretch, and a slowdown only in the latest.
         cost = max(latest.cost / (1 + 3 * latest.error), past.cost)
         aliased = self._budget.choices.may_alias and kind in ("inline", "thread")
-        group = 1 if aliased else self._group(cost, workers, room, old.group)
+        lasting, cores = self._task_period, self._budget.cores
+        if kind == "process" and workers >= cores and latest.cpu > 0.8 * latest.cost:
+            lasting = max(lasting, _FLAT_OUT_TASK / workers)  # The trainer's time is theirs too.
+        group = 1 if aliased else self._group(cost, lasting, workers, room, old.group)
         if past.spread > 1 and self._fed_for >= _SETTLED:
             # Slow samples add up within a task, so the store of batches has to grow along with it.
             group = min(group, 3 * old.group)
@@ -88,9 +96,7 @@ class Prefetch:
         slack = 1.1 if latest.longest_trip > period else 1.5  # tasks in transit are no reserve
         if (old.workers, old.group) == (workers, group) and depth / slack <= old.depth <= depth * 2:
             depth = max(old.depth, 2 * workers)
-        if group > old.group:
-            self._small_tasks = old.depth
-        if self._small_tasks > 0:  # cutting the depth now would run the store of batches down
+        if group > old.group or self._small_tasks > 0:  # a cut would run the store of batches down
             depth = max(depth, min(old.depth, int(_DEEP_BYTES / task_bytes)))
         if room < depth * task_bytes:
             depth = max(workers, int(room / task_bytes))
@@ -119,7 +125,8 @@ class Prefetch:
         why = f"the dataset's windows make tasks of about {group} batches"
         return Settings(kind, workers, depth, group), why
 
-    def _group(self, cost: float, workers: int, room: float, old: int) -> int:
+    def _group(self, cost: float, lasting: float, workers: int, room: float, old: int) -> int:
+        """Enough batches to last the loop `lasting` seconds, within the bounds."""
         budget, hands = self._budget, max(1, workers)
         most = min(
             budget.choices.max_group or _MOST_GROUPED,
@@ -127,8 +134,8 @@ class Prefetch:
             (budget.steps or math.inf) / (4 * hands),
         )
         ideal = min(
-            self._task_period / max(self._pace, cost / hands),
-            min(_LONGEST_TASK_PERIODS * self._task_period, _LONGEST_TASK) / cost,
+            lasting / max(self._pace, cost / hands),
+            min(_LONGEST_TASK_PERIODS * lasting, _LONGEST_TASK) / cost,
         )
         if old <= most and old / 1.5 <= min(ideal, most) <= old * 2:
             return old

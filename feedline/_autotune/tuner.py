@@ -19,7 +19,7 @@ _SLOW = 0.3  # and otherwise
 _IDLE = 0.75  # or while the loop is fed and memory is ample, when reviews are most of its wait
 _AMPLE = 1.5  # between looks at memory, while there is plenty
 _MOST_PATIENCE = 60.0
-_FRESH_BYTES = 32 * MB
+_FRESH_BYTES = 16 * MB
 _POOLED: tuple[Kind, ...] = ("process", "thread", "remote")  # in the order to start with
 
 
@@ -132,7 +132,7 @@ class Tuner:
 
     def _note_fresh_slots(self, pool: PoolState) -> None:
         """Filling new memory can take many times a batch's cost, and look like slow storage."""
-        if pool.slot_bytes > 1.1 * self._warm_bytes + _FRESH_BYTES:
+        if pool.slot_bytes > self._warm_bytes + _FRESH_BYTES:
             self._warm_bytes = pool.slot_bytes
             self._meter.restart()
 
@@ -190,6 +190,7 @@ class Tuner:
         self.settings, reason = self._prefetch.fit(kind, workers, old)
         if self.settings == old:
             return
+        self._prefetch.changed(old, self.settings)
         if move or not old.group / 2 < self.settings.group < old.group * 2:
             self._changed_at, self._weighed = now, False
             # Tasks that have turned out too long hold up the order until they are through.

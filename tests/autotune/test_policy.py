@@ -203,6 +203,12 @@ def test_very_short_epochs_are_learned_across(persistent, cores):
     assert machine.run(2).rate > 0.95 * max(rate_with(n, work, 1, **setup) for n in (1, 2, 4, 16))
 
 
+def test_workers_that_fill_the_cores_lose_little_of_them_to_scheduling():
+    machine = Machine(Work(cpu=0.008, scheduling=5e-4), cores=2)
+    machine.run(2)
+    assert machine.rank.tuner.settings.group * 0.008 > 50 * 5e-4
+
+
 def test_cheap_batches_are_grouped_within_a_bound_in_bytes():
     def group(**work):
         machine = Machine(Work(cpu=5e-5, **work), workers=2)
