@@ -30,6 +30,7 @@ class Result:
     first_batch: float = 0.0  # from the first iter()
     trainer_cpu: float = 0.0  # per batch, over all of the training process's threads
     memory: float = 0.0  # PSS of the process and its descendants, in bytes
+    memory_before: float = 0.0  # the same before the first iter(): the imports and the dataset
     workers: int = 0  # at the end of the run
     report: dict[str, Any] = field(default_factory=dict)  # from a loader that has report()
     pids: Sequence[int] = ()  # of the process and its descendants
@@ -49,6 +50,7 @@ def consume(loader: Iterable[Any], dataset: Any, workload: Workload, workers: in
     """
     epochs: list[list[bytes]] = []
     arrivals: list[float] = []
+    memory_before = memory([psutil.Process()])
     start = time.perf_counter()
     batches = _train(loader, workload.step, epochs, arrivals)
 
@@ -70,6 +72,7 @@ def consume(loader: Iterable[Any], dataset: Any, workload: Workload, workers: in
         report=(report := _report(loader)),
         workers=report.get("num_workers", workers),
         memory=memory(family),
+        memory_before=memory_before,
         pids=[process.pid for process in family],
     )
     check_contents(next(batches), dataset, workload.batch_size)

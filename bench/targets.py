@@ -64,8 +64,11 @@ class OfPeerMemory:
     def judge(self, row: Row) -> tuple[str, str]:
         if THREADS not in row or not (peer := _best_peer(row)):
             return UNJUDGED
-        share = row[THREADS].memory / row[peer].memory
-        return f"{share:.0%} of {peer}'s", verdict(share <= self.share * (1 + EQUAL))
+        ours, theirs = row[THREADS], row[peer]
+        share = ours.memory / theirs.memory
+        added = (ours.memory - ours.memory_before) / (theirs.memory - theirs.memory_before)
+        measured = f"{share:.0%} of {peer}'s ({added:.0%} without the imports and the dataset)"
+        return measured, verdict(share <= self.share * (1 + EQUAL))
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,7 @@ def medians(results: Mapping[str, Sequence[Result]]) -> dict[str, Result]:
             first_batch=statistics.median(run.first_batch for run in runs),
             trainer_cpu=statistics.median(run.trainer_cpu for run in runs),
             memory=statistics.median(run.memory for run in runs),
+            memory_before=statistics.median(run.memory_before for run in runs),
             workers=statistics.median_high(run.workers for run in runs),
             report=sorted(runs, key=lambda run: run.rate)[len(runs) // 2].report,
         )
