@@ -14,7 +14,7 @@ _TASK_PERIOD = (0.01, 0.2)  # least and most seconds of the loop that one task s
 _REMOTE_TASK_PERIOD = 0.03  # the least, where sending a task costs the trainer more
 # The most loading in one task, or a change of workers or of latency would be slow to show.
 _LONGEST_TASK_PERIODS, _LONGEST_TASK = 3, 0.25
-_SETTLED = 0.7  # seconds
+_SETTLED = 0.4  # seconds
 _FLAT_OUT_TASK = 0.06  # seconds of loading, beside which scheduling takes under 1% of the cores
 _TASK_BYTES = 4 * MB
 _MOST_GROUPED = 256
@@ -28,6 +28,7 @@ class Prefetch:
     """Sizes tasks from the mean cost of a batch, and the depth from the slowest tasks."""
 
     def __init__(self, budget: Budget) -> None:
+        self.queue = 2  # tasks that a worker holds: one to run, and one so that it is never idle
         self._budget = budget
         self._earlier = self._lately = Window()
         self._latest: Window | None = None
@@ -42,6 +43,12 @@ class Prefetch:
         self._lately += window
         self._latest, self._pace = window, window.pace(inline)
         self._small_tasks -= window.deliveries
+        # Behind a straggler a task is lost for long. A worker that mostly waits is cheap, and
+        # with tasks this long it is idle for little of the time until the loop comes with more.
+        past = self._earlier + self._lately
+        lull = max(past.seconds / past.deliveries, past.longest_step)
+        stragglers = past.longest_task > 3 * past.wall / past.tasks and past.cpu < past.cost / 2
+        self.queue = 1 if stragglers and past.wall / past.tasks > 3 * lull else 2
         fed = not inline and window.blocked_share <= STARVED
         self._fed_for = self._fed_for + window.seconds if fed else 0.0
         # Long tasks slow the search for the right pool, so they wait until that is over.

@@ -15,6 +15,7 @@ from feedline._autotune.trial import STARVED
 from feedline._autotune.window import Window
 
 _QUICK = 0.03  # seconds between reviews just after a change
+_BRISK = 0.1  # or if that left the loop fed
 _SLOW = 0.3  # and otherwise
 _IDLE = 0.75  # or while the loop is fed and memory is ample, when reviews are most of its wait
 _AMPLE = 1.5  # between looks at memory, while there is plenty
@@ -43,7 +44,7 @@ class Tuner:
         self._policy = Policy(self._budget)
         self._prefetch = Prefetch(self._budget)
         self._meter = Meter()
-        self._starved = False
+        self._starved = True
         self._changed_at = self._look_at = -math.inf
         self._weighed = False
         self._starting_since: float | None = None
@@ -62,6 +63,12 @@ class Tuner:
     def worker_bytes(self) -> int | None:
         """The private memory of one worker process, as last measured."""
         return self._budget.worker_bytes
+
+    @property
+    def queue(self) -> int:
+        """The most tasks that one worker should hold."""
+        choices = self._budget.choices
+        return choices.prefetch_factor or (2 if choices.remote else self._prefetch.queue)
 
     @property
     def small_batches(self) -> bool:
@@ -101,7 +108,10 @@ class Tuner:
                 now, None if self._meter.by_epoch or pool.starting else self._decide(window)
             )
         calm = not (self._starved or self._policy.trying) and self._look_at > now + _SLOW
-        self.due = now + (_QUICK if now < self._changed_at + 1 else _IDLE if calm else _SLOW)
+        if now < self._changed_at + 1:
+            self.due = now + (_QUICK if self._starved or self._policy.trying else _BRISK)
+        else:
+            self.due = now + (_IDLE if calm else _SLOW)
 
     def restrict(self, choices: Choices, reason: str) -> None:
         """Carries on under different choices."""

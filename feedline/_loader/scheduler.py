@@ -140,9 +140,7 @@ class Scheduler:
                 self._submit(ticket, 0)
             return
 
-        # A long queue would wait behind a straggler while other workers had nothing to do.
-        queue = self._options.prefetch_factor or 2
-        pinned = self._options.in_turn or self._is_stream
+        queue, pinned = self._tuner.queue, self._options.in_turn or self._is_stream
         while feed.starved or self._ahead() < depth:
             if (worker := 0 if pinned else pool.least_loaded(queue)) is None:
                 return

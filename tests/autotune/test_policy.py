@@ -356,6 +356,14 @@ def test_stragglers_are_hidden_in_three_seconds_though_tasks_are_dear():
     assert shares[1] > 0.85
 
 
+def test_no_task_waits_behind_a_straggler_while_the_loop_runs_dry():
+    work = Work(cpu=3e-4, stragglers=0.08, step=0.005, scheduling=5e-4, start=0.005)
+    machines = [Machine(work, cores=2, seed=seed) for seed in range(30)]
+    for machine in machines:
+        machine.run(7)
+    assert max(machine.run(15).blocked for machine in machines) < 0.002
+
+
 @pytest.mark.parametrize("step", [0.01, 0.06])
 @pytest.mark.parametrize("seed", range(3))
 def test_long_tasks_dont_keep_a_slowdown_from_being_followed(step, seed):
