@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from feedline._autotune.config import DEFAULT_STEPS
 from feedline._checks import amount, integer
 from feedline._loader.loader import DataLoader
+from feedline._loader.trial import time_workers
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -51,8 +52,6 @@ def tune(
         **loader_options: Any other argument of `DataLoader` except ``num_workers`` and
             ``executor``, such as ``sampler``, ``collate_fn``, ``lanes`` or ``max_workers``.
     """
-    from feedline._autotune.subset import time_candidates
-
     steps = integer("tuning_steps", tuning_steps, 1)
     step_time = amount("step_time", step_time, "a number of seconds")
     time_budget = amount("time_budget", time_budget, "a number of seconds")
@@ -69,21 +68,7 @@ def tune(
         DataLoader(dataset, batch_size, **loader_options) as loader,
         _progress_bar(time_budget, progress) as announce,
     ):
-        engine = loader._engine
-        choices = engine.pilot.choices
-        pooled = choices.kinds != ("inline",)
-        caps = [cap for cap in (choices.max_workers, choices.lanes) if cap is not None]
-        tuning = time_candidates(
-            engine.trial,
-            steps=steps,
-            seconds=time_budget,
-            step_time=step_time,
-            length=engine.source.length(),
-            max_workers=min(caps, default=None) if pooled else 0,
-            memory_limit=choices.memory_limit,
-            allow_inline="inline" in choices.kinds,
-            announce=announce,
-        )
+        tuning = time_workers(loader._engine, steps, time_budget, step_time, announce)
     if tuning.table:
         logging.getLogger("feedline").info("num_workers=%d: %s", tuning.num_workers, tuning.reason)
         return tuning

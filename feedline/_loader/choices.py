@@ -28,7 +28,7 @@ def choices_for(dataset: Any, options: Options, stream: StreamShape | None) -> t
     elif reason or 0 in (workers, options.max_workers):
         kinds = ["inline"]
     else:
-        if workers is None and suits_inline(dataset, options):
+        if workers is None and _suits_inline(dataset, options):
             kinds.append("inline")
         # A collate_fn may draw from the global generators, and lanes show through a global.
         suits_threads = known.thread_safe and plain and not (stream and stream.lanes > 1)
@@ -54,7 +54,7 @@ def choices_for(dataset: Any, options: Options, stream: StreamShape | None) -> t
     return choices, reason and f"loading inline: {reason}"
 
 
-def suits_inline(dataset: Any, options: Options) -> bool:
+def _suits_inline(dataset: Any, options: Options) -> bool:
     """Whether to consider doing without workers, if the user hasn't asked for that."""
     # There would be no timeout, and nothing for worker_init_fn to set up.
     if options.timeout or options.worker_init_fn or not traits(dataset).inline_safe:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from feedline._loader.choices import suits_inline
+from feedline._autotune.subset import time_candidates
+from feedline._autotune.tuning import Tuning
+from feedline._loader.choices import choices_for
 from feedline._loader.epoch import BatchIterator
 from feedline._loader.scheduler import OutOfTime
 from feedline._loader.streams import is_one_shot
@@ -77,10 +79,33 @@ def trial(engine: Engine, workers: int, seconds: float) -> Iterator[TrialBatches
             restore()
 
 
+def time_workers(
+    engine: Engine,
+    steps: int,
+    seconds: float,
+    step_time: float = 0.0,
+    announce: Callable[[int], None] | None = None,
+) -> Tuning:
+    """Time the counts that "auto" could choose from, beginning with a fixed one if there is one."""
+    current, tuned = engine.options.fixed_workers, replace(engine.options, num_workers="auto")
+    choices, _ = choices_for(engine.dataset, tuned, engine.source.stream)
+    caps = [cap for cap in (choices.max_workers, choices.lanes) if cap is not None]
+    return time_candidates(
+        engine.trial,
+        steps=steps,
+        seconds=seconds,
+        step_time=step_time,
+        current=current,
+        length=engine.source.length(),
+        max_workers=0 if choices.kinds == ("inline",) else min(caps, default=None),
+        memory_limit=choices.memory_limit,
+        allow_inline=current == 0 or "inline" in choices.kinds,
+        announce=announce,
+    )
+
+
 def choose_workers(engine: Engine, steps: int, seconds: float) -> None:
     """Replace a fixed worker count with the one that subset timing picks."""
-    from feedline._autotune.subset import time_candidates
-
     options, pilot = engine.options, engine.pilot
     if options.executor is not None:
         pilot.restrict("keeping num_workers: remote workers take too long to start for timing")
@@ -89,17 +114,7 @@ def choose_workers(engine: Engine, steps: int, seconds: float) -> None:
     elif consumed := _one_shot(engine):
         pilot.restrict(f"keeping num_workers: timing would use up {consumed}, an iterator")
     else:
-        caps = [cap for cap in (options.max_workers, pilot.choices.lanes) if cap is not None]
-        tuning = time_candidates(
-            engine.trial,
-            steps=steps,
-            seconds=seconds,
-            length=engine.source.length(),
-            current=options.fixed_workers,
-            max_workers=min(caps, default=None),
-            memory_limit=options.memory_limit,
-            allow_inline=options.fixed_workers == 0 or suits_inline(engine.dataset, options),
-        )
+        tuning = time_workers(engine, steps, seconds)
         pilot.fix_workers(tuning.num_workers, tuning.reason)
 
 
