@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,6 +45,13 @@ def build(
         decoding.check_dtypes_apply(table.kinds)
     elif fields and missing == "skip":
         raise ValueError(f"no sample has all of the fields {list(fields)}")
+    else:
+        others = " or the other shards" * (len(shards) > 1)
+        warnings.warn(
+            f"There are no samples in {shards[0].name}{others}. A sample's members are named by "
+            "key and extension, such as 0001.jpg and 0001.cls.",
+            stacklevel=3,
+        )
     return table
 
 

@@ -113,6 +113,7 @@ def test_names_that_are_not_utf8_are_kept(tmp_path):
     assert read(tmp_path) == [{"__key__": "\udce9", "txt": b"x"}]
 
 
+@pytest.mark.filterwarnings("ignore:There are no samples")
 def test_empty_shards_add_nothing(tmp_path):
     for name, members in {"a": {}, "b": numbered([1]), "c": {}, "d": numbered([2])}.items():
         write(tmp_path / f"{name}.tar", members)

@@ -169,3 +169,8 @@ def test_a_subclass_and_a_transform_both_shape_a_loaders_samples(tmp_path):
 def test_bad_arguments_are_named(mixed, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         TarDataset(mixed, **options)
+
+
+def test_shards_whose_names_make_no_sample_say_why(tmp_path):
+    with pytest.warns(UserWarning, match=r"no samples in .*a\.tar.*key and extension"):
+        assert len(TarDataset(write(tmp_path / "a.tar", {"0001": b"x", "0002": b"y"}))) == 0
