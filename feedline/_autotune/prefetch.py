@@ -43,12 +43,7 @@ class Prefetch:
         self._lately += window
         self._latest, self._pace = window, window.pace(inline)
         self._small_tasks -= window.deliveries
-        # Behind a straggler a task is lost for long. A worker that mostly waits is cheap, and
-        # with tasks this long it is idle for little of the time until the loop comes with more.
-        past = self._earlier + self._lately
-        lull = max(past.seconds / past.deliveries, past.longest_step)
-        stragglers = past.longest_task > 3 * past.wall / past.tasks and past.cpu < past.cost / 2
-        self.queue = 1 if stragglers and past.wall / past.tasks > 3 * lull else 2
+        self.queue = 1 if _stragglers_block_queues(self._earlier + self._lately) else 2
         fed = not inline and window.blocked_share <= STARVED
         self._fed_for = self._fed_for + window.seconds if fed else 0.0
         # Long tasks slow the search for the right pool, so they wait until that is over.
@@ -147,3 +142,11 @@ class Prefetch:
         if old <= most and old / 1.5 <= min(ideal, most) <= old * 2:
             return old
         return max(1, int(min(ideal, most)))
+
+
+def _stragglers_block_queues(past: Window) -> bool:
+    """Whether a worker had better stand idle between tasks than hold one behind a slow one."""
+    usual_task = past.wall / past.tasks
+    between_refills = max(past.seconds / past.deliveries, past.longest_step)
+    uneven, mostly_waiting = past.longest_task > 3 * usual_task, past.cpu < past.cost / 2
+    return uneven and mostly_waiting and usual_task > 3 * between_refills

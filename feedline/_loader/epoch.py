@@ -119,7 +119,8 @@ class Epoch:
             self._step += step
             if step > self._longest_step:
                 self._longest_step = step
-        if len(self._staged) <= self._handover.ahead and not self._stage_ahead(entered):
+        stocked = len(self._staged) > self._handover.ahead
+        if not (stocked or self._stage_ahead(entered)):
             self._wait += perf_counter() - entered
             self._end(complete=True)
             return None, StopIteration()

@@ -77,7 +77,8 @@ class IndexReader(Reader):
         if self._seeds_globals and self._found_new_framework():  # Its draws were not seeded.
             self._seed(entropy)
             samples, note = self._read_batch(keys, fatal, sink)
-        self._count_reading(perf_counter() - start - (self._collated - collated), len(keys))
+        collating = self._collated - collated
+        self._count_reading(perf_counter() - start - collating, len(keys))
 
         if note is not None:
             bad = {row for row, _, _ in note.skipped}
@@ -149,8 +150,9 @@ class IndexReader(Reader):
         return samples
 
     def _read_closely(self, keys: Sequence[Any], fatal: dict[int, str], sink: Sink) -> _Read:
-        """One at a time, timing each and skipping bad ones if that was asked for."""
-        samples: list[Any] = []
+        """One at a time: timing each, collating large ones at once, and skipping if asked to."""
+        rows = Rows(len(keys), sink.allocate) if self._stacks else None
+        samples: list[Any] = [] if rows is None else rows
         skipped, cell = [], self._cell
         read = self._job.dataset.__getitem__ if self._get_many is None else self._read_one
         slowest, before = self._slowest or (0.0, None), perf_counter()
@@ -168,10 +170,8 @@ class IndexReader(Reader):
             if now - before > slowest[0]:
                 self._slowest = slowest = now - before, key
             before = now
-            if row == 1 and self._stacks and not skipped:
-                samples = Rows.if_large(samples, len(keys), sink.allocate)
-            if type(samples) is Rows:
-                samples.move()
+            if rows is not None and rows.moving:
+                rows.move()
                 before = perf_counter()
                 self._collated += before - now
         cell[ROW] = NO_ROW

@@ -32,16 +32,17 @@ class Request(NamedTuple):
         if isinstance(keys, np.ndarray) and keys.dtype == np.int64:
             keys, shape = keys.tobytes(), keys.shape
         task = self.task._replace(keys=keys, serials=None)  # type: ignore[arg-type]
-        return tuple(task), shape, (serials.start, serials.stop, serials.step), *self[1:]
+        bounds = serials.start, serials.stop, serials.step
+        return tuple(task), shape, bounds, self.workers, self.slot, self.capacity
 
     @classmethod
     def from_plain(cls, plain: Plain) -> Request:
-        fields, shape, serials, *rest = plain
+        fields, shape, bounds, workers, slot, capacity = plain
         task = Task(*fields)
         keys: Any = task.keys
         if shape is not None:
             keys = np.ndarray(shape, np.int64, keys)
-        return cls(task._replace(keys=keys, serials=range(*serials)), *rest)
+        return cls(task._replace(keys=keys, serials=range(*bounds)), workers, slot, capacity)
 
 
 class Reply(NamedTuple):
@@ -52,9 +53,11 @@ class Reply(NamedTuple):
 
     def to_plain(self) -> Plain:
         items, timing, finished = self.result
-        return items, timing and tuple(timing), finished, *self[1:]
+        figures = None if timing is None else tuple(timing)
+        return items, figures, finished, self.used, self.capacity, self.data
 
     @classmethod
     def from_plain(cls, plain: Plain) -> Reply:
-        items, timing, finished, *rest = plain
-        return cls(Result(items, timing and TaskTiming(*timing), finished), *rest)
+        items, figures, finished, used, capacity, data = plain
+        timing = None if figures is None else TaskTiming(*figures)
+        return cls(Result(items, timing, finished), used, capacity, data)

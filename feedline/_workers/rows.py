@@ -16,49 +16,44 @@ Array = np.ndarray[Any, Any]
 Fields = dict[Any, Any]
 
 _LARGE = 128 << 10  # bytes
+_WHOLE = object()  # The key of the one field of a sample that is no tuple, list or dict.
+_ALONE = 2  # References to an object that has one holder, counting the one made to ask.
 
 
 class Rows(list[Any]):
     """A batch's samples, whose large fields go into the batch as they come, and leave a zero.
 
     So a worker holds one sample rather than a batch of them, and copies it while it is in cache.
-    The result is what the collator would make, and anything irregular is left to it.
+    Only memory that nothing else can reach is moved, since the dataset may yet change any other.
+    The batch is always what the collator would have made: anything irregular is left to it.
     """
 
-    def __init__(self, samples: list[Any], large: Fields, count: int, allocate: Allocate) -> None:
-        super().__init__(samples)
+    def __init__(self, count: int, allocate: Allocate) -> None:
+        self.moving = True
         self._count, self._allocate, self._moved = count, allocate, 0
-        self._kinds = {key: type(_fields(samples[0])[key]) for key in large}
-        self._columns = {key: allocate((count, *a.shape), a.dtype) for key, a in large.items()}
-
-    @classmethod
-    def if_large(cls, samples: list[Any], count: int, allocate: Allocate) -> list[Any]:
-        """The first two samples of `count`, as `Rows` if that is worth it."""
-        first, second = map(_fields, samples)
-        large = {}
-        for key, value in first.items():
-            if (array := _large(value)) is None or (other := _large(second.get(key))) is None:
-                continue
-            # A reused buffer has to give the same batch here as when all is read first.
-            if array.shape == other.shape and not np.may_share_memory(array, other):
-                large[key] = array
-        with suppress(MemoryError, OSError):  # The collator will meet it too, and report it.
-            return cls(samples, large, count, allocate) if large else samples
-        return samples
+        self._columns: dict[Any, Array] = {}
+        self._kinds: dict[Any, type] = {}
 
     def move(self) -> None:
-        """Deal with the samples appended since the last call."""
-        while self._columns and (row := self._moved) < len(self):
-            fields = _fields(self[row])
-            for key, column in self._columns.items():
-                value = fields.get(key)
-                array = _large(value) if type(value) is self._kinds[key] else None
-                if array is None or (array.shape, array.dtype) != (column.shape[1:], column.dtype):
-                    self._give_up()
-                    return
-                column[row] = array
-            self[row] = _replaced(self[row], dict.fromkeys(self._columns, 0))
-            self._moved += 1
+        """Deal with the sample that was appended last. The first decides which fields move."""
+        if (row := self._moved) == len(self):
+            return
+        arrays = self._movable(row)
+        if row == 0:
+            self._plan(arrays)
+        fields = _fields(self[row])
+        if not self._columns or not all(
+            key in arrays
+            and type(fields[key]) is self._kinds[key]
+            and (arrays[key].shape, arrays[key].dtype) == (column.shape[1:], column.dtype)
+            for key, column in self._columns.items()
+        ):
+            self._give_up()
+            return
+        for key, column in self._columns.items():
+            column[row] = arrays[key]
+        self[row] = _replaced(self[row], dict.fromkeys(self._columns, 0))
+        self._moved += 1
 
     def collate(self, collator: Any, keys: Sequence[Any]) -> Any:
         if len(self) < self._count:  # Some were skipped.
@@ -66,34 +61,56 @@ class Rows(list[Any]):
         batch = collator._into(list(self), self._allocate, keys)
         return _replaced(batch, self._columns) if self._columns else batch
 
+    def _movable(self, row: int) -> dict[Any, Array]:
+        if sys.getrefcount(self[row]) > _ALONE:
+            return {}
+        sample, keys = self[row], list(_fields(self[row]))
+        alone = [key for key in keys if key is _WHOLE or sys.getrefcount(sample[key]) == _ALONE]
+        arrays = {key: _own_memory(sample if key is _WHOLE else sample[key]) for key in alone}
+        return {key: array for key, array in arrays.items() if array is not None}
+
+    def _plan(self, arrays: dict[Any, Array]) -> None:
+        for key, array in arrays.items():
+            with suppress(MemoryError, OSError):  # The collator will meet it too, and report it.
+                self._columns[key] = self._allocate((self._count, *array.shape), array.dtype)
+                self._kinds[key] = type(_fields(self[0])[key])
+
     def _give_up(self) -> None:
         """Make the samples whole again."""
         for key, column in self._columns.items():
             for row, array in enumerate(column[: self._moved]):
                 value = array if self._kinds[key] is np.ndarray else from_array(array, "torch")
                 self[row] = _replaced(self[row], {key: value})
-        self._columns = {}
+        self._columns, self.moving = {}, False
 
 
-def _large(value: Any) -> Array | None:
-    """A plain array or torch tensor that is worth moving."""
+def _own_memory(value: Any) -> Array | None:
+    """The contents of a large array or torch tensor, unless it shares them with another object."""
+    if type(value) is np.ndarray:
+        if value.nbytes < _LARGE or not (value.dtype.isnative and is_numeric(value.dtype)):
+            return None
+        if value.flags.owndata or isinstance(value.base, bytes):
+            return value
+        view_of_own = type(value.base) is np.ndarray and value.base.flags.owndata
+        return value if view_of_own and sys.getrefcount(value.base) == _ALONE else None
     torch = sys.modules.get("torch")
     if torch is not None and type(value) is torch.Tensor and value.is_cpu:
-        with suppress(TypeError, RuntimeError):  # It is sparse, say, or needs a gradient.
-            value = value.numpy()
-    if type(value) is np.ndarray and value.nbytes >= _LARGE:
-        return value if value.dtype.isnative and is_numeric(value.dtype) else None
+        with suppress(AttributeError, RuntimeError, TypeError):  # It is sparse, say.
+            storage = value.untyped_storage()  # One that can't be resized is borrowed.
+            alone = torch._C._storage_Use_Count(storage._cdata) == _ALONE
+            if value.nbytes >= _LARGE and alone and storage.resizable():
+                return np.asarray(value.numpy())
     return None
 
 
 def _fields(sample: Any) -> Fields:
     if type(sample) is dict:
         return sample
-    return dict(enumerate(sample)) if type(sample) in (tuple, list) else {...: sample}
+    return dict(enumerate(sample)) if type(sample) in (tuple, list) else {_WHOLE: sample}
 
 
 def _replaced(sample: Any, changes: Fields) -> Any:
     fields = {**_fields(sample), **changes}
     if type(sample) is dict:
         return fields
-    return type(sample)(fields.values()) if type(sample) in (tuple, list) else fields[...]
+    return type(sample)(fields.values()) if type(sample) in (tuple, list) else fields[_WHOLE]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from torch.utils import data
 
 from feedline.torch import DataLoader
 from tests.facade.cases import SHAPES, plain, structure
+from tests.support import Calls
 from tests.torch import scripts
 from tests.torch.scripts import Augmented, Noisy, Stream, epochs, seed_all
 
@@ -194,11 +196,38 @@ def test_a_tensor_dataset_keeps_its_gradients():
     assert weights.grad.tolist() == [[1, 1]] * 4
 
 
-@pytest.mark.parametrize("odd", [torch.float32, torch.float64, torch.bfloat16])
+LARGE = {
+    "fresh": lambda store, i: store + i,
+    "one of another dtype": lambda store, i: (store + i).to(
+        torch.bfloat16 if i == 3 else store.dtype
+    ),
+    "channels last": lambda store, i: store.permute(2, 0, 1) + i,
+    "changed later": lambda store, i: store.add_(i),
+    "a view, changed later": lambda store, i: store[:].add_(i),
+    "detached, changed later": lambda store, i: store.detach().add_(i),
+    "through NumPy, changed later": lambda store, i: torch.from_numpy(store.numpy()).add_(i),
+}
+
+
+@pytest.mark.parametrize("case", LARGE)
 @pytest.mark.parametrize("workers", [0, 1])
-def test_large_tensors_collate_as_by_torch(workers, odd):
-    images = [torch.rand(128, 128, 3).permute(2, 0, 1) for _ in range(4)]
-    samples = [(image.to(odd) if i == 3 else image, i) for i, image in enumerate(images)]
-    (ours,), (theirs,) = DataLoader(samples, 4, num_workers=workers), data.DataLoader(samples, 4)
+def test_large_tensors_collate_as_by_torch(workers, case):
+    def batch(loader_class):
+        store = torch.rand(128, 128, 3, generator=torch.Generator().manual_seed(0))
+        dataset = Calls(5, lambda i: (LARGE[case](store, i), i))
+        return next(iter(loader_class(dataset, 5, num_workers=workers)))
+
+    ours, theirs = batch(DataLoader), batch(data.DataLoader)
     assert type(ours) is type(theirs)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_a_large_tensor_is_let_go_of_before_the_next_is_read():
+    made = []
+
+    def sample(index):
+        alive = sum(reference() is not None for reference in made)
+        made.append(weakref.ref(image := torch.ones(3, 128, 128)))
+        return image, alive
+
+    assert next(iter(DataLoader(Calls(4, sample), 4)))[1].tolist() == [0] * 4

@@ -42,19 +42,20 @@ def test_the_batch_is_what_the_collator_makes_of_the_whole_list(form, oddity, od
     assert epochs(Calls(5, sample), 5, num_workers=0, count=1) == [[frozen(expected)]]
 
 
+@pytest.mark.parametrize("finish", [np.asarray, np.transpose])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_worker_lets_go_of_each_sample_before_the_batch_is_complete(workers):
+def test_a_worker_lets_go_of_each_sample_before_the_batch_is_complete(workers, finish):
     made = []
 
     def sample(index):
         alive = sum(reference() is not None for reference in made)
         made.append(weakref.ref(array := image(index)))
-        return array, alive
+        return finish(array), alive
 
     with feedline.DataLoader(Calls(16, sample), 16, num_workers=workers) as loader:
         ((images, alive),) = loader
-    assert alive.max() <= 1
-    np.testing.assert_array_equal(images, [image(index) for index in range(16)])
+    assert not alive.any()
+    np.testing.assert_array_equal(images, [finish(image(index)) for index in range(16)])
 
 
 @pytest.mark.parametrize("bad", [0, 1, 3, 4])
@@ -70,12 +71,39 @@ def test_a_sample_of_another_shape_is_named():
         list(feedline.DataLoader(dataset, 5, num_workers=0))
 
 
-def test_a_reused_buffer_gives_the_same_batches_however_quickly_it_is_read():
-    buffer = image(0)
+def in_a_ring():
+    ring = [image(0), image(1)]
+    return lambda index: ring[index % 2]
 
-    def sample(index):
-        buffer[0, 0] = index
-        return buffer
 
-    loader = feedline.DataLoader(Calls(32, sample), 4, num_workers=0)
-    assert [batch[:, 0, 0].tolist() for batch in loader] == [[i] * 4 for i in range(3, 32, 4)]
+def views_of_one():
+    store = image(0)
+    return lambda index: store[:]
+
+
+def in_one_dict():
+    sample = {}
+    return lambda index: sample.update(x=image(index)) or sample
+
+
+def over_a_buffer():
+    buffer = bytearray(image(0).nbytes)
+    return lambda index: np.ndarray((SIDE, SIDE), "float32", buffer)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("source", [in_a_ring, views_of_one, in_one_dict, over_a_buffer])
+def test_memory_that_the_dataset_goes_on_changing_is_collated_last(source, wrapped):
+    def changing():
+        fetch = source()
+
+        def sample(index):
+            if isinstance(value := fetch(index), dict):
+                return value
+            value[0, 0] = index
+            return (value, index) if wrapped else value
+
+        return sample
+
+    expected = feedline.default_collate(list(map(changing(), range(6))))
+    assert epochs(Calls(6, changing()), 6, num_workers=0, count=1) == [[frozen(expected)]]
