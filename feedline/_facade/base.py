@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from feedline._facade.driver import Driver
 from feedline._loader.epoch import BatchIterator
+from feedline._loader.options import Options
 
 if TYPE_CHECKING:
     from feedline._loader.engine import Engine
     from feedline._report import Report
+
+_Self = TypeVar("_Self", bound="Facade")
 
 
 class Auto(int):
@@ -55,12 +58,25 @@ class Facade:
         if self._driving is not None:
             self._driving[1].close()
 
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_driving"}
 
     @property
     def _engine(self) -> Engine:
         return self._driver().engine
+
+    def _set_caps(self, max_workers: int | None, memory_limit: int | str | None) -> None:
+        Options(max_workers=max_workers, memory_limit=memory_limit)  # Checks them now.
+        self.max_workers, self.memory_limit = max_workers, memory_limit
+
+    def _caps(self) -> dict[str, Any]:
+        return {"max_workers": self.max_workers, "memory_limit": self.memory_limit}
 
     def _make_driver(self) -> Driver:
         raise NotImplementedError

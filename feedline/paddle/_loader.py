@@ -25,12 +25,15 @@ class DataLoader(Facade, stock.DataLoader):  # type: ignore[misc]
     Args:
         num_workers: Also "auto", which tunes the count while the loop runs. The order is still
             Paddle's, and augmentation is seeded for each batch.
+        max_workers: The most that "auto" may start.
+        memory_limit: Caps the tuner's workers and prefetched batches: bytes, or "4 GB".
         executor: Runs the workers elsewhere, as `feedline.remote.RayExecutor` does.
     """
 
     _OPTIONS = (
         *("dataset", "batch_sampler", "drop_last", "collate_fn", "places", "pin_memory"),
         *("num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
+        *("max_workers", "memory_limit"),
         *("use_buffer_reader", "reader_buffer_size", "executor", "_dynamic", "_stream_batch_size"),
     )
 
@@ -55,7 +58,13 @@ class DataLoader(Facade, stock.DataLoader):  # type: ignore[misc]
         persistent_workers: bool = False,
         *,
         executor: Any = None,
+        max_workers: int | None = None,
+        memory_limit: int | str | None = None,
     ) -> None:
+        if isinstance(feed_list, int):
+            raise TypeError(
+                "The second argument is feed_list, as in Paddle; pass batch_size by name"
+            )
         workers = count_or_auto(num_workers)
         with _automatic.switched_off():
             super().__init__(
@@ -73,6 +82,7 @@ class DataLoader(Facade, stock.DataLoader):  # type: ignore[misc]
         self.use_shared_memory = use_shared_memory and workers > 0
         self.reader_buffer_size = reader_buffer_size  # Older versions don't take it.
         self.executor = executor
+        self._set_caps(max_workers, memory_limit)
         self._tuning_steps = _automatic.tuning_steps()
 
     def __iter__(self) -> Iterator[Any]:
@@ -147,6 +157,7 @@ class DataLoader(Facade, stock.DataLoader):  # type: ignore[misc]
             "worker_init_fn": init,
             "timeout": self.timeout if workers else 0,
             "in_turn": not isinstance(workers, Auto),
+            **self._caps(),
         }
 
     def _handover(self) -> Handover:

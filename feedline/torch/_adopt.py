@@ -15,6 +15,7 @@ from feedline.torch._loader import SWAPPED, DataLoader
 
 T = TypeVar("T")
 
+_ADDED_OPTIONS = ("device", "executor", "max_workers", "memory_limit")
 _TRAINERS_GETTERS = [f"get_{which}_dataloader" for which in ("train", "eval", "test", "resumed")]
 
 
@@ -76,7 +77,7 @@ def _adopt_loader(loader: Any, num_workers: Any, original: Any = None) -> Any:
             return loader
         attributes = vars(loader)
         loader = DataLoader.__new__(DataLoader)
-        added = {name: getattr(original, name, None) for name in ("device", "executor")}
+        added = {name: getattr(original, name, None) for name in _ADDED_OPTIONS}
         vars(loader).update(attributes, _iterator=None, **added)
     if num_workers is not None:
         loader.num_workers = num_workers

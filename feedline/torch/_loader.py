@@ -38,6 +38,8 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
     Args:
         num_workers: Also "auto", which tunes the count while the loop runs. The order is still
             torch's, and augmentation is seeded for each batch.
+        max_workers: The most that "auto" may start.
+        memory_limit: Caps the tuner's workers and prefetched batches: bytes, or "4 GB".
         device: The device that the batches' tensors arrive on.
         executor: Runs the workers elsewhere, as `feedline.remote.RayExecutor` does.
     """
@@ -45,6 +47,7 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
     _OPTIONS = (
         *("dataset", "sampler", "batch_sampler", "collate_fn", "generator", "in_order"),
         *("num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
+        *("max_workers", "memory_limit"),
         *("multiprocessing_context", "pin_memory", "device", "executor", "_stream_batch_size"),
     )
 
@@ -70,6 +73,8 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         in_order: bool = True,
         device: Any = None,
         executor: Any = None,
+        max_workers: int | None = None,
+        memory_limit: int | str | None = None,
     ) -> None:
         workers = count_or_auto(num_workers)
         if isinstance(workers, Auto) and prefetch_factor is None:
@@ -84,6 +89,7 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         self.in_order = in_order  # Older versions of torch don't take it.
         self.device = None if device is None else torch.device(device)
         self.executor = executor
+        self._set_caps(max_workers, memory_limit)
 
     def __iter__(self) -> Iterator[Any]:
         self._check_options()
@@ -183,6 +189,7 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
             num_workers="auto" if tuned else workers,
             worker_mode="auto" if any_kind else "process",
             executor=self.executor,
+            **self._caps(),
             prefetch_factor=prefetch,
             # A datapipe gets each epoch's shuffle seed as it is sent to new workers.
             persistent_workers=self.persistent_workers and not _is_datapipe(dataset),

@@ -17,6 +17,7 @@ from feedline._autotune import config
 from feedline._ranks import Shard
 from feedline.torch import DataLoader
 from tests.facade.cases import plain
+from tests.support import Calls
 from tests.torch.scripts import Augmented, Noisy, Stream, draws, epochs, seed_all
 from tests.torch.test_differential import ORDERS
 
@@ -27,18 +28,21 @@ def indices(batches):
     return [batch[0].tolist() for batch in batches]
 
 
-def test_the_signature_is_torchs_plus_device_and_executor():
+ADDED = ("device", "executor", "max_workers", "memory_limit")
+
+
+def test_the_signature_is_torchs_plus_our_keywords():
     def describe(cls):
         return [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()]
 
-    added = [(name, inspect.Parameter.KEYWORD_ONLY, None) for name in ("device", "executor")]
+    added = [(name, inspect.Parameter.KEYWORD_ONLY, None) for name in ADDED]
     assert describe(DataLoader) == [*describe(data.DataLoader), *added]
 
 
 def test_attributes_and_lengths_are_torchs():
     options = {"batch_sampler": [[0], [1, 2]], "num_workers": 1, "in_order": False}
     theirs, ours = data.DataLoader(range(3), **options), DataLoader(range(3), **options)
-    assert vars(ours).keys() == {*vars(theirs), "device", "executor"}
+    assert vars(ours).keys() == {*vars(theirs), *ADDED}
     assert all(vars(ours)[k] == v for k, v in vars(theirs).items() if k != "sampler")
     assert len(ours) == len(iter(ours)) == 2
     with pytest.raises(ValueError, match="should not be set"):
@@ -319,3 +323,13 @@ def test_a_checkpoint_of_version_1_still_resumes():
     loader = DataLoader(dataset, 4, sampler=data.DistributedSampler(dataset, 2, 1))
     loader.load_state_dict(frozen["state"])
     assert [batch.tolist() for batch in loader] == frozen["rest"]
+
+
+@pytest.mark.parametrize("cap", [{"max_workers": 1}, {"memory_limit": "1 kB"}])
+def test_the_tuner_can_be_capped(cap):
+    slow = Calls(60, lambda index: time.sleep(0.01) or index)
+    with DataLoader(slow, batch_size=2, num_workers="auto", **cap) as loader:
+        assert len(list(loader)) == 30
+        assert loader.report().num_workers == 1
+    with pytest.raises(ValueError, match=next(iter(cap))):
+        DataLoader(slow, **dict.fromkeys(cap, -1))
