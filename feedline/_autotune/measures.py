@@ -30,6 +30,8 @@ class Choices:
     lanes: int | None = None  # a stream: at most a worker per lane, changed only between epochs
     own_groups: bool = False  # the dataset decides how many batches a worker's task holds
     may_alias: bool = False  # batches that stay in this process may share one reused buffer
+    persistent: bool = False  # workers are kept between epochs
+    drop_in: bool = False  # it has a framework's arguments, where a fixed count sets the lanes
 
     @property
     def remote(self) -> bool:

@@ -50,6 +50,8 @@ def choices_for(dataset: Any, options: Options, stream: StreamShape | None) -> t
         lanes=stream.lanes if stream else None,
         own_groups=in_blocks(dataset),
         may_alias=not plain or (known.draws and not options.batched),
+        persistent=options.persistent_workers,
+        drop_in=not options.own_globals,
     )
     return choices, reason and f"loading inline: {reason}"
 

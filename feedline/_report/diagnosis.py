@@ -84,7 +84,8 @@ def _in_trainer(run: Run, totals: Totals) -> Finding | None:
         return (
             "startup",
             "mostly for each epoch's first batch",
-            "longer epochs would help, as does persistent_workers=True",
+            "longer epochs would help"
+            + ("" if run.choices.persistent else ", as does persistent_workers=True"),
         )
     rest = totals.wait - loading - totals.handover - totals.device
     largest = max(loading, totals.device, totals.handover, rest)
@@ -101,7 +102,7 @@ def _in_trainer(run: Run, totals: Totals) -> Finding | None:
         return (
             "handover",
             f"mostly on unpacking batches in the training process {each}",
-            "a few large arrays cost less to hand over than many small arrays or Python objects",
+            "larger batches would help, or fewer arrays and Python objects in each",
         )
     return (
         "sampler",
@@ -120,16 +121,17 @@ def _idle(run: Run, totals: Totals) -> Finding | None:
     elif run.limit in ("memory", "memory_limit"):
         deeper = "more memory, or a higher memory_limit, would allow deeper prefetching"
     else:
-        deeper = "deeper prefetching would help"
+        deeper = ""
     slowest = next((sample for sample in run.slowest if not sample.warming_up), None)
     if slowest and slowest.seconds > 3 * ratio(totals.wall, totals.loaded):
         return (
             "stragglers",
             f"because a few slow samples hold up the batches behind them (sample"
             f" {slowest.sample!r} took {duration(slowest.seconds)})",
-            f"speed those up, or else {deeper}",
+            f"speed those up, or else {deeper or 'give the tuner longer to get ahead of them'}",
         )
-    return "prefetch", f"although its workers are idle {percent(1 - busy)} of the time", deeper
+    remedy = deeper or "the prefetch is tuned already, so try larger batches"
+    return "prefetch", f"although its workers are idle {percent(1 - busy)} of the time", remedy
 
 
 def _busy(run: Run, totals: Totals) -> Finding:
@@ -155,13 +157,14 @@ def _busy(run: Run, totals: Totals) -> Finding:
         remedy = f"{cores} busy, so only more cores or {cheaper} would help"
     elif choices.lanes and run.workers >= choices.lanes:
         lanes = "single lane" if choices.lanes == 1 else f"{choices.lanes} lanes"
+        more = "a higher, fixed num_workers" if choices.drop_in else "more lanes="
         return (
             "lanes",
             f"because the stream's {lanes} can't keep up ({cause})",
-            "more lanes= would help, if the dataset splits itself by get_worker_info()",
+            f"{more} would help, if the dataset splits itself by get_worker_info()",
         )
     elif choices.workers is not None:
-        remedy = f'num_workers={run.workers} is fixed, so try num_workers="auto", or else {cheaper}'
+        remedy = f'the worker count is fixed, so try num_workers="auto", or else {cheaper}'
     elif run.limit in _LIFT:
         remedy = f"{_LIFT[run.limit]} or {cheaper} would help"
     elif run.limit:

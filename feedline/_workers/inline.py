@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import threading
+from contextlib import ExitStack
+
 from feedline._transport.sinks import LocalSink
 from feedline._workers.cells import Cells
+from feedline._workers.clock import runnable_clock
 from feedline._workers.pool import Death, Pool, Ticket, Worker, make_reader
 from feedline._workers.tasks import Job
 
@@ -17,6 +21,7 @@ class InlinePool(Pool[Worker]):
         self._reader = make_reader(job, "inline", 0, self.cells)
         self._sink = LocalSink()
         self._finished: list[Ticket | Death] = []
+        self._clocks, self._thread = ExitStack(), 0
 
     def resize(self, size: int) -> None:
         super().resize(1)
@@ -29,7 +34,8 @@ class InlinePool(Pool[Worker]):
         self.job, self._reader = job, make_reader(job, "inline", 0, self.cells)
 
     def close(self) -> None:
-        self._sink = LocalSink()
+        self._sink, self._thread = LocalSink(), 0
+        self._clocks.close()
 
     def _start(self, number: int) -> Worker:
         worker = Worker(number)
@@ -37,7 +43,11 @@ class InlinePool(Pool[Worker]):
         return worker
 
     def _send(self, worker: Worker, ticket: Ticket) -> None:
-        self._finished.append(self._finish(worker, self._reader.run(ticket.task, self._sink)))
+        if self._thread != (thread := threading.get_ident()):  # A clock is one thread's.
+            self._clocks.close()
+            self._runnable, self._thread = self._clocks.enter_context(runnable_clock()), thread
+        result = self._reader.run(ticket.task, self._sink, self._runnable)
+        self._finished.append(self._finish(worker, result))
 
     def _stop(self, worker: Worker) -> None:
         pass

@@ -26,9 +26,16 @@ CASES = {
         task(0.01),
         loop(0.01, 0.0101, blocked=0.0),
         "cpu",
-        "num_workers=0 is fixed",
+        "count is fixed",
     ),
     "one lane": ({"running": 1, "lanes": 1}, task(0.02), STARVED, "lanes", "single lane"),
+    "a drop-in's lane": (
+        {"running": 1, "lanes": 1, "drop_in": True},
+        task(0.02),
+        STARVED,
+        "lanes",
+        "fixed num_workers",
+    ),
     "workers without a lane": ({"running": 4, "lanes": 1}, task(0.02), STARVED, "lanes", "lane"),
     "lanes to spare": ({"lanes": 8}, READING, STARVED, "storage", "faster storage"),
     "device": ({}, task(), IN_TRAINER._replace(device=0.008), "device", "8 ms a batch"),
@@ -62,12 +69,14 @@ def test_it_points_at_a_straggler():
     assert "sample 417 took 300 ms" in report.advice
 
 
-def test_short_epochs_are_blamed_on_their_start():
-    script = Script()
+@pytest.mark.parametrize("persistent", [False, True])
+def test_short_epochs_are_blamed_on_their_start(persistent):
+    script = Script(persistent=persistent)
     for epoch in range(10):
         script.recorder.begin_epoch(script.now, epoch)
         script.play(1, task(), loop(0.01, 0.2)).play(10, task(), loop())
     assert script.report().bottleneck == "startup"
+    assert ("persistent_workers" in script.report().advice) != persistent
 
 
 def test_it_judges_the_present_rather_than_a_slow_beginning():

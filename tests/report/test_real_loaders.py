@@ -69,3 +69,21 @@ def test_a_count_that_the_user_fixed_is_no_news(workers, lines, caplog):
     with caplog.at_level("INFO", "feedline"):
         list(feedline.DataLoader(range(3), num_workers=workers))
     assert len(caplog.messages) == lines
+
+
+@pytest.mark.linux
+def test_a_busy_core_is_not_taken_for_slow_storage_without_workers():
+    source = """
+        import os, subprocess, sys, feedline
+        from tests.support import Calls
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        rivals = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(2)]
+        try:
+            loader = feedline.DataLoader(Calls(80, lambda i: sum(range(99_999))), 8, num_workers=0)
+            list(loader)
+        finally:
+            for rival in rivals:
+                rival.kill()
+        print(loader.report().bottleneck)
+    """
+    assert output_of(source) == "cpu\n"
