@@ -57,6 +57,8 @@ def tune(
     time_budget = amount("time_budget", time_budget, "a number of seconds")
     if not time_budget:
         raise ValueError("time_budget must be more than 0")
+    if is_loader(dataset):
+        raise TypeError("tune() takes a dataset, not a DataLoader: pass its .dataset")
     if "num_workers" in loader_options:
         raise TypeError("tune() chooses num_workers itself; pass max_workers to cap it")
     if loader_options.get("executor") is not None:
@@ -75,6 +77,11 @@ def tune(
     if tuning.seconds < time_budget:
         raise NothingToTime("the dataset gave no batches, so there is nothing to time")
     raise NothingToTime(f"no batch came within the time budget of {time_budget:g} s; allow more")
+
+
+def is_loader(value: Any) -> bool:
+    """Ours or a framework's, which would pass for a stream."""
+    return any(base.__name__ == "DataLoader" for base in type(value).__mro__)
 
 
 @contextmanager

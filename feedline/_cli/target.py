@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import importlib
 import importlib.util
@@ -15,6 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from feedline._cli.errors import CommandError
+from feedline._tune import is_loader
 
 FORMS = "FILE.py:NAME, module:NAME or a folder of images"
 
@@ -34,6 +36,8 @@ def dataset(target: str, image_size: int) -> Any:
         found = found()
     if not _is_dataset(found):
         raise CommandError(f"{target} is not a dataset, but of type {type(found).__name__}")
+    if is_loader(found):
+        raise CommandError(f"{target} is a DataLoader; name its dataset instead")
     if isinstance(found, Iterator):
         raise CommandError(f"{target} can be read only once; name a function that yields instead")
     return found
@@ -49,10 +53,14 @@ def function(target: str) -> Any:
 def _find(target: str, forms: str) -> Any:
     source, _, name = target.rpartition(":")  # from the right, as a Windows path has a colon too
     if not source or not _is_dotted_name(name):
-        raise CommandError(f"expected {forms}, got {target!r}")
+        absent = "" if os.path.exists(target) else ", which doesn't exist"
+        raise CommandError(f"expected {forms}, got {target!r}{absent}")
+    sys.argv[:] = [source]  # A script may parse its arguments as it is imported.
     found = _import_file(Path(source).resolve()) if source.endswith(".py") else _import(source)
     for part in name.split("."):
         if not hasattr(found, part):
+            if close := difflib.get_close_matches(part, dir(found), 1, 0.8):
+                raise CommandError(f"{source} has no {name!r}; did you mean {close[0]!r}?")
             raise CommandError(
                 f"{source} has no {name!r}; it must be defined at the top level, outside any"
                 ' `if __name__ == "__main__":`'

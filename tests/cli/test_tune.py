@@ -11,9 +11,12 @@ from PIL import Image
 import feedline
 
 SOURCE = """
+import argparse
 import numpy as np
+import feedline
 from neighbour import LENGTH
 
+argparse.ArgumentParser().parse_args()
 print("chatter at import")
 
 class Rows:
@@ -33,6 +36,7 @@ def broken():
     return 1 / 0
 
 rows, once, empty, number = Rows(), stream(), [], 3
+loader = feedline.DataLoader(rows)
 ragged = [np.zeros(n) for n in range(LENGTH)]
 
 def longest(samples):
@@ -113,10 +117,13 @@ def test_a_folder_of_images_of_any_size_is_timed_and_plotted(command, tmp_path):
     ("arguments", "words"),
     [
         (["nowhere"], "FILE.py:NAME, module:NAME or a folder of images"),
+        (["nowhere/"], "doesn't exist"),
         (["project/data.py"], "FILE.py:NAME"),
         (["missing.py:rows"], "no file"),
         (["missing.module:rows"], "no module 'missing.module'"),
         (["project/data.py:nothing"], "has no 'nothing'"),
+        (["project/data.py:raged"], "did you mean 'ragged'"),
+        (["project/data.py:loader"], "is a DataLoader"),
         (["project/data.py:number"], "not a dataset"),
         (["project/data.py:needs"], "no arguments"),
         (["project/data.py:once"], "only once"),
