@@ -13,7 +13,8 @@ T = TypeVar("T")
 
 
 def integer(name: str, value: Any, minimum: int = 0) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    is_array = getattr(value, "ndim", 0) != 0
+    if isinstance(value, bool) or is_array or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     number = operator.index(value)
     if number < minimum:

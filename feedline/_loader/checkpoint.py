@@ -48,6 +48,11 @@ def read(state: Any) -> tuple[Position, dict[str, Any]]:
         )
     fields = ("version", "seed", "epoch", "cursor", "fingerprint")
     if missing := [field for field in (*fields, "checksum") if field not in state]:
+        if "fingerprint" in missing and "cursor" in missing:
+            raise ValueError(
+                f"The checkpoint is damaged, or is not a loader's: it has {list(state)!r:.80}. "
+                "Pass just what loader.state_dict() returned."
+            )
         raise ValueError(f"The checkpoint is damaged: it has no {', '.join(missing)}")
     try:
         saved = json.loads(json.dumps({field: state[field] for field in fields}))

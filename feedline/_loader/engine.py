@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -57,7 +58,7 @@ class Engine:
         self.epoch = 0  # of the next pass
         self._cursor: Any = None  # where the next pass starts, if it is resumed
         self._latest: Feed | None = None  # the pass that a checkpoint is about, if one is
-        self._epoch_was_set = self._started = False
+        self._epoch_was_set = self._started = self._just_loaded = False
         self._ignored_request: int | None = None
         self.moves = 0  # How often the position has been set from outside.
         self._herald = Herald(dataset)
@@ -94,7 +95,7 @@ class Engine:
         if early and self._cursor is None and (early.which, early.steps) == (which, feed.steps):
             feed = early
         self.epoch, self._cursor, self._latest = which.epoch + 1, None, feed
-        self._ignored_request = None
+        self._ignored_request, self._just_loaded = None, False
 
         skips = SkipBudget(self.pilot.recorder)
         epoch = Epoch(feed, scheduler, self.pilot, self.handover, skips, self._epoch_ended)
@@ -113,6 +114,13 @@ class Engine:
         return iterator
 
     def set_epoch(self, epoch: int) -> None:
+        if self._just_loaded and epoch < self.epoch:
+            warnings.warn(
+                f"set_epoch({epoch}) goes back from the loaded checkpoint, which is in epoch "
+                f"{self.epoch}. To resume, count the epochs from loader.epoch.",
+                stacklevel=3,
+            )
+            self._just_loaded = False
         if epoch != self.epoch:  # Loops call this on resuming too, which mustn't lose the place.
             self._cursor = None
         self._epoch_was_set = True
@@ -145,6 +153,7 @@ class Engine:
         checkpoint.compare(position, saved, self.source.fingerprint(), self.asked_seed)
         streams.check_resumable(self.dataset, position.epoch)
         self.seek(position)
+        self._just_loaded = True
 
     def close(self) -> None:
         self._staff.close()

@@ -126,6 +126,11 @@ class DataLoader:
         return self._engine.seed
 
     @property
+    def epoch(self) -> int:
+        """The epoch of the next pass. After `load_state_dict`, the one that it will resume."""
+        return self._engine.epoch
+
+    @property
     def padding(self) -> int:
         """How many of the latest batch's last rows are repeats that keep the ranks in step."""
         return self._engine.padding

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
@@ -89,6 +90,8 @@ class Options:
             raise TypeError(
                 f"dataset must be an object with __getitem__ or __iter__, got {dataset!r:.80}"
             )
+        if self.sampler is None and self.batch_sampler is None:
+            _check_is_not_columns(dataset, self.batch_size)
         stream = is_stream(dataset)
         for name in ("sampler", "batch_sampler") if stream else ("lanes", "shuffle_buffer"):
             if getattr(self, name) is not None:
@@ -145,6 +148,20 @@ def flag(name: str, value: Any) -> bool:
     if value is not None and not (isinstance(value, (int, np.bool_)) and value in (0, 1)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
+
+
+def _check_is_not_columns(dataset: Any, batch_size: int | None) -> None:
+    """These can be indexed, but by column."""
+    kind, wrap = type(dataset), "Pass feedline.datasets.{} to load its rows."
+    if kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas"):
+        raise TypeError(f"dataset is a DataFrame. {wrap.format('TableDataset(frame)')}")
+    if kind is dict and dataset and 0 not in dataset:
+        raise TypeError(f"dataset is a dict with no key 0. {wrap.format('ArrayDataset(columns)')}")
+    if kind is tuple and len(dataset) < (batch_size or 0):
+        lengths = {len(part) if getattr(part, "ndim", 0) else 0 for part in dataset}
+        if len(lengths) == 1 and min(lengths) > len(dataset):
+            advice = wrap.format("ArrayDataset(*arrays)")
+            warnings.warn(f"Each array in this tuple is one sample. {advice}", stacklevel=6)
 
 
 def _worker_count(value: Any) -> Any:

@@ -33,6 +33,8 @@ class DataLoader(loader.DataLoader):
         device: Any = None,
         **options: Unpack[ForJax],
     ) -> None:
+        if "framework" in options:
+            raise TypeError("feedline.jax.DataLoader takes no framework: it always gives jax.Array")
         if sharding is not None and device is not None:
             raise ValueError("sharding excludes device: it names the devices itself")
         layout = device if sharding is None else sharding

@@ -3,6 +3,7 @@
 import tracemalloc
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from hypothesis import given, settings
@@ -206,3 +207,14 @@ def test_a_bad_index_deep_in_a_run_of_batches_fails_only_its_own():
     with pytest.raises(IndexError, match=f"sample {length - 999}"):
         next(batches)
     assert len(list(batches)) == 99
+
+
+def test_columns_in_place_of_a_dataset_are_pointed_to_one():
+    with pytest.warns(UserWarning, match="ArrayDataset") as caught:
+        DataLoader((X, Y), 4)
+    assert caught[0].filename == __file__
+    with pytest.raises(TypeError, match="ArrayDataset"):
+        DataLoader({"x": X, "y": Y}, 4)
+    with pytest.raises(TypeError, match="TableDataset"):
+        DataLoader(pandas.DataFrame(X[:, 0]), 4)
+    assert len(DataLoader({"x": X, "y": Y}, sampler=["y"])) == 1

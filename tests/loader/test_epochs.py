@@ -209,3 +209,16 @@ def test_gathered_rows_follow_what_worker_init_fn_does_to_the_dataset():
 
     loader = DataLoader(Subset(np.arange(8), range(4)), 4, num_workers=1, worker_init_fn=shift)
     assert lists(loader) == [[4, 5, 6, 7]]
+
+
+def test_a_resumed_loop_knows_its_epoch_and_is_warned_if_it_starts_over():
+    loader, resumed = (DataLoader(range(6), 2, num_workers=0) for _ in range(2))
+    list(loader)
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    assert (resumed.epoch, len(list(resumed)), resumed.epoch) == (1, 2, 2)
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="which is in epoch 1"):
+        resumed.set_epoch(0)
+    with pytest.raises(ValueError, match="Pass just what"):
+        resumed.load_state_dict({"model": {}, "epoch": 1, "loader": loader.state_dict()})
