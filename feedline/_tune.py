@@ -81,7 +81,8 @@ def tune(
 
 def is_loader(value: Any) -> bool:
     """Ours or a framework's, which would pass for a stream."""
-    return any(base.__name__ == "DataLoader" for base in type(value).__mro__)
+    named = any(base.__name__ == "DataLoader" for base in type(value).__mro__)
+    return named and hasattr(value, "dataset") and not hasattr(value, "__getitem__")
 
 
 @contextmanager

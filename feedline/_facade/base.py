@@ -39,6 +39,7 @@ class Facade:
     """The stock class keeps the options. Trainers change them, so they are read at each pass."""
 
     _OPTIONS: ClassVar[tuple[str, ...]]
+    num_workers: int
     _driving: tuple[list[Any], Driver] | None = None
 
     def report(self) -> Report:
@@ -76,7 +77,8 @@ class Facade:
         self.max_workers, self.memory_limit = max_workers, memory_limit
 
     def _caps(self) -> dict[str, Any]:
-        return {"max_workers": self.max_workers, "memory_limit": self.memory_limit}
+        most = self.max_workers if isinstance(self.num_workers, Auto) else None
+        return {"max_workers": most, "memory_limit": self.memory_limit}
 
     def _make_driver(self) -> Driver:
         raise NotImplementedError

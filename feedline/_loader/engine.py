@@ -120,11 +120,15 @@ class Engine:
                 f"{self.epoch}. To resume, count the epochs from loader.epoch.",
                 stacklevel=3,
             )
-            self._just_loaded = False
         if epoch != self.epoch:  # Loops call this on resuming too, which mustn't lose the place.
-            self._cursor = None
+            self._cursor, self._just_loaded = None, False
         self._epoch_was_set = True
         self.seek(checkpoint.Position(self.seed, epoch, self._cursor))
+
+    def requested_epoch(self) -> int | None:
+        """One that the user has set on the sampler, and that the next pass will follow."""
+        requested = self.source.requested_epoch()
+        return None if requested == self._ignored_request else requested
 
     def position(self) -> checkpoint.Position:
         if (feed := self._latest) is not None:
@@ -165,8 +169,8 @@ class Engine:
         return trial(self, workers, seconds)
 
     def _next_pass(self) -> Pass:
-        if (requested := self.source.requested_epoch()) not in (None, self._ignored_request):
-            self.set_epoch(requested or 0)
+        if (requested := self.requested_epoch()) is not None:
+            self.set_epoch(requested)
         announce = self.options.announce_epochs or self._epoch_was_set
         return Pass(self.seed, self.epoch, announce and hasattr(self.dataset, "set_epoch"))
 

@@ -128,7 +128,8 @@ class DataLoader:
     @property
     def epoch(self) -> int:
         """The epoch of the next pass. After `load_state_dict`, the one that it will resume."""
-        return self._engine.epoch
+        requested = self._engine.requested_epoch()
+        return self._engine.epoch if requested is None else requested
 
     @property
     def padding(self) -> int:

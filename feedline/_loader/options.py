@@ -155,10 +155,10 @@ def _check_is_not_columns(dataset: Any, batch_size: int | None) -> None:
     kind, wrap = type(dataset), "Pass feedline.datasets.{} to load its rows."
     if kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas"):
         raise TypeError(f"dataset is a DataFrame. {wrap.format('TableDataset(frame)')}")
-    if kind is dict and dataset and 0 not in dataset:
-        raise TypeError(f"dataset is a dict with no key 0. {wrap.format('ArrayDataset(columns)')}")
+    if kind is dict and dataset and all(isinstance(key, str) for key in dataset):
+        raise TypeError(f"dataset is a dict by name. {wrap.format('ArrayDataset(columns)')}")
     if kind is tuple and len(dataset) < (batch_size or 0):
-        lengths = {len(part) if getattr(part, "ndim", 0) else 0 for part in dataset}
+        lengths = {part.shape[0] if getattr(part, "ndim", 0) else 0 for part in dataset}
         if len(lengths) == 1 and min(lengths) > len(dataset):
             advice = wrap.format("ArrayDataset(*arrays)")
             warnings.warn(f"Each array in this tuple is one sample. {advice}", stacklevel=6)

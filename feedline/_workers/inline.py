@@ -43,7 +43,8 @@ class InlinePool(Pool[Worker]):
         return worker
 
     def _send(self, worker: Worker, ticket: Ticket) -> None:
-        if self._thread != (thread := threading.get_ident()):  # A clock is one thread's.
+        # A clock is one thread's. Unlike `get_ident()`, this id doesn't pass straight to the next.
+        if self._thread != (thread := threading.get_native_id()):
             self._clocks.close()
             self._runnable, self._thread = self._clocks.enter_context(runnable_clock()), thread
         result = self._reader.run(ticket.task, self._sink, self._runnable)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -85,22 +86,33 @@ class Rows(list[Any]):
 
 
 def _own_memory(value: Any) -> Array | None:
-    """The contents of a large array or torch tensor, unless it shares them with another object."""
+    """The contents of a large array or torch tensor, unless another object can reach them."""
+    if weakref.getweakrefcount(value):
+        return None
     if type(value) is np.ndarray:
-        if value.nbytes < _LARGE or not (value.dtype.isnative and is_numeric(value.dtype)):
-            return None
-        if value.flags.owndata or isinstance(value.base, bytes):
-            return value
-        view_of_own = type(value.base) is np.ndarray and value.base.flags.owndata
-        return value if view_of_own and sys.getrefcount(value.base) == _ALONE else None
+        plain = value.nbytes >= _LARGE and value.dtype.isnative and is_numeric(value.dtype)
+        return value if plain and _array_is_alone(value) else None
     torch = sys.modules.get("torch")
     if torch is not None and type(value) is torch.Tensor and value.is_cpu:
         with suppress(AttributeError, RuntimeError, TypeError):  # It is sparse, say.
-            storage = value.untyped_storage()  # One that can't be resized is borrowed.
-            alone = torch._C._storage_Use_Count(storage._cdata) == _ALONE
-            if value.nbytes >= _LARGE and alone and storage.resizable():
+            if value.nbytes >= _LARGE and _sharing(value) == _sharing(value.new_empty(1)):
                 return np.asarray(value.numpy())
     return None
+
+
+def _array_is_alone(array: Array) -> bool:
+    if array.flags.owndata or isinstance(array.base, bytes):
+        return True
+    if type(array.base) is not np.ndarray or not array.base.flags.owndata:
+        return False
+    return sys.getrefcount(array.base) == _ALONE and not weakref.getweakrefcount(array.base)
+
+
+def _sharing(tensor: Any) -> tuple[int, ...]:
+    """What differs from a new tensor's if the storage is borrowed, or has other holders."""
+    storage = tensor.untyped_storage()
+    tensors = sys.modules["torch"]._C._storage_Use_Count(storage._cdata)
+    return storage.resizable(), tensors, sys.getrefcount(storage), weakref.getweakrefcount(storage)
 
 
 def _fields(sample: Any) -> Fields:

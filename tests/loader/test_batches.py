@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -187,3 +188,13 @@ def test_a_stepper_leaves_the_checkpoint_at_the_batch_it_returned():
 def test_a_wrong_argument_is_named_by_the_constructor(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         DataLoader(**{"dataset": [1, 2], **options})
+
+
+def test_each_batch_may_be_asked_for_by_a_new_thread():
+    batches, got = iter(DataLoader(Calls(6), 2, num_workers=0)), []
+    for _ in range(3):
+        thread = threading.Thread(target=lambda: got.append(next(batches)))
+        thread.start()
+        thread.join()
+        time.sleep(0.05)  # for the system's thread to be gone too
+    assert lists(got) == [[0, 1], [2, 3], [4, 5]]

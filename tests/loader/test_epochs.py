@@ -7,6 +7,7 @@ import pytest
 
 from feedline import DataLoader, Stepper, get_worker_info
 from feedline.datasets import MixedDataset, Subset
+from feedline.samplers import RandomSampler
 from tests.support import lists
 
 
@@ -222,3 +223,9 @@ def test_a_resumed_loop_knows_its_epoch_and_is_warned_if_it_starts_over():
         resumed.set_epoch(0)
     with pytest.raises(ValueError, match="Pass just what"):
         resumed.load_state_dict({"model": {}, "epoch": 1, "loader": loader.state_dict()})
+
+
+def test_the_next_epoch_is_the_one_set_on_the_sampler():
+    loader = DataLoader(range(6), 2, sampler=(sampler := RandomSampler(range(6))))
+    sampler.set_epoch(5)
+    assert (loader.epoch, len(list(loader)), loader.epoch) == (5, 3, 6)

@@ -227,7 +227,15 @@ def test_a_large_tensor_is_let_go_of_before_the_next_is_read():
 
     def sample(index):
         alive = sum(reference() is not None for reference in made)
-        made.append(weakref.ref(image := torch.ones(3, 128, 128)))
+        image = torch.ones(3, 128, 128)
+        image.marker = set()
+        made.append(weakref.ref(image.marker))
         return image, alive
 
     assert next(iter(DataLoader(Calls(4, sample), 4)))[1].tolist() == [0] * 4
+
+
+def test_tensors_over_a_storage_that_the_dataset_keeps_are_collated_last():
+    storage = torch.zeros(40_000).untyped_storage()
+    dataset = Calls(4, lambda index: torch.empty(0).set_(storage).fill_(index))
+    assert next(iter(DataLoader(dataset, 4)))[:, 0].tolist() == [3] * 4

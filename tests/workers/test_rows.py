@@ -1,5 +1,6 @@
 """Large fields are collated while the batch is still being read."""
 
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -45,16 +46,16 @@ def test_the_batch_is_what_the_collator_makes_of_the_whole_list(form, oddity, od
 @pytest.mark.parametrize("finish", [np.asarray, np.transpose])
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_worker_lets_go_of_each_sample_before_the_batch_is_complete(workers, finish):
-    made = []
-
     def sample(index):
-        alive = sum(reference() is not None for reference in made)
-        made.append(weakref.ref(array := image(index)))
-        return finish(array), alive
+        if not index:
+            tracemalloc.start()
+        held = tracemalloc.get_traced_memory()[0]
+        return finish(image(index)), held
 
     with feedline.DataLoader(Calls(16, sample), 16, num_workers=workers) as loader:
-        ((images, alive),) = loader
-    assert not alive.any()
+        ((images, held),) = loader
+    tracemalloc.stop()
+    assert held[-1] - held[1] < image(0).nbytes
     np.testing.assert_array_equal(images, [finish(image(index)) for index in range(16)])
 
 
@@ -86,13 +87,20 @@ def in_one_dict():
     return lambda index: sample.update(x=image(index)) or sample
 
 
+def cached_weakly():
+    cache = weakref.WeakValueDictionary()
+    return lambda index: cache.setdefault(0, image(index))
+
+
 def over_a_buffer():
     buffer = bytearray(image(0).nbytes)
     return lambda index: np.ndarray((SIDE, SIDE), "float32", buffer)
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
-@pytest.mark.parametrize("source", [in_a_ring, views_of_one, in_one_dict, over_a_buffer])
+@pytest.mark.parametrize(
+    "source", [in_a_ring, views_of_one, in_one_dict, cached_weakly, over_a_buffer]
+)
 def test_memory_that_the_dataset_goes_on_changing_is_collated_last(source, wrapped):
     def changing():
         fetch = source()
