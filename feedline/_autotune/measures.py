@@ -74,6 +74,5 @@ class PoolState(NamedTuple):
     workers: int
     starting: int  # of those, how many are not ready yet
     pids: tuple[int, ...]  # worker processes
-    ready: int  # batches loaded and not yet delivered
     slot_bytes: int
     room: int | None = None  # the most workers that a cluster has room for, these included

@@ -202,7 +202,8 @@ class Tuner:
             return
         self._prefetch.changed(old, self.settings)
         if move or not old.group / 2 < self.settings.group < old.group * 2:
-            self._changed_at, self._weighed = now, False
+            self._changed_at = now
+            self._weighed &= kind == old.kind and workers <= old.workers
             # Tasks that have turned out too long hold up the order until they are through.
             overlong = self._starved and self.settings.group <= old.group / 2
             self._meter.changed(self._aftermath(old), 2 * old.workers + 1 if overlong else 0)

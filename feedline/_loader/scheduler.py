@@ -118,12 +118,10 @@ class Scheduler:
 
     def pool_state(self) -> PoolState:
         workers = [] if self._pool.kind == "inline" else list(self._pool.workers.values())
-        results = [(t.result, t.taken) for t in self._feed.tickets() if t.result is not None]
         return PoolState(
             workers=self._pool.size if workers else 0,
             starting=sum(not worker.ready for worker in workers),
             pids=tuple(worker.pid for worker in workers if worker.pid),
-            ready=sum(len(result.items) - taken for result, taken in results),
             slot_bytes=self._crew.arena.nbytes if self._crew.arena else 0,
             room=self._pool.room(),
         )

@@ -6,6 +6,7 @@ slice. The cursor counts entries over all ranks, so it means the same at any wor
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -111,6 +112,7 @@ class IndexedOrder(Order):
         self._plan = plan
         self._cursor = cursor
         self._end = plan.entries()
+        self._full_steps = math.inf if self._end is None else (self._end - cursor) // plan.stride
         self._origin = 0
         if plan.steps_per_epoch is not None:
             # Such epochs are windows on one long order, so no sample is favoured or left out.
@@ -168,9 +170,7 @@ class IndexedOrder(Order):
         return self._first(step) // self._plan.batch_size + self._plan.shard.rank
 
     def padding(self, step: int) -> int:
-        if self._end is None or self._first(step + 1) <= self._end:
-            return 0
-        return self._last_step(step)[1]
+        return 0 if step < self._full_steps else self._last_step(step)[1]
 
     def cursor(self, delivered: int) -> int:
         first = self._first(delivered)

@@ -278,7 +278,7 @@ class Rank:
             self.arrived.clear()
             if self.clock.now >= self.tuner.due:
                 starting = sum(worker.ready_at > self.clock.now for worker in self.workers)
-                state = PoolState(len(self.workers), starting, self._pids(), 0, self._slot_bytes())
+                state = PoolState(len(self.workers), starting, self._pids(), self._slot_bytes())
                 self.tuner.review(self.clock.now, state._replace(room=self.machine.room))
                 self._resize()
             if not self.workers and self.taken == self.sent:

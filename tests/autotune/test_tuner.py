@@ -111,7 +111,7 @@ def test_no_timings_however_odd_lead_outside_the_choices(choices, script, steps)
                 TaskTiming(batches, batches, nbytes, wall, cpu, runnable, 0, 0, 0, None, False)
             )
             tuner.delivered(LoopTiming(batches, batches, step, step, own + blocked, blocked, 0, 0))
-            tuner.review(now, PoolState(pool[1], 0, tuple(range(pool[1])), 0, nbytes))
+            tuner.review(now, PoolState(pool[1], 0, tuple(range(pool[1])), nbytes))
 
             kind, workers, depth, group = tuner.settings
             assert tuner.due > now

@@ -33,7 +33,7 @@ class Script:
         return self
 
     def review(self, worker_bytes=None, limit=None, slot_bytes=0):
-        pool = PoolState(self.running, 0, (), 0, slot_bytes)
+        pool = PoolState(self.running, 0, (), slot_bytes)
         self.recorder.reviewed(self.now, pool, worker_bytes, limit)
         return self
 
