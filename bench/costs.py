@@ -53,7 +53,7 @@ def in_memory() -> Iterator[list[str]]:
         "`ArrayDataset`": Trial("bench.costs:ARRAYS", "feedline", {}, BRIEF),
         "`TensorDataset` through the facade": Trial(tensors, "bench.costs:facade", {}, BRIEF),
     }
-    results = medians(interleave(trials, RUNS))
+    results = medians(interleave(trials, 3 * RUNS))
     theirs = results.pop("torch").rate
     for name, result in results.items():
         ratio, figures = result.rate / theirs, map(rounded, (result.rate, theirs))
@@ -106,7 +106,7 @@ def main() -> None:
     rows = [*in_memory(), *with_workers(), import_time("import feedline")]
     # The package loads its parts on first use, so show that cost too.
     rows.append([*import_time("from feedline import DataLoader")[:-2], "none", ""])
-    print(f"Median of {RUNS}; {machine()}.\n")
+    print(f"Median of {RUNS}, or of {3 * RUNS} for rates; {machine()}.\n")
     print(table(["Measure", "feedline", "Peer", "Ratio", "Target", "Verdict"], rows))
 
 

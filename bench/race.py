@@ -12,12 +12,14 @@ from typing import Any
 
 from bench.chart import draw
 from bench.consumer import Result
-from bench.search import PEERS, Settings, describe, enters, machine
-from bench.targets import TARGETS, THREADS
+from bench.search import PEERS, Settings, enters, machine
+from bench.targets import RIVALS, TARGETS, THREADS
 from bench.trial import Trial, interleave, medians
 from bench.workloads import WORKLOADS
 
 NAMES = ["feedline", "feedline-default", THREADS, *PEERS, "ceiling"]
+CLOSE = 0.8  # of the best peer's rate
+FINAL = 3  # times as many runs, for the finalists on a workload that computes
 
 Standings = Mapping[str, Mapping[str, Result]]  # by workload, then by contender
 
@@ -73,17 +75,28 @@ def targets_table(standings: Standings) -> str:
     )
 
 
-def race(workload: str, names: Sequence[str], runs: int) -> dict[str, Any]:
-    """Each contender's options and runs, as JSON."""
+def finalists(results: Mapping[str, Sequence[Result]]) -> list[str]:
+    """Those that decide a verdict: feedline, the ceiling, and any peer that may be the best."""
+    rates = {name: result.rate for name, result in medians(results).items()}
+    best = max((rates[name] for name in RIVALS if name in rates), default=0)
+    close = [name for name in RIVALS if rates.get(name, 0) > CLOSE * best]
+    return [name for name in rates if name in ("feedline", "ceiling", *close)]
+
+
+def race(workload: str, names: Sequence[str], runs: int, kept: Mapping[str, Any]) -> dict[str, Any]:
+    """Each contender's runs as JSON, going on from those that were `kept`."""
     trials = line_up(workload, names, Settings())
-    results = interleave(trials, runs)
+    results = {name: [Result(**run) for run in kept[name]["runs"]] for name in kept}
+    results = results or interleave(trials, runs)
+    # A shared machine's speed swings from second to second, which a few runs don't average out.
+    if WORKLOADS[workload].cpu_bound and max(map(len, results.values())) == runs:
+        final = {name: trials[name] for name in finalists(results) if name in trials}
+        for name, more in interleave(final, (FINAL - 1) * runs).items():
+            results[name] += more
     for name, each in results.items():
         rates = " ".join(rounded(run.rate) for run in each)
-        print(f"{workload} {name} [{describe(trials[name].options)}]: {rates}", file=sys.stderr)
-    return {
-        name: {"options": trials[name].options, "runs": list(map(dataclasses.asdict, each))}
-        for name, each in results.items()
-    }
+        print(f"{workload} {name}: {rates}", file=sys.stderr)
+    return {name: {"runs": list(map(dataclasses.asdict, each))} for name, each in results.items()}
 
 
 def main() -> None:
@@ -102,15 +115,15 @@ def main() -> None:
     kept = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
     standings = {}
     for workload in args.workloads:
-        if workload not in kept:
-            kept[workload] = race(workload, args.contenders, args.runs)
+        kept[workload] = race(workload, args.contenders, args.runs, kept.get(workload, {}))
         if args.json:
             args.json.write_text(json.dumps(kept))
         standings[workload] = medians(
             {name: [Result(**run) for run in each["runs"]] for name, each in kept[workload].items()}
         )
 
-    print(f"Samples a second (workers), median of {args.runs}; {machine()}.\n")
+    runs = f"median of {args.runs}, or of {FINAL * args.runs} for finalists"
+    print(f"Samples a second (workers), {runs}; {machine()}.\n")
     print(rates_table(standings), targets_table(standings), sep="\n\n")
     if args.chart:
         draw(standings, args.chart)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from bench import publish, search
 from bench.consumer import Result, WrongBatchesError, batch_rate, consume
 from bench.contenders import stack
-from bench.race import rates_table, targets_table
+from bench.race import finalists, rates_table, targets_table
 from bench.trial import Trial, TrialError, interleave, medians
 from bench.workloads import Tiny, Workload
 
@@ -141,3 +141,9 @@ def test_a_failed_trial_shows_why():
 def test_publishing_replaces_only_the_named_benchmarks_tables():
     page = "<!-- bench.a -w x -->\nold\n<!-- end -->\ntext\n<!-- bench.b -->\nkept\n<!-- end -->\n"
     assert publish.fill(page, {"a"}, "ran {}\n".format) == page.replace("old", "ran bench.a -w x")
+
+
+def test_the_finalists_are_all_that_could_decide_a_verdict():
+    rates = {"feedline": 1, "torch": 70, "grain": 90, "spdl": 100, "torch-numpy": 300, "ceiling": 9}
+    results = {name: [Result(rate)] for name, rate in rates.items()}
+    assert finalists(results) == ["feedline", "grain", "spdl", "ceiling"]
