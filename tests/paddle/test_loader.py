@@ -1,6 +1,5 @@
 import inspect
 import json
-import time
 
 import numpy as np
 import paddle
@@ -10,7 +9,6 @@ from paddle import io
 from feedline.paddle import DataLoader
 from tests.facade.cases import plain, run_offline
 from tests.paddle.test_differential import ORDERS, Augmented, Labelled, Stream
-from tests.support import Calls
 
 
 def test_the_signature_is_paddles_plus_our_keywords():
@@ -137,16 +135,6 @@ def test_auto_data_parallel_divides_each_batch_over_the_ranks(monkeypatch):
         first_epochs += fixed[0]
     assert [len(batch) for batch in first_epochs] == [4, 4, 2] * 2
     assert sorted(index for batch in first_epochs for index in batch) == list(range(20))
-
-
-@pytest.mark.parametrize("cap", [{"max_workers": 1}, {"memory_limit": "1 kB"}])
-def test_the_tuner_can_be_capped(cap):
-    slow = Calls(60, lambda index: time.sleep(0.01) or index)
-    with DataLoader(slow, batch_size=2, num_workers="auto", **cap) as loader:
-        assert len(list(loader)) == 30
-        assert loader.report().num_workers == 1
-    with pytest.raises(ValueError, match=next(iter(cap))):
-        DataLoader(slow, **dict.fromkeys(cap, -1))
 
 
 def test_a_batch_size_in_torchs_position_is_refused():

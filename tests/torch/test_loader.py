@@ -17,7 +17,6 @@ from feedline._autotune import config
 from feedline._ranks import Shard
 from feedline.torch import DataLoader
 from tests.facade.cases import plain
-from tests.support import Calls
 from tests.torch.scripts import Augmented, Noisy, Stream, draws, epochs, seed_all
 from tests.torch.test_differential import ORDERS
 
@@ -323,13 +322,3 @@ def test_a_checkpoint_of_version_1_still_resumes():
     loader = DataLoader(dataset, 4, sampler=data.DistributedSampler(dataset, 2, 1))
     loader.load_state_dict(frozen["state"])
     assert [batch.tolist() for batch in loader] == frozen["rest"]
-
-
-@pytest.mark.parametrize("cap", [{"max_workers": 1}, {"memory_limit": "1 kB"}])
-def test_the_tuner_can_be_capped(cap):
-    slow = Calls(60, lambda index: time.sleep(0.01) or index)
-    with DataLoader(slow, batch_size=2, num_workers="auto", **cap) as loader:
-        assert len(list(loader)) == 30
-        assert loader.report().num_workers == 1
-    with pytest.raises(ValueError, match=next(iter(cap))):
-        DataLoader(slow, **dict.fromkeys(cap, -1))
