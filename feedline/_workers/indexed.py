@@ -21,7 +21,6 @@ from feedline._workers.identity import FrameworkIdentity
 from feedline._workers.reader import BatchFailed, Reader
 from feedline._workers.rows import Rows
 from feedline._workers.tasks import Item, Job, Note, Task
-from feedline.datasets._gather import Gather
 from feedline.datasets._traits import traits
 
 _WORTH_TIMING = 20e-6  # A sample this slow makes the 0.1 µs of timing it negligible.
@@ -35,15 +34,16 @@ class IndexReader(Reader):
     def __init__(self, job: Job, kind: Kind, worker: int, cells: Cells) -> None:
         super().__init__(job, kind, worker, cells)
         self._stacks = job.batched and self._collates_in_place and is_plain(job.collate)
-        self._gather = self._find_gather()
+        self._gather = self._traits.gather if self._stacks and not self._draws else None
         self._get_many = getattr(job.dataset, "__getitems__", None) if job.batched else None
         self._info: WorkerInfo | None = None
         self._announced: tuple[int, int] | None = None
         self._timed_batches = 1
 
-    def _find_gather(self) -> Gather | None:
-        """It refers to the dataset's arrays, so it is found again when those may have changed."""
-        return traits(self._job.dataset).gather if self._stacks and not self._draws else None
+    def _renew_gather(self) -> None:
+        """It refers to the dataset's arrays, which the user's code may just have replaced."""
+        if self._stacks and not self._draws:
+            self._gather = traits(self._job.dataset).gather
 
     def _load_all(self, task: Task, sink: Sink) -> list[Item]:
         # Batches that go nowhere need no packing, so one gather can make them all.
@@ -98,9 +98,9 @@ class IndexReader(Reader):
             current.info = info = WorkerInfo(self._worker, self.workers, seed, job.dataset)
             if self._kind == "process":
                 FrameworkIdentity(info).show()
-            if before is None:
+            if before is None and job.worker_init_fn is not None:
                 self._initialise(info)
-                self._gather = self._find_gather()
+                self._renew_gather()
             self._info = info
         # Threads share the trainer's dataset, which has been told.
         if task.announce and job.herald.told != (task.seed, task.epoch) and self._kind != "thread":
@@ -111,7 +111,8 @@ class IndexReader(Reader):
                 raise BatchFailed(error, where, final=True) from None
             self._held = None  # It may have made new generators.
         if task.announce and self._announced != (task.seed, task.epoch):
-            self._gather, self._announced = self._find_gather(), (task.seed, task.epoch)
+            self._announced = task.seed, task.epoch
+            self._renew_gather()
 
     def _load_in_one_gather(self, keys: np.ndarray[Any, Any], sink: Sink) -> Item:
         assert self._gather is not None
