@@ -67,8 +67,7 @@ class Tuner:
     @property
     def queue(self) -> int:
         """The most tasks that one worker should hold."""
-        choices = self._budget.choices
-        return choices.prefetch_factor or (2 if choices.remote else self._prefetch.queue)
+        return self._budget.choices.prefetch_factor or self._prefetch.queue
 
     @property
     def small_batches(self) -> bool:

@@ -331,9 +331,8 @@ class Rank:
             ready = [worker for worker in self.workers if worker.ready_at <= self.clock.now]
             worker = min(ready or self.workers, key=lambda worker: worker.load)
             in_transit = math.ceil(self.machine.work.round_trip / self.task_seconds)
-            if worker.load >= (
-                self.choices.prefetch_factor or min(max(self.tuner.queue, 1 + in_transit), 8)
-            ):
+            remote_queue = min(max(2, 1 + in_transit), 8) if self.choices.remote else 0
+            if worker.load >= max(self.tuner.queue, remote_queue):
                 return
             worker.submit((self.sent, self._take()))
             self.sent += 1
