@@ -72,7 +72,9 @@ def test_neighbouring_ranges_are_one_request(store, scheme):
     file = pickle.loads(pickle.dumps(one_file(store, scheme)))
     ranges = [(200_000, 100_000), (600, 50), (0, 100), (620, 10), (100_000, 0)]
     assert file.read_ranges(ranges) == [DATA[at : at + length] for at, length in ranges]
-    assert (len(store.proxy.requests), store.proxy.bytes) == (2, 100_650)
+    # gcsfs lists the folder while it looks an object up, and that request may arrive this late.
+    reads = [path for path, headers, _ in store.proxy.requests if "Range" in headers]
+    assert (len(reads), store.proxy.bytes) == (2, 100_650)
     assert one_file(store, scheme, b"").open().read() == b""
 
 
