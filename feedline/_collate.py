@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 from feedline import _tree
+from feedline._digest import digest
+from feedline._exact import as_exact_array, changed_row, common_dtype
 from feedline._tensors import as_array, framework_of, from_array
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], np.ndarray[Any, Any]]
@@ -82,11 +84,14 @@ class Collator:
             return list(values)
         if isinstance(first, Mapping):
             _require(values, kinds, Mapping)
-            return _tree.like_mapping(first, self._fields(values, allocate, "[{!r}]"))
+            items = self._fields(values, allocate, "[{!r}]")
+            return items if kinds == {dict} else _tree.like_mapping(first, items, extras(values))
         if dataclasses.is_dataclass(first):
             _require(values, kinds, type(first))
             fields = [_tree.fields_of(value) for value in values]
-            return _tree.like_dataclass(first, self._fields(fields, allocate, ".{}"))
+            return _tree.like_dataclass(
+                first, self._fields(fields, allocate, ".{}"), extras(values)
+            )
         if _is_array_like(type(first)):
             return stack(values, kinds, allocate)
         advice = "add a rule with default_collate.register, or pass collate_fn"
@@ -124,11 +129,24 @@ class Collator:
         return collated
 
 
-def collates_in_place(collate: Any) -> bool:
-    """Whether it is one of ours, whose `_into` does what calling it would, into given memory."""
-    return hasattr(type(collate), "_into") and type(collate).__call__.__module__.startswith(
-        "feedline."
-    )
+def extras(samples: Sequence[Any]) -> dict[str, Any]:
+    """The attributes that all these dataclasses or dicts have beside their fields, for the batch.
+
+    Numbers and arrays are stacked, and the rest are listed. A setting that all the samples share
+    is kept as it is: one with a private name, or one that is no number, array or string.
+    """
+    each, found = list(map(_tree.extras_of, samples)), {}
+    for name in [name for name in each[0] if all(name in own for own in each)]:
+        values = [own[name] for own in each]
+        kinds = set(map(type, values))
+        are_arrays = all(map(_is_array_like, kinds))
+        is_data = not name.startswith("_") and (are_arrays or kinds == {str})
+        is_setting = not is_data and len(set(map(digest, values))) == 1
+        found[name] = values[0] if is_setting else values
+        if are_arrays and not is_setting:
+            with suppress(Mismatch):
+                found[name] = stack(values, kinds, np.empty)
+    return found
 
 
 def is_plain(collate: Any) -> bool:
@@ -140,20 +158,32 @@ def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate) -> Any:
     """`numpy.stack` for arrays, tensors and numbers, whose types are `kinds`."""
     if len(kinds) == 1 and (batch := stack_alike(values, allocate)) is not None:
         return batch
+    if kinds == {int, float} and np.abs(batch := np.array(values)).max() < 2**53:
+        return batch
     if not all(map(_is_array_like, kinds)):
         raise _differing(values, _describe_type, lambda value: _is_array_like(type(value)))
-    if all(issubclass(kind, _SCALARS) for kind in kinds):
-        return np.array(values)
-    arrays = [as_array(value) for value in values]
+    arrays = []
+    for row, value in enumerate(values):
+        try:
+            arrays.append(as_exact_array(value))
+        except ValueError as error:
+            raise Mismatch(ValueError, (row, str(error))) from None
     if len({array.shape for array in arrays}) > 1:
         raise _differing(arrays, lambda array: f"has shape {array.shape}")
-    if any(kind.__name__ == "MaskedArray" for kind in kinds):
-        return np.ma.stack(values)
+    real = [array for array in arrays if array is not np.ma.masked] or arrays
     try:
-        dtype = np.result_type(*{array.dtype for array in arrays})
+        dtype = common_dtype(real)
     except TypeError:
         raise _differing(arrays, lambda array: f"has dtype {array.dtype}") from None
-    return np.stack(arrays, out=allocate((len(arrays), *arrays[0].shape), dtype))
+    if (odd := changed_row(arrays, dtype)) is not None:
+        problem = f"holds {arrays[odd].dtype} values that {dtype}, the batch's type, would change"
+        raise Mismatch(ValueError, (odd, problem))
+    batch = allocate((len(arrays), *arrays[0].shape), dtype)
+    for row, array in enumerate(arrays):
+        batch[row, ...] = np.asarray(array)
+    if any(isinstance(array, np.ma.MaskedArray) for array in arrays):
+        return np.ma.MaskedArray(np.array(batch), list(map(np.ma.getmaskarray, arrays)))
+    return batch
 
 
 def stack_alike(values: Sequence[Any], allocate: Allocate) -> Any:
@@ -162,7 +192,9 @@ def stack_alike(values: Sequence[Any], allocate: Allocate) -> Any:
     if isinstance(first, np.ndarray):
         return _stack_alike_arrays(values, allocate) if type(first) in _PLAIN_ARRAYS else None
     if isinstance(first, _SCALARS):
-        return np.array(values)
+        batch = np.array(values)
+        # NumPy turns integers into floats if some fit only int64 and others only uint64.
+        return None if isinstance(first, int) and batch.dtype.kind == "f" else batch
     return _stack_alike_tensors(values, allocate) if framework_of(first) == "torch" else None
 
 

@@ -23,6 +23,7 @@ class _Current(threading.local):
     info: WorkerInfo | None = None
     entropy: int | None = None
     generator: np.random.Generator | None = None
+    was_asked = False  # `get_worker_info` has been called since this was cleared.
 
 
 current = _Current()
@@ -33,6 +34,7 @@ def get_worker_info() -> WorkerInfo | None:
 
     A stream always sees its lane and the number of lanes, whichever worker hosts them.
     """
+    current.was_asked = True
     return current.info
 
 

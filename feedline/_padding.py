@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from feedline import _tree
 from feedline._checks import choice, integer
-from feedline._collate import Allocate, default_collate
+from feedline._collate import Allocate, default_collate, extras
+from feedline._exact import as_exact_array, changed_row, common_dtype
 from feedline._tensors import as_array, framework_of, is_numeric
 
 Field = str | int
@@ -73,7 +74,7 @@ class PadCollate:
             batch[field], real[field] = self._pad(arrays, self.values.get(field, default), allocate)
         batch = {field: batch[field] for field in first}
         batch.update({name: real[field] for name, field in masks.items() if name not in first})
-        return _joined(samples[0], batch)
+        return _joined(samples[0], batch, extras(samples))
 
     def _pad(
         self, arrays: list[NDArray[Any]], value: float, allocate: Allocate
@@ -81,10 +82,12 @@ class PadCollate:
         lengths = np.array([len(array) for array in arrays])
         width = _rounded_up(int(lengths.max()), self.multiple_of)
         filled = [array for array in arrays if len(array)] or arrays  # [] has no dtype of its own
-        dtype = np.result_type(*{array.dtype for array in filled})
+        dtype = common_dtype(filled)
         with np.errstate(invalid="ignore"):
             if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
                 dtype = np.result_type(dtype, np.min_scalar_type(value))
+        if changed_row(filled, dtype) is not None:
+            raise ValueError(f"Cannot pad with {value!r}: as {dtype}, some values would change")
         batch = allocate((len(arrays), width, *filled[0].shape[1:]), dtype)
         batch[...] = value
         left = self.side == "left"
@@ -134,7 +137,7 @@ def trim_padding(
         if isinstance(cut, np.ndarray):
             cut = np.ascontiguousarray(cut)
         columns[field] = cut.contiguous() if hasattr(cut, "contiguous") else cut
-    return _joined(batch, columns)
+    return _joined(batch, columns, _tree.extras_of(batch))
 
 
 def _sequences(
@@ -146,7 +149,9 @@ def _sequences(
         try:
             if field not in row:
                 raise ValueError("it is missing")
-            array = as_array(row[field])
+            array = as_exact_array(row[field])
+            if np.ma.is_masked(array):
+                raise ValueError("it has masked values; fill them in first")
             if not (array.ndim and is_numeric(array.dtype)):
                 raise ValueError(f"{row[field]!r:.60} is no sequence of numbers")
             if len(array) and item_shape not in (None, array.shape[1:]):
@@ -179,16 +184,16 @@ def _split(record: Any) -> dict[Any, Any]:
     raise TypeError(f"expected an array, dict, tuple or dataclass, got {record!r:.60}")
 
 
-def _joined(model: Any, fields: dict[Any, Any]) -> Any:
+def _joined(model: Any, fields: dict[Any, Any], attributes: dict[str, Any]) -> Any:
     """A record like `model`, or the nearest plain one if that has no room for a mask."""
     if isinstance(model, Mapping):
-        return _tree.like_mapping(model, fields)
+        return _tree.like_mapping(model, fields, attributes)
     if _is_sequence(model):
         return tuple(fields.values()) if len(fields) > 1 else next(iter(fields.values()))
     grown = len(fields) > len(_split(model))
     if isinstance(model, (tuple, list)):
         return _tree.like_sequence(() if grown else model, list(fields.values()))
-    return fields if grown else _tree.like_dataclass(model, fields)
+    return fields if grown else _tree.like_dataclass(model, fields, attributes)
 
 
 def _field_list(fields: Collection[Field] | None) -> list[Field]:

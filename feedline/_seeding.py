@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import random
 import sys
@@ -11,12 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline._attributes import reachable
-
-_MASK32 = 0xFFFFFFFF
+MASK32 = 0xFFFFFFFF
 # Multiples of 2**32 / golden ratio stay evenly spread, so epochs of any length number their
 # batches without overlap until a run has passed about 1.5 billion of them.
-_EPOCH_STRIDE = 0x9E3779B9
+EPOCH_STRIDE = 0x9E3779B9
 
 
 def derive(*parts: int | str) -> int:
@@ -34,9 +31,9 @@ def fresh_seed() -> int:
 
 def batch_entropy(key: int, epoch: int, serial: int) -> int:
     """A batch's seed. Its low 32 bits, all that torch keeps, are a bijection of the counter."""
-    x = (epoch * _EPOCH_STRIDE + serial + key) & _MASK32
-    x = (x ^ x >> 16) * 0x85EBCA6B & _MASK32
-    x = (x ^ x >> 13) * 0xC2B2AE35 & _MASK32
+    x = (epoch * EPOCH_STRIDE + serial + key) & MASK32
+    x = (x ^ x >> 16) * 0x85EBCA6B & MASK32
+    x = (x ^ x >> 13) * 0xC2B2AE35 & MASK32
     return key ^ x ^ x >> 16
 
 
@@ -50,64 +47,16 @@ def framework_generators() -> list[Any]:
     return found
 
 
+def global_generators() -> list[Any]:
+    return [random.seed.__self__, _NUMPY, *framework_generators()]  # type: ignore[attr-defined]
+
+
 def seed_globals(entropy: int, frameworks: list[Any]) -> None:
     random.seed(entropy)
-    np.random.seed(entropy & _MASK32)
+    np.random.seed(entropy & MASK32)
     for generator in frameworks:
         # torch and NumPy share an algorithm: equal seeds would give them equal draws.
-        generator.manual_seed((entropy ^ 0x5BD1E995) & _MASK32)
-
-
-class HeldGenerators:
-    """The generator objects that a dataset or its transforms keep as attributes."""
-
-    def __init__(self, *owners: Any) -> None:
-        kinds: tuple[type, ...] = (random.Random, np.random.RandomState, np.random.Generator)
-        if (torch := sys.modules.get("torch")) is not None:
-            kinds += (torch.Generator,)
-        shared = {id(random.seed.__self__), id(_NUMPY), *map(id, framework_generators())}  # type: ignore[attr-defined]
-        self._generators = [
-            value
-            for _, value in reachable(owners)
-            if issubclass(type(value), kinds)
-            and not isinstance(value, random.SystemRandom)
-            and id(value) not in shared
-        ]
-
-    def seed(self, entropy: int) -> None:
-        for number, generator in enumerate(self._generators, start=1):
-            own = batch_entropy(entropy, number, 0) & ~_MASK32
-            own |= (entropy + number * _EPOCH_STRIDE) & _MASK32
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(own).state
-            elif isinstance(generator, np.random.RandomState):
-                _seed_random_state(generator, own)
-            elif isinstance(generator, random.Random):
-                generator.seed(own + (number << 64))
-            else:
-                generator.manual_seed(own)
-
-    def snapshot(self) -> list[Callable[[], Any]]:
-        """Calls that put each generator back as it is now."""
-        return [_snapshot(generator) for generator in self._generators]
-
-
-def _seed_random_state(generator: Any, seed: int) -> None:
-    if isinstance(bits := generator._bit_generator, np.random.MT19937):
-        generator.seed(seed & _MASK32)
-    else:
-        generator.set_state(type(bits)(seed).state)
-
-
-def _snapshot(generator: Any) -> Callable[[], Any]:
-    if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        return functools.partial(setattr, bits, "state", bits.state)
-    if isinstance(generator, np.random.RandomState):
-        return functools.partial(generator.set_state, generator.get_state(legacy=False))
-    if isinstance(generator, random.Random):
-        return functools.partial(generator.setstate, generator.getstate())
-    return functools.partial(generator.set_state, generator.get_state())
+        generator.manual_seed((entropy ^ 0x5BD1E995) & MASK32)
 
 
 _NUMPY: Any = np.random.mtrand._rand
@@ -122,7 +71,7 @@ class GlobalState:
 
     def __init__(self) -> None:
         self._python = random.getstate()
-        self._frameworks = [_snapshot(generator) for generator in framework_generators()]
+        self._frameworks = [(each, each.get_state()) for each in framework_generators()]
         self._bits = _NUMPY._bit_generator
         # A swap forgets the spare normal deviate. Read it with a small state standing in.
         _NUMPY._bit_generator = _SMALL_BITS
@@ -133,8 +82,8 @@ class GlobalState:
 
     def restore(self) -> None:
         random.setstate(self._python)
-        for restore in self._frameworks:
-            restore()
+        for generator, state in self._frameworks:
+            generator.set_state(state)
         use_bits(self._bits)
         if self._numpy["has_gauss"]:
             _NUMPY.set_state({**self._bits.state, "has_gauss": 1, "gauss": self._numpy["gauss"]})

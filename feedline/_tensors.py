@@ -15,9 +15,18 @@ _TENSOR_TYPES = {"torch": "Tensor", "paddle": "Tensor", "jax": "Array"}
 def framework_of(value: Any) -> str | None:
     """The framework whose tensor this is, if it is one."""
     for name, attribute in _TENSOR_TYPES.items():
-        if isinstance(value, getattr(sys.modules.get(name), attribute, ())):
+        if issubclass(type(value), getattr(sys.modules.get(name), attribute, ())):
             return name
     return None
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether it is a torch tensor that a NumPy array can stand for."""
+    torch: Any = sys.modules.get("torch")
+    if type(value) is not getattr(torch, "Tensor", None):
+        return False
+    special = value.requires_grad or value.is_quantized or value.is_nested
+    return bool(value.is_cpu and value.layout is torch.strided and not special)
 
 
 def on_accelerator(value: Any) -> bool:
@@ -40,6 +49,13 @@ def as_array(value: Any) -> np.ndarray[Any, Any]:
             return array.view(_extended_dtype("bfloat16", 2))
         return array
     return np.asarray(value)
+
+
+def unmasked(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """The array, for a framework's tensor, which has no mask."""
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        raise ValueError("A tensor can't hold masked values. Fill them in, with numpy.ma.filled.")
+    return array
 
 
 def from_array(array: np.ndarray[Any, Any], framework: str) -> Any:

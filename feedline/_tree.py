@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline._attributes import attributes
+from feedline._tensors import framework_of
+
 _LEAVES = frozenset({np.ndarray, str, bytes, int, float, bool, type(None)})
 
 
@@ -23,15 +26,37 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return items if kind is list else tuple(items)
     if isinstance(tree, (tuple, list)):
         return like_sequence(tree, [map_leaves(function, item) for item in tree])
-    if kind is dict or isinstance(tree, Mapping):
-        return like_mapping(tree, {key: map_leaves(function, item) for key, item in tree.items()})
-    if dataclasses.is_dataclass(kind):
-        return like_dataclass(tree, map_leaves(function, fields_of(tree)))
-    return function(tree)
+    if kind is dict:
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    if not (isinstance(tree, Mapping) or dataclasses.is_dataclass(kind)):
+        return function(tree)
+    extras = map_extras(function, tree)
+    if isinstance(tree, Mapping):
+        return like_mapping(tree, map_leaves(function, dict(tree.items())), extras)
+    return like_dataclass(tree, map_leaves(function, fields_of(tree)), extras)
+
+
+def map_extras(function: Callable[[Any], Any], record: Any) -> dict[str, Any]:
+    """Only arrays and tensors are mapped, since other attributes may refer back to the record."""
+    return {
+        name: function(value) if type(value) is np.ndarray or framework_of(value) else value
+        for name, value in extras_of(record).items()
+    }
 
 
 def fields_of(instance: Any) -> dict[str, Any]:
     return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)}
+
+
+def extras_of(record: Any) -> dict[str, Any]:
+    """The attributes of a dataclass or a kind of dict, other than its fields or items."""
+    if dataclasses.is_dataclass(record) and not isinstance(record, Mapping):
+        fields = fields_of(record)
+        return {name: value for name, value in attributes(record).items() if name not in fields}
+    if not isinstance(record, (dict, UserDict)) or getattr(record, "__dict__", None) is record:
+        return {}
+    items = record.data if isinstance(record, UserDict) else record
+    return {name: value for name, value in attributes(record).items() if value is not items}
 
 
 def like_sequence(model: Any, items: list[Any]) -> Any:
@@ -48,13 +73,15 @@ def like_sequence(model: Any, items: list[Any]) -> Any:
         return tuple(items) if isinstance(model, tuple) else items
 
 
-def like_mapping(model: Any, items: dict[Any, Any]) -> Any:
+def like_mapping(model: Any, items: dict[Any, Any], extras: dict[str, Any]) -> Any:
     if type(model) is dict:
         return items
     if isinstance(model, (dict, UserDict)):
-        clone = copy.copy(model)  # Keeps attributes, such as a defaultdict's factory.
+        clone = _clone(model, extras)
         for key, item in items.items():
             clone[key] = item
+        if getattr(model, "__dict__", None) is model:  # Its items are its attributes.
+            object.__setattr__(clone, "__dict__", clone)
         return clone
     try:
         return type(model)(items)
@@ -62,9 +89,15 @@ def like_mapping(model: Any, items: dict[Any, Any]) -> Any:
         return items
 
 
-def like_dataclass(model: Any, fields: dict[str, Any]) -> Any:
-    # Not through __init__: its checks were written for one sample.
-    clone = copy.copy(model)
-    for name, value in fields.items():
+def like_dataclass(model: Any, fields: dict[str, Any], extras: dict[str, Any]) -> Any:
+    return _clone(model, {**extras, **fields})
+
+
+def _clone(model: Any, values: dict[str, Any]) -> Any:
+    """A copy with these attributes. It keeps none of the model's `extras_of`."""
+    clone = copy.copy(model)  # The checks in `__init__` were written for one sample.
+    for name in extras_of(clone).keys() - values.keys():
+        object.__delattr__(clone, name)
+    for name, value in values.items():
         object.__setattr__(clone, name, value)
     return clone

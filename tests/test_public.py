@@ -1,4 +1,4 @@
-"""The public surface, against `public.txt`. Lines may be added there, and must never change."""
+"""The public surface, against `public.txt`. Names and arguments may be added, and never changed."""
 
 import argparse
 import importlib

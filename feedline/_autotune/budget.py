@@ -54,6 +54,8 @@ class Budget:
             caps = [Cap(max(_MOST[kind], math.ceil(self.cores)), "the default max_workers")]
         if choices.lanes is not None:
             caps.insert(0, Cap(choices.lanes, "lanes"))
+        if choices.ceiling is not None:
+            caps.append(Cap(choices.ceiling, "loading failed with more workers"))
         if self.steps:
             caps.append(Cap(self.steps, "batches in an epoch"))
         if self.room is not None:

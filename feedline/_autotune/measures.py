@@ -25,11 +25,11 @@ class Choices:
     workers: int | None = None  # None: tuned
     prefetch_factor: int | None = None  # batches ahead per worker; None: tuned
     max_workers: int | None = None
+    ceiling: int | None = None  # the most workers, after loading failed with more
     memory_limit: int | None = None  # bytes, for workers and prefetched batches together
     max_group: int | None = None
     lanes: int | None = None  # a stream: at most a worker per lane, changed only between epochs
     own_groups: bool = False  # the dataset decides how many batches a worker's task holds
-    may_alias: bool = False  # batches that stay in this process may share one reused buffer
     persistent: bool = False  # workers are kept between epochs
     drop_in: bool = False  # it has a framework's arguments, where a fixed count sets the lanes
 

@@ -71,11 +71,10 @@ class Prefetch:
         room = self._budget.prefetch_bytes(kind, workers)
         # Rare slow batches show only over the longer stretch, and a slowdown only in the latest.
         cost = max(latest.cost / (1 + 3 * latest.error), past.cost)
-        aliased = self._budget.choices.may_alias and kind in ("inline", "thread")
         lasting, cores = self._task_period, self._budget.cores
         if kind == "process" and workers >= cores and latest.cpu > 0.8 * latest.cost:
             lasting = max(lasting, _FLAT_OUT_TASK / workers)  # The trainer's time is theirs too.
-        group = 1 if aliased else self._group(cost, lasting, workers, room, old.group)
+        group = self._group(cost, lasting, workers, room, old.group)
         if past.spread > 1 and self._fed_for >= _SETTLED:
             # Slow samples add up within a task, so the store of batches has to grow along with it.
             group = min(group, 3 * old.group)

@@ -10,7 +10,14 @@ from dataclasses import is_dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from feedline._tree import fields_of, like_dataclass, like_mapping, like_sequence, map_leaves
+from feedline._tree import (
+    fields_of,
+    like_dataclass,
+    like_mapping,
+    like_sequence,
+    map_extras,
+    map_leaves,
+)
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device, not just the current one.
 
@@ -226,12 +233,14 @@ class PaddleBackend(Backend):
 def map_parts(function: Callable[[Any], Any], tree: Any, method: str) -> Any:
     """Like `map_leaves`, but a container that has the method, as PackedSequence does, is a leaf."""
     if isinstance(tree, Mapping) and not (method == "pin_memory" and hasattr(tree, method)):
-        return like_mapping(tree, {k: map_parts(function, v, method) for k, v in tree.items()})
+        items = {key: map_parts(function, item, method) for key, item in tree.items()}
+        return like_mapping(tree, items, map_extras(function, tree))
     if not callable(getattr(tree, method, None)):
         if isinstance(tree, (tuple, list)):
             return like_sequence(tree, [map_parts(function, item, method) for item in tree])
         if is_dataclass(type(tree)):
-            return like_dataclass(tree, map_parts(function, fields_of(tree), method))
+            fields = map_parts(function, fields_of(tree), method)
+            return like_dataclass(tree, fields, map_extras(function, tree))
     return function(tree)
 
 

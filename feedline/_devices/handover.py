@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline._checks import require
-from feedline._tensors import as_array, framework_of, from_array, is_numeric
+from feedline._tensors import as_array, framework_of, from_array, is_numeric, unmasked
 from feedline._tree import map_leaves
 
 FRAMEWORKS = ("numpy", "torch", "paddle", "jax")
@@ -65,7 +65,7 @@ class FrameworkHandover(Handover):
             return value
         if self._framework == "paddle" and value.dtype == np.uint16:
             value = value.astype(np.int32)  # Paddle would read its bits as bfloat16.
-        return from_array(value, self._framework)
+        return from_array(unmasked(value), self._framework)
 
 
 class CopyingHandover(Handover):

@@ -11,7 +11,7 @@ import numpy as np
 from feedline._attributes import reachable
 from feedline._devices.handover import Handover
 from feedline._devices.jax_processes import ShapeCheck, agree_on_split
-from feedline._tensors import as_array, framework_of, is_numeric
+from feedline._tensors import as_array, framework_of, is_numeric, unmasked
 from feedline._tree import map_leaves
 
 Array = np.ndarray[Any, Any]
@@ -78,7 +78,7 @@ class JaxHandover(Handover):
 def _place(value: Any, sharding: Any) -> Any:
     local = sharding is None or sharding.is_fully_addressable
     if not (local and isinstance(value, jax.Array)):
-        array = as_array(value)
+        array = as_array(unmasked(value))
         if not is_numeric(array.dtype):
             return value
         value = _narrowed(array)

@@ -99,17 +99,18 @@ class Driver:
         checkpoint.compare(position, saved, self._fingerprint(), None)
         if position.cursor["rank"] != self.engine.source.rank:
             position = self._as_this_ranks(position)
-        seed, epoch, cursor = position
+        cursor = position.cursor
         place = cursor["place"]
         if self._generator is not None and cursor["generator"] is not None:
             self._generator.set_state(cursor["generator"])
         if self._plan is not None:
             Memory(self._plan.sampler).restore(cursor["sampler"], epochs_later=epoch_over)
         if place is not None and epoch_over:
-            place, epoch = None, epoch + 1
-        self.engine.seek(checkpoint.Position(seed, epoch, place))
+            place, position = None, position._replace(epoch=position.epoch + 1, begun=False)
+        self.engine.replay_set_epoch(position)
+        self.engine.seek(position._replace(cursor=place))
         self.loaded, self._resuming, self._bookmark = (state, epoch_over), place is not None, None
-        self.seeded = self._resuming or epoch > 0
+        self.seeded = self._resuming or position.epoch > 0
 
     def start_afresh(self) -> None:
         """Give up a loaded checkpoint's place within its epoch."""
@@ -148,7 +149,7 @@ class Driver:
                 f"The checkpoint is from rank {cursor['rank']}, which shuffled from another seed"
             )
         seed = derive(position.seed, "rank", self.engine.source.rank) >> 2
-        return checkpoint.Position(seed, position.epoch, {**cursor, "generator": None})
+        return position._replace(seed=seed, cursor={**cursor, "generator": None})
 
     def _fingerprint(self) -> dict[str, Any]:
         return {**self.engine.source.fingerprint(), "rank": None, "loader": "facade"}

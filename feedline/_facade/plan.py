@@ -16,7 +16,7 @@ import numpy as np
 from feedline._facade.memory import Memory, States, recording_draws, replaying_draws
 from feedline._keyed import Indices
 from feedline._ranks import ALONE, detect
-from feedline.datasets._traits import traits
+from feedline.datasets._traits import gather_of
 from feedline.samplers._foreign import _checksum, _keys_of
 from feedline.samplers._order import Batches, Order, Plan, describe_dataset
 
@@ -132,7 +132,7 @@ class _Runs:
         runs: Any = plan.shortcut(plan.sampler) if plan.batched else None
         self.whole = runs is not None
         if runs is None:
-            keys_of = _indices_of if traits(plan.dataset).gather else _keys_of
+            keys_of = _indices_of if gather_of(plan.dataset) else _keys_of
             runs = ([keys_of(item) if plan.batched else [item]] for item in iter(plan.sampler))
         self.iterator: Iterator[Batches] = runs
 

@@ -8,14 +8,17 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from feedline import _plain
+from feedline._workers.epoch_setter import Calls
 
-VERSION = 1
+VERSION = 2
 
 
 class Position(NamedTuple):
     seed: int
     epoch: int
     cursor: Any  # within the epoch; its form is the feed's
+    calls: Calls = ()  # of the dataset's `set_epoch`, which resuming makes again
+    begun: bool = False  # The epoch has begun, so the calls include the one for it.
 
 
 def save(position: Position, fingerprint: dict[str, Any]) -> dict[str, Any]:
@@ -25,15 +28,11 @@ def save(position: Position, fingerprint: dict[str, Any]) -> dict[str, Any]:
         "epoch": position.epoch,
         "cursor": _plain.encode(position.cursor, "cursor"),
         "fingerprint": fingerprint,
+        "set_epoch_calls": position.calls,
+        "begun": position.begun,
     }
     state = json.loads(json.dumps(state))
     return {**state, "checksum": _checksum(state)}
-
-
-def load(state: Any, fingerprint: dict[str, Any], seed: int | None) -> Position:
-    position, saved = read(state)
-    compare(position, saved, fingerprint, seed)
-    return position
 
 
 def read(state: Any) -> tuple[Position, dict[str, Any]]:
@@ -46,7 +45,8 @@ def read(state: Any) -> tuple[Position, dict[str, Any]]:
             f"The checkpoint has version {version}, and this feedline reads up to version "
             f"{VERSION}. Upgrade feedline."
         )
-    fields = ("version", "seed", "epoch", "cursor", "fingerprint")
+    fields = ["version", "seed", "epoch", "cursor", "fingerprint"]
+    fields += [] if version == 1 else ["set_epoch_calls", "begun"]
     if missing := [field for field in (*fields, "checksum") if field not in state]:
         if "fingerprint" in missing and "cursor" in missing:
             raise ValueError(
@@ -58,7 +58,9 @@ def read(state: Any) -> tuple[Position, dict[str, Any]]:
         saved = json.loads(json.dumps({field: state[field] for field in fields}))
         if _checksum(saved) != state["checksum"]:
             raise ValueError("its checksum does not match its contents")
-        position = Position(saved["seed"], saved["epoch"], _plain.decode(saved["cursor"]))
+        saved = _from_version_1(saved) if version == 1 else saved
+        cursor, calls = _plain.decode(saved["cursor"]), tuple(map(tuple, saved["set_epoch_calls"]))
+        position = Position(saved["seed"], saved["epoch"], cursor, calls, saved["begun"])
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"The checkpoint is damaged: {error}") from None
     return position, saved["fingerprint"]
@@ -79,6 +81,15 @@ def compare(
         raise ValueError(
             f"The checkpoint is for other data or another order: {'; '.join(differences)}"
         )
+
+
+def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
+    """Its loader undid each call of `set_epoch` before the next, so only the latest one counts."""
+    latest = state["fingerprint"].pop("dataset_epoch", None)
+    calls = [] if latest is None else [(state["seed"], latest, 1)]
+    is_drop_ins = state["fingerprint"].get("loader") == "facade"
+    begun = state["cursor"]["place"] is not None if is_drop_ins else latest == state["epoch"]
+    return {**state, "set_epoch_calls": calls, "begun": begun}
 
 
 def _checksum(state: dict[str, Any]) -> int:

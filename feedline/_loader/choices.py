@@ -37,9 +37,8 @@ def choices_for(dataset: Any, options: Options, stream: StreamShape | None) -> t
         only_copies = known.views and kinds == ["inline", "thread"]
         if options.worker_mode != "thread" and not only_copies:
             kinds.append("process")
-    # Loading inline is expected to be lazy, wherever anyone could tell.
-    lazy = known.draws or not plain
-    singly = lazy if kinds == ["inline"] else options.in_turn or not options.in_order
+    # Without workers, a batch is read when it is asked for, as in a plain loop.
+    singly = kinds == ["inline"] or options.in_turn or not options.in_order
     choices = Choices(
         kinds=tuple(kinds),
         workers=workers,
@@ -49,7 +48,6 @@ def choices_for(dataset: Any, options: Options, stream: StreamShape | None) -> t
         max_group=1 if singly else None,
         lanes=stream.lanes if stream else None,
         own_groups=in_blocks(dataset),
-        may_alias=not plain or (known.draws and not options.batched),
         persistent=options.persistent_workers,
         drop_in=not options.own_globals,
     )

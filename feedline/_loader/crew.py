@@ -7,6 +7,7 @@ from typing import Any
 from feedline._autotune.measures import Kind, Settings
 from feedline._loader.options import Options
 from feedline._transport.arena import Arena
+from feedline._workers.copies import holds_large_arrays
 from feedline._workers.inline import InlinePool
 from feedline._workers.pool import Pool
 from feedline._workers.tasks import Job
@@ -17,14 +18,18 @@ class Crew:
         self._persistent, self._spawn = options.persistent_workers, options.spawn
         self._executor = options.executor
         self.pool: Pool[Any] | None = None
+        self.has_forked = False
+        self.earlier_passes: list[tuple[int, ...]] = []  # the batches that this pool's lanes read
         self.arena: Arena | None = None  # It outlives pools: fresh slots cost page faults.
 
     def begin_epoch(self, job: Job, settings: Settings) -> None:
-        self._job = job
+        self.job = job
         if (pool := self.pool) is None:
             return
         # Each lane's copy of the dataset lives in the worker that hosts it.
-        if job.stream and (pool.kind, pool.size) != (settings.kind, max(1, settings.workers)):
+        is_resized = (pool.kind, pool.size) != (settings.kind, max(1, settings.workers))
+        is_stale = pool.kind in ("inline", "thread") and pool.job.dataset is not job.dataset
+        if is_stale or (job.stream and is_resized):
             self.dismiss()
         elif not self._persistent or (pool.kind == "inline" and not job.stream):
             pool.renew(job)
@@ -34,7 +39,8 @@ class Crew:
         if self.pool is not None and self.pool.kind != settings.kind and not self.pool.busy:
             self.dismiss()
         if self.pool is None:
-            self.pool = self._hire(settings.kind)
+            self.pool = self._hire(settings.kind, settings.workers)
+            self.has_forked |= self.pool.forked
         if self.pool.kind == settings.kind:
             self.pool.resize(settings.workers)
         return self.pool
@@ -49,7 +55,7 @@ class Crew:
 
     def dismiss(self) -> None:
         if (pool := self.pool) is not None:
-            self.pool = None
+            self.pool, self.earlier_passes = None, []
             pool.close()
 
     def close(self) -> None:
@@ -58,18 +64,24 @@ class Crew:
             self.arena = None
             arena.close()
 
-    def _hire(self, kind: Kind) -> Pool[Any]:
+    def _hire(self, kind: Kind, workers: int) -> Pool[Any]:
+        job, stream = self.job, self.job.stream
         if self._executor is not None:
-            return self._executor._pool(self._job)
-        # Imported here to keep `import feedline` quick.
+            return self._executor._pool(job)
+        if kind == "process":  # Imported here to keep `import feedline` quick.
+            from feedline._workers.processes import ProcessPool, can_fork
+
+            # If lanes are going to copy large arrays, all the workers can share one first copy.
+            lanes_copy = stream and (stream.restarts or workers < stream.lanes)
+            if lanes_copy and can_fork() and not self._spawn and holds_large_arrays(job.dataset):
+                job = job.with_copy()
+            if self.arena is None and Arena.supported():
+                self.arena = Arena()
+            return ProcessPool(job, self.arena, self._spawn)
+        if stream and stream.copied:  # This takes the place of a fork.
+            job = job.with_copy()
         if kind == "thread":
             from feedline._workers.threads import ThreadPool
 
-            return ThreadPool(self._job)
-        if kind == "process":
-            from feedline._workers.processes import ProcessPool
-
-            if self.arena is None and Arena.supported():
-                self.arena = Arena()
-            return ProcessPool(self._job, self.arena, self._spawn)
-        return InlinePool(self._job)
+            return ThreadPool(job)
+        return InlinePool(job)

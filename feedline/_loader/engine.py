@@ -11,10 +11,10 @@ from time import perf_counter
 from typing import Any
 
 from feedline._autotune.config import subset_steps
-from feedline._collate import default_collate
+from feedline._collate import default_collate, is_plain
 from feedline._devices.handover import Handover
 from feedline._finalizers import finalizer
-from feedline._loader import checkpoint, streams
+from feedline._loader import checkpoint, findings, streams
 from feedline._loader.epoch import BatchIterator, Epoch
 from feedline._loader.feed import Feed, Pass
 from feedline._loader.options import Options
@@ -22,14 +22,13 @@ from feedline._loader.pilot import Pilot
 from feedline._loader.scheduler import Scheduler
 from feedline._loader.skips import SkipBudget
 from feedline._loader.sources import Source, make_source
-from feedline._loader.staff import Staff
+from feedline._loader.staff import Staff, live_epochs
 from feedline._ranks import detect
 from feedline._seeding import fresh_seed
-from feedline._workers.herald import Herald
-from feedline._workers.orders import HeldOrders
+from feedline._workers.epoch_setter import EpochSetter
 from feedline._workers.tasks import Job
 from feedline.datasets._blocks import in_blocks
-from feedline.datasets._traits import is_fork_safe
+from feedline.datasets._traits import Builtin, is_fork_safe, is_ours, traits
 
 _SUBSET_SECONDS = 3.0
 
@@ -58,12 +57,15 @@ class Engine:
         self.epoch = 0  # of the next pass
         self._cursor: Any = None  # where the next pass starts, if it is resumed
         self._latest: Feed | None = None  # the pass that a checkpoint is about, if one is
-        self._epoch_was_set = self._started = self._just_loaded = False
+        self._passes = 0
+        self._begun = self._just_loaded = False  # `_begun`: the next pass has had its `set_epoch`.
         self._ignored_request: int | None = None
         self.moves = 0  # How often the position has been set from outside.
-        self._herald = Herald(dataset)
+        stream, is_drop_in = source.stream, not options.own_globals
+        seeds_held = stream.seed_held if stream else not is_drop_in or options.fixed_workers is None
+        self._setter = EpochSetter(dataset, is_drop_in, stream is not None, seeds_held)
+        self._early_fingerprint: Any = None
         self.live: set[Epoch] = set()
-        self._orders = HeldOrders()  # A stream's, from before the live passes.
         self._staff = Staff(handover)
         self._finalizer = finalizer(self._staff.close)
 
@@ -81,27 +83,27 @@ class Engine:
 
     def start(self, seed_worker: Callable[[int], int] | None = None) -> BatchIterator:
         """Begin the next epoch. With `seed_worker`, a framework's rule replaces seeds per batch."""
-        if not self._started:
+        if not self._passes:
             self._time_subset_if_asked()
         elif self.options.own_globals:
             streams.check_another_pass(self.dataset, self.options, self.pilot.choices.kinds)
-        self._started = True
-        which = self._next_pass()
-        self._prepare_dataset(which, ours=seed_worker is None)
+        self._passes += 1
+        which = self._begin_pass()
         feed = self.source.open(which, self._cursor)
         self.pilot.begin_epoch(perf_counter(), which.epoch, feed.steps)
         scheduler = self._staff.take_idle() or Scheduler(self.options, self.pilot)
         early = scheduler.following
-        if early and self._cursor is None and (early.which, early.steps) == (which, feed.steps):
+        is_next = early and self._cursor is None and early.which == which
+        if early and is_next and self._early_fingerprint == self.source.fingerprint():
             feed = early
         self.epoch, self._cursor, self._latest = which.epoch + 1, None, feed
-        self._ignored_request, self._just_loaded = None, False
+        self._ignored_request, self._just_loaded, self._begun = None, False, False
 
         skips = SkipBudget(self.pilot.recorder)
         epoch = Epoch(feed, scheduler, self.pilot, self.handover, skips, self._epoch_ended)
         iterator = self._staff.add(epoch)
         self.live.add(epoch)
-        overlap = self.options.persistent_workers and self.source.predictable
+        overlap = self._may_overlap() and self.source.predictable and not which.calls
         following = functools.partial(self._open_early, which._replace(epoch=self.epoch))
         try:
             scheduler.begin(self._job(seed_worker), feed, following if overlap else None)
@@ -121,9 +123,8 @@ class Engine:
                 stacklevel=3,
             )
         if epoch != self.epoch:  # Loops call this on resuming too, which mustn't lose the place.
-            self._cursor, self._just_loaded = None, False
-        self._epoch_was_set = True
-        self.seek(checkpoint.Position(self.seed, epoch, self._cursor))
+            self._cursor, self._just_loaded, self._begun = None, False, False
+        self.seek(checkpoint.Position(self.seed, epoch, self._cursor, begun=self._begun))
 
     def requested_epoch(self) -> int | None:
         """One that the user has set on the sampler, and that the next pass will follow."""
@@ -132,32 +133,48 @@ class Engine:
 
     def position(self) -> checkpoint.Position:
         if (feed := self._latest) is not None:
-            epoch, cursor = feed.which.epoch, feed.cursor()
-        else:
-            epoch, cursor = self._next_pass().epoch, self._cursor or self.source.initial_cursor()
-        return checkpoint.Position(self.seed, epoch, cursor)
+            return checkpoint.Position(*feed.which[:2], feed.cursor(), feed.which.calls, True)
+        self._follow_sampler()
+        cursor = self._cursor or self.source.initial_cursor()
+        return checkpoint.Position(self.seed, self.epoch, cursor, self._setter.calls, self._begun)
 
     def seek(self, position: checkpoint.Position) -> None:
-        self.seed, self.epoch, self._cursor = position
+        self.seed, self.epoch, self._cursor, _, self._begun = position
         self._latest, self._ignored_request = None, self.source.requested_epoch()
         self.moves += 1
 
     def state_dict(self) -> dict[str, Any]:
-        # A dataset's length may depend on the epoch that it was last told.
-        told = {"dataset_epoch": self._herald.told[1]} if self._herald.told else {}
-        return checkpoint.save(self.position(), {**self.source.fingerprint(), **told})
+        return checkpoint.save(self.position(), self.source.fingerprint())
 
     def load_state_dict(self, state: Any) -> None:
         position, saved = checkpoint.read(state)
         if self.source.rewind(saved):
             self._staff.close()
-        told = saved.pop("dataset_epoch", None)
-        if told is not None and hasattr(self.dataset, "set_epoch"):
-            self._prepare_dataset(Pass(position.seed, told, announce=True), ours=True)
+        # Version 1 undid the call for a finished epoch, which mattered only to the length.
+        is_undone = state["version"] == 1 and not position.begun
+        if not is_undone or saved != self.source.fingerprint():
+            self.replay_set_epoch(position)
         checkpoint.compare(position, saved, self.source.fingerprint(), self.asked_seed)
         streams.check_resumable(self.dataset, position.epoch)
         self.seek(position)
         self._just_loaded = True
+
+    def replay_set_epoch(self, position: checkpoint.Position) -> None:
+        """Bring the dataset to the state that it had when the checkpoint was taken."""
+        setter = self._setter
+        if setter.calls == position.calls:
+            return
+        runs_users_code = self._protect_live_passes()
+        if not setter.catch_up(position.calls):
+            self._staff.close()  # Persistent workers have had the same calls.
+            if runs_users_code:
+                warnings.warn(
+                    "The dataset's set_epoch has been called for later epochs than the "
+                    "checkpoint's. If each call builds on the last, as a shuffle in place does, "
+                    "load the checkpoint into a new loader with a new dataset.",
+                    stacklevel=4,
+                )
+        self.source.refresh()
 
     def close(self) -> None:
         self._staff.close()
@@ -168,31 +185,61 @@ class Engine:
 
         return trial(self, workers, seconds)
 
-    def _next_pass(self) -> Pass:
+    def _follow_sampler(self) -> None:
         if (requested := self.requested_epoch()) is not None:
             self.set_epoch(requested)
-        announce = self.options.announce_epochs or self._epoch_was_set
-        return Pass(self.seed, self.epoch, announce and hasattr(self.dataset, "set_epoch"))
 
-    def _prepare_dataset(self, which: Pass, ours: bool) -> None:
-        """`ours` is False where a framework's rules decide what one epoch leaves to the next."""
-        if which.announce:
-            self._herald.tell(which.seed, which.epoch, seed_held=ours)
-        if self.source.stream:
-            self._herald.undo()  # Each lane makes the call again.
-            if ours and not self.live:  # Without a worker process, a lane reads this very object.
-                self._orders = HeldOrders(self.dataset)
+    def _begin_pass(self) -> Pass:
+        """Tell the dataset its epoch, and then look at what it has become."""
+        self._follow_sampler()
+        setter, options = self._setter, self.options
+        if options.is_trial:
+            return Pass(self.seed, self.epoch)
+        if not self._begun or setter.overruled:
+            self._protect_live_passes()
+            if self._begun:
+                setter.catch_up(setter.calls)
+            else:
+                setter.begin_pass(self.seed, self.epoch)
+        self.source.refresh()
+        if self._passes == 1 and self._runs_users_code() and options.fixed_workers != 0:
+            self.pilot.findings.add(findings.unseeded_generators(self.dataset, options.collate_fn))
+        elif self._passes == 2 and traits(self.dataset).draws:
+            self.pilot.findings.add(findings.idle_mixtures(self.dataset))
+        return Pass(self.seed, self.epoch, setter.calls)
+
+    def _protect_live_passes(self) -> bool:
+        """Before a call of `set_epoch`. Returns whether that call will run the user's code."""
+        affected = [
+            x
+            for x in self._setter.affected()
+            if not (isinstance(x, Builtin) and is_ours(x, "set_epoch"))
+        ]
+        for epoch in live_epochs() if affected else ():
+            if epoch.scheduler.job.epoch_setter.shared_with(affected):
+                epoch.take_own_copy()
+        return bool(affected)
+
+    def _runs_users_code(self) -> bool:
+        return traits(self.dataset).draws or not is_plain(self.options.collate_fn)
+
+    def _may_overlap(self) -> bool:
+        """A table is read at one version, so without the user's code no epoch can change it."""
+        is_fixed = in_blocks(self.dataset) and not self._runs_users_code()
+        return self.options.overlap_epochs or (self.options.persistent_workers and is_fixed)
 
     def _open_early(self, which: Pass) -> Feed | None:
         # Opening would make the sampler forget an epoch that the user has just set on it.
-        return self.source.open(which, None) if self.source.requested_epoch() is None else None
+        if self.source.requested_epoch() is not None:
+            return None
+        self._early_fingerprint = self.source.fingerprint()
+        return self.source.open(which, None)
 
     def _job(self, seed_worker: Callable[[int], int] | None) -> Job:
         options, skips = self.options, self.options.on_error == "skip"
         stacks = options.batched and not in_blocks(self.dataset)  # Blocks come in columns.
         return Job(
-            dataset=self.dataset,
-            herald=self._herald,
+            epoch_setter=self._setter,
             collate=options.collate_fn or (default_collate if stacks else None),
             batched=options.batched,
             stream=self.source.stream,
@@ -200,6 +247,7 @@ class Engine:
             skip_errors=skips,
             keep_step=skips and max(self.source.shard.world, detect().world) > 1,
             rank=self.source.rank,
+            is_first_pass=self._passes == 1,
             seed_worker=seed_worker,
         )
 
@@ -208,9 +256,6 @@ class Engine:
             self._latest = None
         self._staff.remove(epoch)
         self.live.discard(epoch)
-        if not self.live:
-            self._orders.restore()
-            self._orders = HeldOrders()
 
     def _progress_bar(self, feed: Feed) -> Any:
         from tqdm.auto import tqdm
@@ -224,7 +269,7 @@ class Engine:
 
     def _time_subset_if_asked(self) -> None:
         steps = self.options.tuning_steps or subset_steps()
-        if steps is not None and self.options.fixed_workers is not None:
+        if steps and self.options.fixed_workers is not None and not self.options.is_trial:
             from feedline._loader.trial import choose_workers
 
             choose_workers(self, steps, _SUBSET_SECONDS)

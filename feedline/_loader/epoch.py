@@ -64,6 +64,12 @@ class Epoch:
         """Whether no batch is left. It may have to wait for the next one to find out."""
         return self._ended is not None or not self._guarded(self._stage_ahead)
 
+    def take_own_copy(self) -> None:
+        """Go on with a copy of the dataset, because another pass is about to change it."""
+        with self._lock:
+            if self._ended is None and not self._in_next:
+                self.scheduler.take_own_copy()
+
     def close(self) -> None:
         """Safe in any thread, and in a signal handler."""
         if self._ended is not None or os.getpid() != self._pid:

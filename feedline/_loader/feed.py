@@ -6,6 +6,7 @@ import itertools
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+from feedline._workers.epoch_setter import Calls
 from feedline._workers.pool import Ticket
 from feedline._workers.tasks import Item
 
@@ -17,7 +18,7 @@ class Pass(NamedTuple):
 
     seed: int
     epoch: int
-    announce: bool  # Whether the dataset's set_epoch is called.
+    calls: Calls = ()  # of the dataset's `set_epoch`, up to the one for this pass
 
 
 class Feed(ABC):
@@ -61,6 +62,9 @@ class Feed(ABC):
 
     @abstractmethod
     def drop_tickets(self) -> None: ...
+
+    def abandon(self) -> None:  # noqa: B027
+        """The loop has left this pass before its end."""
 
     def rehost(self, worker: int, workers: int) -> None:  # noqa: B027
         """This worker has been replaced by one that knows nothing of earlier tasks."""

@@ -100,6 +100,9 @@ class IndexFeed(Feed):
     def drop_tickets(self) -> None:
         self._tickets.clear()
 
+    def abandon(self) -> None:
+        self._order.abandon()
+
     def _ticket(self, keys: Any) -> Ticket:
         start, size = self._issued, len(keys)
         first = self._order.serial(start)

@@ -21,6 +21,7 @@ class _Shared(TypedDict, total=False):
     shuffle_buffer: int | None
     steps_per_epoch: int | None
     persistent_workers: bool
+    overlap_epochs: bool
     worker_init_fn: Callable[[int], Any] | None
     timeout: float
     seed: int | None

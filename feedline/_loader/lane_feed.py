@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import warnings
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,6 +38,7 @@ class _Lane:
 
 class LaneFeed(Feed):
     _turn: int  # Whose it is, among the lanes that are still open.
+    earlier_passes: Sequence[tuple[int, ...]] = ()  # the `issued` of those that this one depends on
 
     def __init__(
         self,
@@ -62,6 +64,11 @@ class LaneFeed(Feed):
     @property
     def starved(self) -> bool:  # type: ignore[override]
         return not self.finished and not self._open[self._turn].tickets
+
+    @property
+    def issued(self) -> tuple[int, ...]:
+        """How many batches each lane has been asked for."""
+        return tuple(lane.issued for lane in self._lanes)
 
     def issue(self, group: int, workers: int) -> Ticket | None:
         if self.finished:
@@ -151,7 +158,8 @@ class LaneFeed(Feed):
         for ticket in lane.tickets:
             if ticket.result is not None:
                 state = (ticket.result.items[-1][2] or Note()).state
-        return Resume(state, own_copy=workers < len(self._lanes) > 1)
+        earlier = tuple(batches[lane.number] for batches in self.earlier_passes)
+        return Resume(state, workers < len(self._lanes) > 1, earlier)
 
     def _go_to(self, place: _Place) -> None:
         self._step, self._lap = place.step, place.lap

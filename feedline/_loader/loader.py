@@ -39,6 +39,8 @@ class DataLoader:
         shuffle_buffer: Samples in each lane's shuffle buffer; 1000 by default.
         steps_per_epoch: Makes every epoch this many batches, starting over if the data runs out.
         persistent_workers: Keep workers, and their copies of the dataset, between epochs.
+        overlap_epochs: Let persistent workers start on the next epoch before this one ends. Pass
+            it only if no sample changes between epochs.
         worker_init_fn: Called with its number in each worker, or in each lane of a stream.
         timeout: Seconds to wait for a batch before raising TimeoutError. 0 waits for ever.
         seed: Decides the order and all random draws. None draws one, readable as `.seed`.
@@ -80,6 +82,7 @@ class DataLoader:
         on_error: Literal["raise", "skip"] = "raise",
         executor: Executor | None = None,
         progress: bool = False,
+        overlap_epochs: bool = False,
     ) -> None:
         choice("framework", framework, FRAMEWORKS)
         handover = make_handover(framework, device, flag("pin_memory", pin_memory))
@@ -100,6 +103,7 @@ class DataLoader:
             shuffle_buffer=shuffle_buffer,
             steps_per_epoch=steps_per_epoch,
             persistent_workers=persistent_workers,
+            overlap_epochs=overlap_epochs,
             worker_init_fn=worker_init_fn,
             timeout=timeout,
             seed=seed,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ class Options:
     shuffle_buffer: int | None = None
     steps_per_epoch: int | None = None
     persistent_workers: bool = False
+    overlap_epochs: bool = False
     worker_init_fn: Callable[[int], Any] | None = None
     timeout: float = 0
     seed: int | None = None
@@ -50,7 +52,7 @@ class Options:
     in_turn: bool = False  # Batch n goes to worker n modulo their count.
     spawn: bool = False  # Fresh interpreters even where a fork would do.
     own_globals: bool = True  # Other people's samplers draw from generators that we seed.
-    announce_epochs: bool = True  # Call the dataset's set_epoch even if ours wasn't called.
+    is_trial: bool = False  # The loader only times the dataset, and must leave it as it is.
     tuning_steps: int | None = None  # Time a subset even if `set_autotune_config` doesn't say so.
 
     def __post_init__(self) -> None:
@@ -58,7 +60,7 @@ class Options:
             name: optional_integer(name, getattr(self, name), minimum)
             for name, minimum in _MINIMUMS.items()
         }
-        for name in ("shuffle", "drop_last", "persistent_workers", "progress"):
+        for name in ("shuffle", "drop_last", "persistent_workers", "overlap_epochs", "progress"):
             checked[name] = flag(name, getattr(self, name))
         checked["num_workers"] = _worker_count(self.num_workers)
         checked["memory_limit"] = _byte_count("memory_limit", self.memory_limit)
@@ -91,7 +93,7 @@ class Options:
                 f"dataset must be an object with __getitem__ or __iter__, got {dataset!r:.80}"
             )
         if self.sampler is None and self.batch_sampler is None:
-            _check_is_not_columns(dataset, self.batch_size)
+            _check_is_not_columns(dataset, self.batch_size, self.batched and not self.collate_fn)
         stream = is_stream(dataset)
         for name in ("sampler", "batch_sampler") if stream else ("lanes", "shuffle_buffer"):
             if getattr(self, name) is not None:
@@ -114,6 +116,8 @@ class Options:
             raise ValueError("drop_last needs batches, but batch_size is None")
         if self.shuffle_buffer is not None and not self.shuffle:
             raise ValueError("shuffle_buffer needs shuffle=True")
+        if self.overlap_epochs and not self.persistent_workers:
+            raise ValueError("overlap_epochs needs persistent_workers=True")
         if self.timeout and 0 in (self.num_workers, self.max_workers):
             raise ValueError("timeout needs workers: the trainer can't interrupt its own loading")
         if self.max_workers is not None and (self.fixed_workers or 0) > self.max_workers:
@@ -150,11 +154,15 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def _check_is_not_columns(dataset: Any, batch_size: int | None) -> None:
+def _check_is_not_columns(dataset: Any, batch_size: int | None, is_stacked: bool) -> None:
     """These can be indexed, but by column."""
     kind, wrap = type(dataset), "Pass feedline.datasets.{} to load its rows."
-    if kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas"):
-        raise TypeError(f"dataset is a DataFrame. {wrap.format('TableDataset(frame)')}")
+    frames = [("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch")]
+    frames += [("polars", "DataFrame")] * is_stacked  # Its rows would be stacked under one type.
+    for module, name in frames:
+        frame: Any = getattr(sys.modules.get(module), name, ())
+        if issubclass(kind, frame) and kind.__getitem__ is frame.__getitem__:
+            raise TypeError(f"dataset is a {name}. {wrap.format('TableDataset(frame)')}")
     if kind is dict and dataset and all(isinstance(key, str) for key in dataset):
         raise TypeError(f"dataset is a dict by name. {wrap.format('ArrayDataset(columns)')}")
     if kind is tuple and len(dataset) < (batch_size or 0):

@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
-from feedline._autotune.measures import LoopTiming, PoolState
+from feedline._autotune.measures import LoopTiming, PoolState, Settings
+from feedline._autotune.policy import pool_of
 from feedline._autotune.tuner import Tuner
+from feedline._collate import is_plain
 from feedline._loader.choices import choices_for, may_force_inline
+from feedline._loader.findings import Findings
 from feedline._loader.options import Options
 from feedline._report import Recorder
 from feedline._workers.tasks import Result, StreamShape
+from feedline.datasets._traits import traits
 
 _MOST_UNPACKED = 16
+_CEILING_SECONDS = 300.0  # The failure may have had another cause, which has passed by then.
 
 
 class Pilot:
     def __init__(self, dataset: Any, options: Options, stream: StreamShape | None) -> None:
         self._dataset, self._options, self._stream = dataset, options, stream
-        self._connected = False
+        self._connected, self._ceiling_ends = False, 0.0
+        self._known = traits(dataset), is_plain(options.collate_fn)
+        self.chooses_workers = options.fixed_workers is None
+        self.findings = Findings()
         self.choices, reason = choices_for(dataset, options, stream)
         self.recorder = Recorder(self.choices)
+        self.recorder.quiet = options.is_trial
         self.tuner = Tuner(self.choices, self.recorder.decided)
         if reason:
             self.tuner.restrict(self.choices, reason)
@@ -36,9 +46,14 @@ class Pilot:
         if executor is not None and not self._connected:
             room, self._connected = executor._room(), True
         self.recorder.begin_epoch(now, epoch)
+        if (known := (traits(self._dataset), is_plain(self._options.collate_fn))) != self._known:
+            self._known = known
+            self._choose_again("the dataset has changed")
         self.tuner.begin_epoch(now, steps, room)
 
     def task_done(self, worker: int, result: Result) -> None:
+        if result.findings and not self._options.is_trial:
+            self.findings.add(result.findings)
         if result.timing is None:  # It was brief, and will be part of a later one.
             return
         self.tuner.task_done(result.timing)
@@ -49,6 +64,8 @@ class Pilot:
         self.recorder.delivered(now, timing)
 
     def review(self, now: float, pool: PoolState) -> None:
+        if self.choices.ceiling is not None and now > self._ceiling_ends:
+            self.restrict("allowing more workers again", ceiling=None)
         self.tuner.review(now, pool)
         self.recorder.reviewed(now, pool, self.tuner.worker_bytes, self.tuner.limit)
 
@@ -57,9 +74,28 @@ class Pilot:
         self.tuner.restrict(self.choices, reason)
 
     def fix_workers(self, workers: int, reason: str) -> None:
-        options = replace(self._options, num_workers=workers)
-        self.choices = choices_for(self._dataset, options, self._stream)[0]
-        self.tuner.restrict(self.choices, reason)
+        self._options, self.chooses_workers = replace(self._options, num_workers=workers), True
+        self._choose_again(reason)
+
+    def fewest_workers(self) -> Settings:
+        kind = "inline" if "inline" in self.choices.kinds else self.tuner.settings.kind
+        return Settings(kind, int(kind != "inline"), 1, 1)
+
+    def back_off(self, why: str) -> bool:
+        """Halve a count of our choosing. False if the user chose it, or it is as low as it goes."""
+        (kind, workers), fewest = self.tuner.settings[:2], self.fewest_workers()
+        if not self.chooses_workers or (kind, workers) == fewest[:2]:
+            return False
+        reason = f"going back from {pool_of(kind, workers)} to {workers // 2}: {why}"
+        self.recorder.fault(reason[0].upper() + reason[1:])
+        self._ceiling_ends = perf_counter() + _CEILING_SECONDS
+        if workers == 1:
+            self.restrict(reason, kinds=tuple(k for k in self.choices.kinds if k != kind))
+        else:
+            self.restrict(
+                reason, ceiling=workers // 2, workers=self.choices.workers and workers // 2
+            )
+        return True
 
     def do_without_processes(self, why: str) -> bool:
         """The dataset can't run in one. False if the user asked for what needs them."""
@@ -69,3 +105,7 @@ class Pilot:
         if kinds:
             self.restrict(f"loading without worker processes. {why}", kinds=kinds)
         return bool(kinds)
+
+    def _choose_again(self, reason: str) -> None:
+        self.choices = choices_for(self._dataset, self._options, self._stream)[0]
+        self.tuner.restrict(self.choices, reason)

@@ -10,21 +10,27 @@ import logging
 import math
 import warnings
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any
 
 from feedline._autotune.measures import PoolState
-from feedline._errors import LoaderTimeout, Unsendable
+from feedline._collate import is_plain
+from feedline._errors import LoaderTimeout, Unsendable, summary
+from feedline._loader import findings
 from feedline._loader.crew import Crew
 from feedline._loader.feed import Feed, task_ids
+from feedline._loader.lane_feed import LaneFeed
 from feedline._loader.options import Options
 from feedline._loader.pilot import Pilot
 from feedline._loader.recovery import Coroner, describe_stall
+from feedline._loader.retries import Retries, failures_in
 from feedline._workers.pool import Death, Pool, Ticket
 from feedline._workers.tasks import Job
+from feedline.datasets._traits import traits
 
 STALL = 60.0  # Seconds of waiting for one batch after which we say what is holding it up.
 _LONGEST_SLEEP = 0.25  # Neither close() nor, on Windows, Ctrl-C wakes a wait.
+_COOLING_OFF = 0.5  # Seconds for a server to notice that the workers' connections have gone.
 
 _log = logging.getLogger("feedline")
 
@@ -44,6 +50,7 @@ class Scheduler:
     def __init__(self, options: Options, pilot: Pilot) -> None:
         self._options, self._pilot, self._tuner = options, pilot, pilot.tuner
         self._crew, self._coroner = Crew(options), Coroner()
+        self._retries, self._restarted_at = Retries(), -math.inf
         self._open_following: Callable[[], Feed | None] | None = None
         self.following: Feed | None = None  # The next epoch, if it was started early.
         self.blocked = 0.0  # Seconds asleep, for the caller to read and reset.
@@ -59,8 +66,24 @@ class Scheduler:
             self._crew.begin_epoch(job, self._tuner.settings)
         except Unsendable as error:
             self._fall_back(error)
+        if isinstance(feed, LaneFeed):
+            feed.earlier_passes = tuple(self._crew.earlier_passes)
         self._follow_settings()
+        if self._crew.has_forked and self._pool.kind == "process" and self._pool.reusable:
+            is_kept = self._pool.forked and self._options.persistent_workers
+            if not is_kept and (traits(job.dataset).draws or not is_plain(job.collate)):
+                self._pilot.findings.add([findings.FRESH_INTERPRETERS])
         self.refill()
+
+    @property
+    def job(self) -> Job:
+        return self._crew.job
+
+    def take_own_copy(self) -> None:
+        """Processes have their copies already, and so do a stream's lanes."""
+        if not self._is_stream and {"inline", "thread"} & {*self._pilot.choices.kinds}:
+            self._crew.job = self.job.with_copy()
+            self._restart()
 
     def next_ticket(self) -> Ticket | None:
         """Wait until the feed has a batch to take. None at its end."""
@@ -69,6 +92,7 @@ class Scheduler:
         since = now = perf_counter()
         self._collect(0.0)
         while True:
+            since = max(since, self._restarted_at)
             if now >= tuner.due:
                 self._review(now)
             if (ticket := feed.ready()) is not None or feed.finished:
@@ -103,7 +127,15 @@ class Scheduler:
 
     def end(self, complete: bool) -> None:
         """Leave the epoch, keeping what the next one can use."""
-        self._open_following = None
+        self._open_following = self._retries.alone = None
+        if (
+            isinstance(self._feed, LaneFeed)
+            and self.job.seed_worker
+            and self._pool.kind != "inline"
+        ):
+            self._crew.earlier_passes.append(self._feed.issued)
+        if not complete:
+            self._feed.abandon()
         if not complete or self._is_stream:
             self._feed.drop_tickets()
             # What a worker that is seeded once draws next depends on all that it was given.
@@ -128,6 +160,8 @@ class Scheduler:
 
     def _top_up(self, eager: bool = False) -> None:
         feed, (kind, _, depth, group) = self._feed, self._tuner.settings
+        if self._retries.alone is not None:
+            return
         if kind != self._pool.kind and not self._is_stream:
             if self._pool.busy:
                 return
@@ -162,19 +196,41 @@ class Scheduler:
     def _collect(self, timeout: float) -> None:
         try:
             events = self._pool.collect(timeout)
-        except Unsendable as error:
+            stories = [self._recover(event) for event in events if isinstance(event, Death)]
+        except Exception as error:
             self._fall_back(error)
             return
+        pool = self._pool
         for event in events:
-            if isinstance(event, Ticket) and event.result and event.result.items:
-                self._coroner.survived(event.worker)
+            if isinstance(event, Ticket) and event.result:
+                if event.result.items:
+                    self._coroner.survived(event.worker)
                 self._pilot.task_done(event.worker, event.result)
-        stories = [self._recover(event) for event in events if isinstance(event, Death)]
+                if self._pilot.chooses_workers and pool is self._pool and not self._is_stream:
+                    self._check_for_failures(event)
         for story in stories:
             self._pilot.recorder.fault(story)
             warnings.warn(f"{story}, and was replaced", RuntimeWarning, stacklevel=2)
 
+    def _check_for_failures(self, ticket: Ticket) -> None:
+        """A task that failed is tried again, in case the number of workers was to blame."""
+        pool, retries, earlier = self._pool, self._retries, ticket.failures
+        if pool.cells.is_cancelled(ticket.task.id):
+            return
+        workers, was_alone = len(pool.workers), ticket is retries.alone
+        is_fewest = workers == 1 and pool.kind == self._pilot.fewest_workers().kind
+        verdict = retries.judge(ticket, workers, is_fewest)
+        if verdict == "too many workers":
+            self._pilot.back_off(f"samples raised {min(earlier)[2]}, and then loaded when retried")
+        if verdict == "retry":
+            ticket.reset()
+            self._submit(ticket, retries.good_worker % pool.size)
+        elif verdict != "deliver" or was_alone:
+            self._restart(keep=ticket if verdict == "deliver" else None)
+
     def _review(self, now: float) -> None:
+        if self._retries.alone is not None:  # These timings say nothing about the usual pool.
+            return
         self._pilot.review(now, self.pool_state())
         if not self._is_stream:
             self._follow_settings()
@@ -184,18 +240,45 @@ class Scheduler:
     def _follow_settings(self) -> None:
         try:
             self._pool = self._crew.follow(self._tuner.settings)
-        except Unsendable as error:
+        except Exception as error:
             self._fall_back(error)
 
-    def _fall_back(self, error: Unsendable) -> None:
-        if not self._pilot.do_without_processes(str(error)):
+    def _fall_back(self, error: Exception) -> None:
+        """The pool can't run. Go on with another, if the user left that choice to us."""
+        if isinstance(error, Unsendable):
+            goes_on = self._pilot.do_without_processes(str(error))
+        else:
+            is_local = self._options.executor is None and self._feed.replayable
+            goes_on = is_local and self._pilot.back_off(f"a worker failed with {summary(error)}")
+        if not goes_on:
             raise error
+        self._restart()
+
+    def _restart(self, keep: Ticket | None = None) -> None:
+        """Replace the pool, and submit again what is unfinished or has failed, except `keep`."""
+        self._cancel()
         self._crew.dismiss()
-        self._follow_settings()
-        for worker in range(self._pool.size):
-            self._feed.rehost(worker, self._pool.size)
-        for ticket in self._feed.tickets():
-            self._submit(ticket, (ticket.pin or 0) % self._pool.size)
+        alone, tickets = self._retries.alone, self._feed.tickets()
+        if alone not in tickets:  # It belonged to the next epoch, which will now start afresh.
+            alone = self._retries.alone = None
+        for ticket in () if self._is_stream else tickets:
+            if ticket.worker >= 0 and not ticket.taken and ticket is not keep:
+                ticket.failures = ticket.failures if ticket is alone else frozenset()
+                if failures_in(ticket):
+                    ticket.reset()
+        if alone is not None:
+            sleep(_COOLING_OFF)
+        try:
+            settings = self._tuner.settings if alone is None else self._pilot.fewest_workers()
+            self._pool = pool = self._crew.follow(settings)
+        except Exception as error:
+            self._fall_back(error)
+            return
+        self._restarted_at = perf_counter()
+        for worker in range(pool.size):
+            self._feed.rehost(worker, pool.size)
+        for number, ticket in enumerate(tickets if alone is None else [alone]):
+            self._submit(ticket, (number if ticket.pin is None else ticket.pin) % pool.size)
 
     def _recover(self, death: Death) -> str:
         story = self._coroner.examine(death)

@@ -27,7 +27,7 @@ class Source(ABC):
     seed: int | None = None  # A sampler's own.
     stream: StreamShape | None = None
     rank = 0  # For seeding, where the order doesn't tell ranks apart.
-    predictable = False  # The next epoch can be opened early, with no side effects.
+    predictable = False  # Opening an epoch early has no side effects.
 
     @abstractmethod
     def open(self, which: Pass, cursor: Any) -> Feed: ...
@@ -38,6 +38,9 @@ class Source(ABC):
     @abstractmethod
     def fingerprint(self) -> dict[str, Any]:
         """All that must be equal for a cursor to mean the same."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """The dataset may have changed since the last epoch."""
 
     def initial_cursor(self) -> Any:
         return None
@@ -53,20 +56,27 @@ class Source(ABC):
 
 class IndexSource(Source):
     def __init__(self, dataset: Any, options: Options, plan: Plan | None = None) -> None:
-        self._options = options
-        self._plan = plan = plan or make_plan(
-            dataset,
+        self._dataset, self._options, self._split = dataset, options, resolve(options.shard)
+        self._plan = plan = plan or self._make_plan()
+        self.shard, self.seed, self.predictable = plan.shard, plan.seed, plan.indexed
+
+    def refresh(self) -> None:
+        if self._options.shuffle:  # A dataset in shards supplies an order that is for its length.
+            self._plan = self._make_plan()
+
+    def _make_plan(self) -> Plan:
+        options = self._options
+        return make_plan(
+            self._dataset,
             batch_size=options.batch_size or 1,
             shuffle=options.shuffle,
             sampler=options.sampler,
             batch_sampler=options.batch_sampler,
             drop_last=options.drop_last,
-            shard=resolve(options.shard),
+            shard=self._split,
             steps_per_epoch=options.steps_per_epoch,
             own_globals=options.own_globals,
         )
-        self.shard, self.seed = plan.shard, plan.seed
-        self.predictable = plan.indexed and not hasattr(dataset, "set_epoch")
 
     def open(self, which: Pass, cursor: Any) -> Feed:
         return IndexFeed(self._plan, which, cursor, self._options.in_order, self._options.in_turn)
@@ -89,7 +99,7 @@ class BlockSource(Source):
     def __init__(self, dataset: BlockDataset, options: Options) -> None:
         self._dataset, self._options = dataset, options
         self.shard = resolve(options.shard)
-        self.predictable = not hasattr(dataset, "set_epoch")
+        self.predictable = True
         self._portions = Portions(dataset._costly or options.collate_fn is not None)
         self._layout = Layout(
             dataset._counts,
@@ -150,9 +160,16 @@ class StreamSource(Source):
     def fingerprint(self) -> dict[str, Any]:
         dataset, shape = self._dataset, self.stream
         one_by_one = replace(shape, lanes=1, batch_size=1, split=ALONE)
-        own_stream = shape.stateful and shape.split == ALONE
+        # Released checkpoints count a `state_dict` that `__getattr__` forwards, so this has to.
+        has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        stateful = has_state and not shape.shuffle_buffer and streams.has_complete_state(dataset)
+        own_stream = stateful and shape.split == ALONE
         return {
-            **(dataset._fingerprint() if hasattr(type(dataset), "_fingerprint") else {}),
+            **(
+                dataset._fingerprint()
+                if callable(getattr(type(dataset), "_fingerprint", None))
+                else {}
+            ),
             "order": "stream",
             "dataset_length": streams.length_of(dataset, one_by_one),
             "lanes": shape.lanes,

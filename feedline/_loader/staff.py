@@ -60,6 +60,11 @@ class Staff:
 _all: WeakBag[Staff] = WeakBag()
 
 
+def live_epochs() -> list[Epoch]:
+    """Those of all the loaders in this process."""
+    return [epoch for staff in _all if staff._pid == os.getpid() for epoch in list(staff._epochs)]
+
+
 @atexit.register
 def _close_all() -> None:
     for staff in list(_all):

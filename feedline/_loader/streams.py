@@ -14,6 +14,9 @@ from feedline._checks import require
 from feedline._loader.options import Options
 from feedline._ranks import ALONE, Shard, detect
 from feedline._workers.tasks import StreamShape
+from feedline.datasets._mixed import MixedDataset
+from feedline.datasets._mixer import is_stateful
+from feedline.datasets._traits import is_ours
 
 DEFAULT_LANES = 4
 DEFAULT_SHUFFLE_BUFFER = 1000
@@ -30,7 +33,7 @@ class _Habits(NamedTuple):
 
 
 def is_one_shot(dataset: Any) -> bool:
-    """Whether it is an iterator with no way back to its start."""
+    """Whether it is an iterator whose `__iter__` certainly doesn't take it back to its start."""
     if not isinstance(dataset, Iterator):
         return False
     code = getattr(type(dataset).__iter__, "__code__", None)
@@ -73,14 +76,18 @@ def shape_of(dataset: Any, options: Options, shard: Shard) -> StreamShape:
     buffer = (options.shuffle_buffer or DEFAULT_SHUFFLE_BUFFER) if options.shuffle else 0
     # Ranks that divide a stream themselves rely on its generators agreeing, and our seeds may not.
     ours_to_seed = not habits.known and (options.shard is not None or detect() == ALONE)
+    # With a fixed count, the drop-ins keep what a pass leaves behind, as the frameworks do.
+    copied = not is_one_shot(dataset) and (options.own_globals or options.fixed_workers is None)
     return StreamShape(
         lanes=lanes,
         batch_size=options.batch_size or 1,
         drop_last=options.drop_last,
         shuffle_buffer=buffer,
         split=ALONE if habits.splits_ranks else shard,
-        stateful=not buffer and _knows_its_place(dataset),
+        stateful=not buffer and is_stateful(dataset) and has_complete_state(dataset),
         seed_held=ours_to_seed and options.own_globals,
+        copied=copied,
+        restarts=copied and bool(options.persistent_workers or options.steps_per_epoch),
         imports=tuple(m for m in ("torch", "paddle") if lanes > 1 and m in sys.modules),
     )
 
@@ -96,9 +103,7 @@ def length_of(dataset: Any, shape: StreamShape) -> int | None:
     return full + bool(rest and not shape.drop_last)
 
 
-def _knows_its_place(dataset: Any) -> bool:
-    if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
-        return False
+def has_complete_state(dataset: Any) -> bool:
     # Hugging Face's state leaves out what is in a shuffle buffer, which resuming would then lose.
     parts = reachable(dataset) if "datasets" in sys.modules else ()
     return all(type(part).__name__ != "BufferShuffledExamplesIterable" for _, part in parts)
@@ -118,7 +123,7 @@ def _habits(dataset: Any, world: int) -> _Habits:
         by_lane = "split_by_worker" in stages and dataset.nsamples <= 0
         shards = len(getattr(source, "urls", ())) // (max(world, detect().world) if by_node else 1)
         return _known(shards if by_lane else 1, by_node or resampled)
-    if type(dataset).__module__.startswith("feedline.") and hasattr(dataset, "datasets"):
+    if isinstance(dataset, MixedDataset) and is_ours(dataset, "__iter__"):
         parts = [_habits(part, world) for part in dataset.datasets]
         if len({part.splits_ranks for part in parts}) > 1 and world > 1:
             raise ValueError("shard= can't split a mixture in which only some streams are split")

@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from feedline._autotune.subset import time_candidates
 from feedline._autotune.tuning import Tuning
+from feedline._generators import HeldGenerators, set_states
 from feedline._loader.choices import choices_for
 from feedline._loader.epoch import BatchIterator
 from feedline._loader.scheduler import OutOfTime
 from feedline._loader.streams import is_one_shot
-from feedline._seeding import HeldGenerators, PrivateGlobals, fresh_seed
+from feedline._seeding import PrivateGlobals, fresh_seed
 
 if TYPE_CHECKING:
     from feedline._loader.engine import Engine
@@ -59,24 +60,22 @@ def trial(engine: Engine, workers: int, seconds: float) -> Iterator[TrialBatches
         max_workers=None,
         steps_per_epoch=None if stream else _ENDLESS,
         persistent_workers=False,
+        overlap_epochs=False,
         timeout=0,
         seed=fresh_seed(),
         progress=False,
         own_globals=True,
-        announce_epochs=False,
+        is_trial=True,
     )
-    restores = HeldGenerators(dataset).snapshot()
+    states = HeldGenerators(dataset=dataset).states()
     throwaway = type(engine)(dataset, options, engine.handover)
-    throwaway._started = True  # So that it times no subset of its own.
-    throwaway.pilot.recorder.quiet = True
     try:
         with PrivateGlobals(throwaway.seed):
             batches = throwaway.start()
         yield TrialBatches(batches, deadline)
     finally:
         throwaway.close()
-        for restore in restores:
-            restore()
+        set_states(states)
 
 
 def time_workers(

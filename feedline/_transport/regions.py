@@ -11,7 +11,7 @@ import mmap
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -77,6 +77,19 @@ class MappedRegion(Region):
             libc.advise(address, size, mmap.MADV_DONTFORK)
 
 
+class PrivateRegion(MappedRegion):
+    """Part of a file, copy-on-write. It remembers which part, so that it can be mapped again."""
+
+    def __init__(self, file: IO[bytes], offset: int, size: int) -> None:
+        super().__init__(file.fileno(), offset, size, mmap.MAP_PRIVATE)
+        self.file, self.offset = file, offset
+
+    @classmethod
+    def map(cls, file: IO[bytes], offset: int, size: int) -> Bytes:
+        before = offset % mmap.PAGESIZE
+        return np.asarray(Lease(cls(file, offset - before, before + size), before + size))[before:]
+
+
 class SlotRegion(MappedRegion):
     """The trainer's view of a slot, which can turn private while other threads write to it."""
 
@@ -115,6 +128,12 @@ class Lease:
         self.region, self.size, self.claim = region, size, claim
         data = (region.address, False)
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": data}
+
+
+def write_at(fd: int, data: memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(fd, data, offset)
+        data, offset = data[written:], offset + written
 
 
 def region_at(address: int) -> Region | None:

@@ -5,10 +5,12 @@ Large arrays go into one slot, which every worker maps copy-on-write, as a fork 
 
 from __future__ import annotations
 
+import functools
+import gc
 import io
-import mmap
 import os
 import pickle
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +19,10 @@ import numpy as np
 
 from feedline._attributes import reachable
 from feedline._errors import Unsendable, summary
+from feedline._tensors import is_plain_tensor
 from feedline._transport import classes
 from feedline._transport.arena import SLOT_SPAN, Arena, Slot
-from feedline._transport.regions import Lease, MappedRegion, aligned
+from feedline._transport.regions import PrivateRegion, aligned, write_at
 from feedline._transport.wire import reduce_tensor
 
 _SHARED_FROM = 1 << 16
@@ -33,9 +36,8 @@ class Shipment(NamedTuple):
     def open(self, arena_fd: int) -> Any:
         buffers = []
         if self.spans:
-            size = self.spans[-1].stop
-            region = MappedRegion(arena_fd, self.slot * SLOT_SPAN, size, mmap.MAP_PRIVATE)
-            contents = np.asarray(Lease(region, size))
+            arena = io.FileIO(arena_fd, closefd=False)
+            contents = PrivateRegion.map(arena, self.slot * SLOT_SPAN, self.spans[-1].stop)
             buffers = [contents[span].data for span in self.spans]
         return loads(self.data, buffers)
 
@@ -50,7 +52,9 @@ def loads(data: bytes, buffers: Sequence[Any]) -> Any:
     return value
 
 
-def dumps(value: Any, parts: dict[str, Any], share: bool) -> tuple[bytes, list[memoryview]]:
+def dumps(
+    value: Any, parts: dict[str, Any], share: bool, same_host: bool = False
+) -> tuple[bytes, list[memoryview]]:
     """The pickle, and with `share` the large buffers left out of it. Blames one of `parts`."""
     file, large = io.BytesIO(), []
 
@@ -60,7 +64,7 @@ def dumps(value: Any, parts: dict[str, Any], share: bool) -> tuple[bytes, list[m
         large.append(buffer.raw())
         return False
 
-    pickler = _Pickler(file, is_in_band)
+    pickler = _Pickler(file, is_in_band, same_host)
     try:
         pickler.dump(value)
         pickler.dump([(cls, id(cls)) for cls in pickler.classes])
@@ -74,34 +78,31 @@ def dumps(value: Any, parts: dict[str, Any], share: bool) -> tuple[bytes, list[m
 
 def ship(value: Any, parts: dict[str, Any], arena: Arena | None) -> tuple[Shipment, Slot | None]:
     """Pickle `value`, with its large buffers in a slot that the caller frees."""
-    data, large = dumps(value, parts, share=arena is not None)
+    data, large = dumps(value, parts, share=arena is not None, same_host=True)
     if arena is None or not large:
         return Shipment(data, 0, []), None
 
     slot, spans, offset = arena.acquire(), [], 0
     for buffer in large:
         spans.append(slice(offset, offset + buffer.nbytes))
-        _write(arena.file.fileno(), buffer, slot.number * SLOT_SPAN + offset)
+        write_at(arena.file.fileno(), buffer, slot.number * SLOT_SPAN + offset)
         offset = aligned(offset + buffer.nbytes)
     return Shipment(data, slot.number, spans), slot
 
 
-def _write(fd: int, data: memoryview, offset: int) -> None:
-    while data:
-        written = os.pwrite(fd, data, offset)
-        data, offset = data[written:], offset + written
-
-
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: Any, buffer_callback: Any) -> None:
+    def __init__(self, file: Any, buffer_callback: Any, same_host: bool = False) -> None:
         super().__init__(file, 5, buffer_callback)
         self.classes: list[type] = []
+        self._same_host = same_host
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, np.memmap):
             return _reduce_memmap(value)
-        if isinstance(value, io.IOBase) and (reduced := reduce_file(value)):
+        if reduced := reduce_file(value):
             return reduced
+        if self._same_host and is_plain_tensor(value) and value.is_shared() and value.numel():
+            return _reduce_shared_tensor(value)
         if (reduced := reduce_tensor(value)) is not NotImplemented:
             return reduced
         reduced = super().reducer_override(value)
@@ -127,20 +128,78 @@ def _open_memmap(path: str, mode: Any, shape: Any, dtype: Any, offset: int, stri
     return np.ndarray(shape, dtype, np.memmap(path, mode=mode), offset, strides)
 
 
+def _reduce_shared_tensor(tensor: Any) -> Any:
+    """torch's own pickle of a shared tensor can be opened only once, and workers come and go."""
+    storage = tensor.untyped_storage()
+    layout = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+    if storage.filename and os.path.isfile(storage.filename):  # It came from `torch.from_file`.
+        handle: Any = storage.filename, storage.nbytes()
+    elif sys.modules["torch"].multiprocessing.get_sharing_strategy() == "file_system":
+        handle = storage._share_filename_cpu_()
+    else:
+        fd, size = storage._share_fd_cpu_()
+        handle = f"/proc/{os.getpid()}/fd/{fd}", size, os.fstat(fd)
+    return _open_shared_tensor, (handle, *layout)
+
+
+def _open_shared_tensor(handle: Any, dtype: Any, *layout: Any) -> Any:
+    import torch
+
+    if isinstance(handle[0], bytes):
+        storage = torch.UntypedStorage._new_shared_filename_cpu(*handle)
+    elif handle[2:] and not os.path.samestat(handle[2], os.stat(handle[0])):
+        raise OSError("the trainer has let go of a shared tensor that the dataset held")
+    else:
+        storage = torch.UntypedStorage.from_file(handle[0], True, handle[1])
+    return torch.empty(0, dtype=dtype).set_(storage, *layout)
+
+
 def reduce_file(file: Any) -> Any:
-    """A file that is open for reading is opened again, at the same offset."""
-    if type(file) not in (io.FileIO, io.BufferedReader, io.TextIOWrapper) or file.closed:
+    """A file that is open for reading is opened again, at the same offset. None if it can't be."""
+    if type(file) not in (io.FileIO, io.BufferedReader, io.TextIOWrapper):
         return None
-    if getattr(file, "mode", "") not in ("r", "rb", "rt") or isinstance(file.name, int):
+    try:
+        if file.mode not in ("r", "rb", "rt") or isinstance(file.name, int):
+            return None
+        if not os.path.samestat(os.stat(file.name), os.fstat(file.fileno())):
+            return None
+        options = {}
+        if type(file) is io.TextIOWrapper:
+            options = {"encoding": file.encoding, "errors": file.errors, "newline": _newline(file)}
+        return _open_at, (os.path.abspath(file.name), file.mode, options, file.tell())
+    except (AttributeError, OSError, ValueError):  # It is closed, deleted or not on a disk.
         return None
-    text = (file.encoding, file.errors) if type(file) is io.TextIOWrapper else (None, None)
-    return _open_at, (os.path.abspath(file.name), file.mode, *text, file.tell())
 
 
-def _open_at(path: str, mode: str, encoding: str | None, errors: str | None, offset: int) -> Any:
-    file = open(path, mode, encoding=encoding, errors=errors)  # noqa: SIM115
+def _open_at(path: str, mode: str, options: dict[str, Any], offset: int) -> Any:
+    file = open(path, mode, **options)  # noqa: SIM115
     file.seek(offset)
     return file
+
+
+def _newline(file: io.TextIOWrapper) -> str | None:
+    """The `newline` that the file was opened with, for which Python has no attribute."""
+    if not _newline_can_be_read():
+        raise OSError("this version of Python hides the newline argument of an open file")
+    return _read_newline(file)
+
+
+@functools.cache
+def _newline_can_be_read() -> bool:
+    kinds = [None, "", "\n", "\r", "\r\n"]
+    files = [io.TextIOWrapper(io.BytesIO(), "ascii", newline=kind) for kind in kinds]
+    return list(map(_read_newline, files)) == kinds
+
+
+def _read_newline(file: io.TextIOWrapper) -> str | None:
+    """CPython's file refers to its encoding, its `newline` unless that is None, and so on."""
+    parts = gc.get_referents(file)
+    strings = [part for part in parts if type(part) is str]
+    if not any(type(part) is io.IncrementalNewlineDecoder for part in parts):
+        return strings[1]
+    if strings[1:-1] == [""]:  # It may be the text decoded at the file's end, which a seek drops.
+        file.seek(file.tell())
+    return "" if "" in [part for part in gc.get_referents(file) if type(part) is str][:2] else None
 
 
 def _culprit(parts: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import mmap
 import os
@@ -13,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from feedline import _machine, _units
+from feedline._attributes import PLAIN_TYPES
 from feedline._finalizers import Claim
+from feedline._tensors import as_array, framework_of, from_array, is_plain_tensor
 from feedline._transport.arena import SLOT_SPAN
 from feedline._transport.regions import Bytes, HeapRegion, Lease, MappedRegion, aligned
 from feedline._transport.wire import Packer
@@ -33,6 +36,13 @@ class Sink(ABC):
     @abstractmethod
     def pack(self, batch: Any) -> Any:
         """The batch in the form in which it travels to the trainer."""
+
+    def detach(self, value: Any, objects: bool) -> Any:
+        """The batch, such that it won't change if the user's code reuses its memory.
+
+        Without `objects`, only arrays and tensors in plain containers have to be copied.
+        """
+        return value  # Packing makes the copy.
 
     def expect(self, size: int) -> None:  # noqa: B027
         """The task will take about this many bytes, which one step can make room for."""
@@ -61,6 +71,35 @@ class LocalSink(Sink):
 
     def pack(self, batch: Any) -> Any:
         return batch
+
+    def detach(self, value: Any, objects: bool) -> Any:
+        kind = type(value)
+        if kind in PLAIN_TYPES:
+            return value
+        if kind is dict:
+            return {key: self.detach(item, objects) for key, item in value.items()}
+        if kind is list or kind is tuple:
+            is_flat = PLAIN_TYPES.issuperset(map(type, value))
+            return kind(value if is_flat else [self.detach(item, objects) for item in value])
+        if kind is memoryview:
+            return value if value.readonly else memoryview(bytearray(value))
+        if kind is np.ndarray and value.flags.c_contiguous:
+            array = self.allocate(value.shape, value.dtype)
+            array[...] = value
+            return array
+        if is_plain_tensor(value) and not vars(value):
+            is_large = value.nbytes >= _MIB and value.is_contiguous()
+            return (
+                from_array(self.detach(as_array(value), True), "torch")
+                if is_large
+                else value.clone()
+            )
+        if framework_of(value):  # A copy would leave the graph that gradients flow through.
+            objects = not getattr(value, "requires_grad", False)
+        if objects or issubclass(kind, np.ndarray):
+            with suppress(Exception):  # What can't be copied is handed over as it is.
+                return copy.deepcopy(value)
+        return value
 
     def _take(self, size: int) -> HeapRegion:
         for region in reversed(list(self._free)):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._tensors import as_array, framework_of, from_array
+from feedline._tensors import as_array, framework_of, from_array, is_plain_tensor
 from feedline._transport.classes import reduce_class
 from feedline._transport.regions import Bytes, aligned_bytes
 
@@ -101,16 +101,7 @@ def _flat_form(batch: Any) -> tuple[Form, Collection[Array]] | None:
 def reduce_tensor(value: Any) -> Any:
     """Send a plain CPU tensor as an array. Any other pickles itself."""
     framework = framework_of(value)
-    if framework is None:
-        return NotImplemented
-    if framework == "torch" and (
-        type(value).__name__ != "Tensor"
-        or not value.is_cpu
-        or value.requires_grad
-        or value.is_quantized
-        or value.is_nested
-        or str(value.layout) != "torch.strided"
-    ):
+    if framework is None or (framework == "torch" and (not is_plain_tensor(value) or vars(value))):
         return NotImplemented
     try:
         return from_array, (as_array(value), framework)

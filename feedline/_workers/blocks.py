@@ -28,19 +28,22 @@ _DECODING = 0  # What the cell's row says meanwhile.
 
 class BlockReader(IndexReader):
     _batcher: Batcher
+    _dataset: BlockDataset
 
     def __init__(self, job: Job, kind: Kind, worker: int, cells: Cells) -> None:
         super().__init__(job, kind, worker, cells)
-        self._dataset: BlockDataset = job.dataset
         # A fresh interpreter has a copy of `default_collate`, so identity wouldn't tell.
         self._then = None if type(job.collate) is Collator else job.collate
         self._forget()
 
+    def _inspect_dataset(self) -> None:
+        super()._inspect_dataset()
+        self._may_gather, self._may_be_reused = False, self._draws
+
     def _load(self, task: Task, position: int, sink: Sink) -> Item:
         window: Window = task.window
         if position == task.start:
-            if self._kind != "inline":
-                self._introduce(task)
+            self._introduce(task)
             if window != self._window or task.fatal:
                 self._open(task)
         try:
@@ -135,7 +138,7 @@ class BlockReader(IndexReader):
             (batch,) = batch
         if self._then is not None:
             batch = self._then(batch)
-        if self._seeds_globals and self._found_new_framework():  # Its draws were not seeded.
+        if self._found_new_generators():
             return self._build(task, position, rows, allocate)
         return batch
 

@@ -31,6 +31,7 @@ from feedline._workers.tasks import Job
 # To the template: (token, worker number) with a socket to start one, or without to kill it.
 # From the template: (token, exit code).
 _MESSAGE = struct.Struct("qq")
+FORK_FAILED = 1000  # This plus the error's number stands in for an exit code.
 _PR_SET_PDEATHSIG = 1
 _PATIENCE = 5.0  # Seconds after which a template that doesn't answer is killed.
 
@@ -158,10 +159,14 @@ class _Template:
                 if not data:
                     return
                 token, number = _MESSAGE.unpack(data)
-                if fds:
-                    self._fork(token, number, fds[0])
-                else:
+                if not fds:
                     self._signal(signal.SIGKILL, token)
+                    continue
+                try:
+                    self._fork(token, number, fds[0])
+                except OSError as error:  # There are too many processes or open files.
+                    self._control.send(_MESSAGE.pack(token, FORK_FAILED + (error.errno or 1)))
+                os.close(fds[0])
             for token, code in self._reap():
                 self._control.send(_MESSAGE.pack(token, code))
 
@@ -181,7 +186,6 @@ class _Template:
                 traceback.print_exc()
             finally:
                 os._exit(1)
-        os.close(fd)
         _close(theirs)
         self._tokens[pid], self._lifelines[pid] = token, tuple(map(_forks.private, ours))
 

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from feedline._autotune.measures import Kind
-from feedline._collate import is_plain
 from feedline._context import WorkerInfo, current
 from feedline._errors import name_samples, summary, user_errors
 from feedline._seeding import batch_entropy
@@ -19,9 +18,9 @@ from feedline._transport.sinks import Sink
 from feedline._workers.cells import NO_ROW, ROW, Cells
 from feedline._workers.identity import FrameworkIdentity
 from feedline._workers.reader import BatchFailed, Reader
-from feedline._workers.rows import Rows
 from feedline._workers.tasks import Item, Job, Note, Task
-from feedline.datasets._traits import traits
+from feedline.datasets._gather import Gather
+from feedline.datasets._traits import batch_reader, gather_of
 
 _WORTH_TIMING = 20e-6  # A sample this slow makes the 0.1 µs of timing it negligible.
 _TIMED_BATCHES = 256  # Long enough to catch the next of some rare stragglers.
@@ -33,37 +32,40 @@ _Read = tuple[Any, Note | None]  # The samples, and any that were skipped.
 class IndexReader(Reader):
     def __init__(self, job: Job, kind: Kind, worker: int, cells: Cells) -> None:
         super().__init__(job, kind, worker, cells)
-        self._stacks = job.batched and self._collates_in_place and is_plain(job.collate)
-        self._gather = self._traits.gather if self._stacks and not self._draws else None
-        self._get_many = getattr(job.dataset, "__getitems__", None) if job.batched else None
+        self._gather: Gather | None = None
         self._info: WorkerInfo | None = None
-        self._announced: tuple[int, int] | None = None
         self._timed_batches = 1
 
-    def _renew_gather(self) -> None:
-        """It refers to the dataset's arrays, which the user's code may just have replaced."""
-        if self._stacks and not self._draws:
-            self._gather = traits(self._job.dataset).gather
+    def _inspect_dataset(self) -> None:
+        super()._inspect_dataset()
+        job = self._job
+        self._get_many = batch_reader(job.dataset) if job.batched else None
+        self._may_gather = job.batched and job.collate is not None and not self._draws
 
     def _load_all(self, task: Task, sink: Sink) -> list[Item]:
         # Batches that go nowhere need no packing, so one gather can make them all.
-        whole = self._kind == "inline" and task.size > 1 and not task.announce
-        if whole and self._gather is not None and isinstance(keys := task.keys, np.ndarray):
+        whole = self._kind == "inline" and task.size > 1 and not task.calls and self._may_gather
+        if whole and isinstance(keys := task.keys, np.ndarray):
+            start, gather = perf_counter(), gather_of(self._dataset)
             with suppress(IndexError, MemoryError):  # Batch by batch, the error finds its place.
-                start = perf_counter()
-                batches = self._gather.several(keys, sink.allocate)
-                self._read += perf_counter() - start
-                return list(zip(batches, repeat(keys.shape[1]), repeat(None)))
+                if gather is not None:
+                    batches = gather.several(keys, sink.allocate)
+                    self._read += perf_counter() - start
+                    return list(zip(batches, repeat(keys.shape[1]), repeat(None)))
         return super()._load_all(task, sink)
 
     def _load(self, task: Task, position: int, sink: Sink) -> Item:
         number = position - task.start
         if number == 0:
             self._introduce(task)
+            # The loop may have replaced the dataset's arrays since the last task.
+            self._gather = gather_of(self._dataset) if self._may_gather else None
         keys = task.keys[number]
         if self._gather is not None and isinstance(keys, np.ndarray) and not task.fatal:
-            with suppress(IndexError):  # Reading one by one will name the index.
+            try:
                 return self._load_in_one_gather(keys, sink)
+            except IndexError:  # Reading one by one will name the index, if one is wrong.
+                self._gather, self._may_gather = None, False
 
         keys = keys.tolist() if isinstance(keys, np.ndarray) else keys
         key = self._key(task.seed, "batch", self._job.rank)
@@ -71,15 +73,16 @@ class IndexReader(Reader):
         if position == task.suspect and self._get_many is not None and not task.fatal:
             self._try_each(keys)  # If it crashes again, the cell will say in which sample.
         fatal = {row: why for at, row, why in task.fatal if at == position} if task.fatal else {}
-        self._seed(entropy)
-        start, collated = perf_counter(), self._collated
-        samples, note = self._read_batch(keys, fatal, sink)
-        if self._seeds_globals and self._found_new_framework():  # Its draws were not seeded.
-            self._seed(entropy)
-            samples, note = self._read_batch(keys, fatal, sink)
-        collating = self._collated - collated
-        self._count_reading(perf_counter() - start - collating, len(keys))
+        item = self._load_samples(keys, entropy, fatal, sink)
+        if self._found_new_generators():
+            item = self._load_samples(keys, entropy, fatal, sink)
+        return item
 
+    def _load_samples(self, keys: Any, entropy: int, fatal: dict[int, str], sink: Sink) -> Item:
+        self._seed(entropy)
+        start = perf_counter()
+        samples, note = self._read_batch(keys, fatal)
+        self._count_reading(perf_counter() - start, len(keys))
         if note is not None:
             bad = {row for row, _, _ in note.skipped}
             keys = [key for row, key in enumerate(keys) if row not in bad]
@@ -100,19 +103,9 @@ class IndexReader(Reader):
                 FrameworkIdentity(info).show()
             if before is None and job.worker_init_fn is not None:
                 self._initialise(info)
-                self._renew_gather()
+                self._inspect_dataset()
             self._info = info
-        # Threads share the trainer's dataset, which has been told.
-        if task.announce and job.herald.told != (task.seed, task.epoch) and self._kind != "thread":
-            try:
-                job.herald.tell(task.seed, task.epoch, seed_held=job.seed_worker is None)
-            except user_errors() as error:
-                where = f"in the dataset's set_epoch({task.epoch})"
-                raise BatchFailed(error, where, final=True) from None
-            self._held = None  # It may have made new generators.
-        if task.announce and self._announced != (task.seed, task.epoch):
-            self._announced = task.seed, task.epoch
-            self._renew_gather()
+        self._follow_epoch(task)
 
     def _load_in_one_gather(self, keys: np.ndarray[Any, Any], sink: Sink) -> Item:
         assert self._gather is not None
@@ -124,7 +117,7 @@ class IndexReader(Reader):
         self._read += perf_counter() - start
         return self._pack(batch, keys, sink), len(keys), None  # type: ignore[arg-type]
 
-    def _read_batch(self, keys: Sequence[Any], fatal: dict[int, str], sink: Sink) -> _Read:
+    def _read_batch(self, keys: Sequence[Any], fatal: dict[int, str]) -> _Read:
         if fatal and (NO_ROW in fatal or not self._job.skip_errors):
             row, why = min(fatal.items())
             culprits = keys if row == NO_ROW else [keys[row]]
@@ -138,10 +131,10 @@ class IndexReader(Reader):
                     raise BatchFailed(error, f"while loading {name_samples(culprits)}") from None
         elif not (self._job.skip_errors or self._timed_batches):
             return self._read_quickly(keys), None
-        return self._read_closely(keys, fatal, sink)
+        return self._read_closely(keys, fatal)
 
     def _read_quickly(self, keys: Sequence[Any]) -> list[Any]:
-        dataset, cell = self._job.dataset, self._cell
+        dataset, cell = self._dataset, self._cell
         try:
             # The loop variable is the shared cell: the cheapest way there is to keep it current.
             samples = [dataset[key] for cell[0], key in enumerate(keys)]
@@ -150,12 +143,11 @@ class IndexReader(Reader):
         cell[ROW] = NO_ROW
         return samples
 
-    def _read_closely(self, keys: Sequence[Any], fatal: dict[int, str], sink: Sink) -> _Read:
-        """One at a time: timing each, collating large ones at once, and skipping if asked to."""
-        rows = Rows(len(keys), sink.allocate) if self._stacks else None
-        samples: list[Any] = [] if rows is None else rows
+    def _read_closely(self, keys: Sequence[Any], fatal: dict[int, str]) -> _Read:
+        """Read one sample at a time, timing each, and skipping bad ones if that was asked for."""
+        samples: list[Any] = []
         skipped, cell = [], self._cell
-        read = self._job.dataset.__getitem__ if self._get_many is None else self._read_one
+        read = self._dataset.__getitem__ if self._get_many is None else self._read_one
         slowest, before = self._slowest or (0.0, None), perf_counter()
         for row, key in enumerate(keys):
             cell[ROW] = row
@@ -171,15 +163,11 @@ class IndexReader(Reader):
             if now - before > slowest[0]:
                 self._slowest = slowest = now - before, key
             before = now
-            if rows is not None and rows.moving:
-                rows.move()
-                before = perf_counter()
-                self._collated += before - now
         cell[ROW] = NO_ROW
         return samples, Note(skipped=skipped) if skipped else None
 
     def _read_one(self, key: Any) -> Any:
-        return self._job.dataset[key] if self._get_many is None else self._get_many([key])[0]
+        return self._dataset[key] if self._get_many is None else self._get_many([key])[0]
 
     def _try_each(self, keys: Sequence[Any]) -> list[Any]:
         """The first key that fails by itself, if any does."""
@@ -196,7 +184,7 @@ class IndexReader(Reader):
         """The next sample that loads, as padding for a batch that has none left."""
         for offset in range(1, _MOST_STAND_INS + 1):
             with suppress(*user_errors()):
-                key = (bad + offset) % len(self._job.dataset)
+                key = (bad + offset) % len(self._dataset)
                 return [key], [self._read_one(key)]
         error = RuntimeError("A whole batch was skipped, and no stand-in keeps the ranks in step")
         raise BatchFailed(error, f"after sample {bad!r}")

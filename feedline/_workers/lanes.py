@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-import copy
 import importlib
 import inspect
-import io
 import pickle
 import random
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
-from feedline._attributes import reachable
 from feedline._autotune.measures import Kind
 from feedline._context import WorkerInfo, current
+from feedline._digest import digest
 from feedline._errors import summary, user_errors
-from feedline._seeding import HeldGenerators, batch_entropy, derive
+from feedline._generators import HeldGenerators, States, set_states, swapped_in
+from feedline._seeding import batch_entropy, derive
 from feedline._transport.sinks import Sink
 from feedline._workers.cells import NO_ROW, ROW, Cells
+from feedline._workers.duplicates import DuplicateCheck
+from feedline._workers.epoch_setter import EpochSetter, last_call
 from feedline._workers.identity import FrameworkIdentity
-from feedline._workers.orders import HeldOrders
 from feedline._workers.reader import BatchFailed, Reader
-from feedline._workers.tasks import Item, Job, Note, Task
+from feedline._workers.tasks import Finding, Item, Job, Note, Task
 
 _END: Any = object()
 _MOST_SKIPS_IN_A_ROW = 1000
@@ -35,18 +34,29 @@ _MOST_SKIPS_IN_A_ROW = 1000
 _identity_lock = threading.RLock()
 
 
+_SAME_EACH_EPOCH = (
+    "{} is a random generator that the stream creates as it is read, and it gives the same numbers "
+    "in each epoch. To vary them, create it in __init__, or seed it from the epoch."
+)
+
+
 class Lane:
     """One copy of the dataset, and where its stream has got to."""
 
-    def __init__(self, info: WorkerInfo) -> None:
-        self.info, self.identity = info, FrameworkIdentity(info)
-        self.iterator: Iterator[Any] | None = None
-        self.ended = True
-        self.first_state: bytes | None = None  # An epoch starts from it, wherever the last stopped.
-        self.orders = HeldOrders()  # as the last epoch found them
-        self.drawn = 0  # samples, since the stream's start
-        self.buffer: list[Any] = []
+    def __init__(self, info: WorkerInfo, setter: EpochSetter) -> None:
+        self.info, self.identity, self.setter = info, FrameworkIdentity(info), setter
+        self.passes = 0  # that this copy has been through, in whole or in part
+        self.held: HeldGenerators | None = None
+        # Lanes keep generators' states themselves, since one in a class or closure isn't copied.
+        self.generators: States = []
+        self.duplicates: DuplicateCheck | None = None
         self.shuffler = random.Random(0)
+        self.start_over()
+
+    def start_over(self) -> None:
+        self.iterator: Iterator[Any] | None = None
+        self.buffer: list[Any] = []
+        self.drawn, self.ended = 0, False  # `drawn` counts samples since the stream's start.
 
 
 class LaneReader(Reader):
@@ -57,22 +67,28 @@ class LaneReader(Reader):
         super().__init__(job, kind, worker, cells)
         self._shape = job.stream
         self._lanes: dict[int, Lane] = {}
+        self._dataset_changed = False
 
     def _load(self, task: Task, position: int, sink: Sink) -> Item | None:
         opening = task.resume is not None and position == task.start
-        if opening and task.lane not in self._lanes:
-            self._add_lane(task)
+        if opening:
+            current.info = None  # as in the trainer's own call of `set_epoch`
+            self._dataset_changed |= self._follow_epoch(task)
+            if self._shape.copied or task.lane not in self._lanes:
+                self._add_lane(task)
         lane = self._lanes.get(task.lane)
         if lane is None or (lane.ended and not opening):
             return None
-        with self._seen_as(lane, opening):
+        with self._seen_as(lane, opening) as stack:
             for at, row, why in task.fatal:
                 if at == position:
                     lane.ended = True
                     where = f"batch {at}" if row < 0 else f"sample {row}"
                     raise BatchFailed(RuntimeError(why), f"at {where} of lane {task.lane}")
             if opening:
-                self._open(lane, task)
+                self._open(lane, task, stack)
+            elif lane.generators:
+                stack.enter_context(swapped_in(lane.generators))
             start = perf_counter()
             samples, keys, note = self._read_batch(lane, task, position)
             self._read += perf_counter() - start
@@ -82,7 +98,13 @@ class LaneReader(Reader):
                 note.state = self._state_of(lane)
             if self._shape.split.world > 1:  # The stream is common to all ranks; mixup isn't.
                 self._seed(derive(current.entropy or 0, self._shape.split.rank))
-            return self._collate(samples, keys, sink), len(samples), note
+            item = self._collate(samples, keys, sink), len(samples), note
+            self._found_new_generators()
+            for path, _, state, _ in (lane.held and lane.held.look_again()) or ():
+                self._findings.append(
+                    Finding(_SAME_EACH_EPOCH.format(path), digest(state), task.epoch)
+                )
+            return item
 
     def _seen_as(self, lane: Lane, opening: bool) -> ExitStack:
         stack = ExitStack()
@@ -98,74 +120,75 @@ class LaneReader(Reader):
 
     def _add_lane(self, task: Task) -> None:
         assert task.resume is not None
-        dataset, job = self._job.dataset, self._job
-        ours = job.seed_worker is None  # Or else a framework's rules apply.
-        shared = self._kind != "process" and (
-            self._shape.lanes > 1 or (ours and job.worker_init_fn)
-        )
-        if task.resume.own_copy or shared:
+        shape, setter = self._shape, self._job.epoch_setter
+        is_first = self._lanes.pop(task.lane, None) is None
+        shared = task.resume.own_copy or (self._kind == "thread" and shape.lanes > 1)
+        if shared or shape.restarts:
             try:
-                dataset = _copy_for_lane(dataset)
+                setter = setter.with_copy(strict=shared, changed=self._dataset_changed)
             except user_errors() as error:
                 where = f"while copying the dataset for lane {task.lane}"
                 raise BatchFailed(error, where) from None
-        elif ours and self._kind != "process" and self._shape.stateful:
-            with suppress(Exception):  # As under a fork, the trainer's object keeps its place.
-                dataset = _copy_for_lane(dataset)
-        lane = Lane(
-            WorkerInfo(task.lane, self._shape.lanes, self._own_seed(task, task.lane), dataset)
-        )
-        if self._kind != "inline" or job.seed_worker is None:
+        seed = self._own_seed(task, task.lane)
+        lane = Lane(WorkerInfo(task.lane, shape.lanes, seed, setter.dataset), setter)
+        if self._kind != "inline" or self._job.seed_worker is None:
             with self._seen_as(lane, opening=True):
                 self._initialise(lane.info)
-        if ours and self._shape.stateful:
-            with suppress(BatchFailed):  # Some have no state until they are read.
-                lane.first_state = self._state_of(lane)
+        if is_first and shape.lanes > 1 and self._job.is_first_pass:
+            lane.duplicates = DuplicateCheck(task.lane, self._job.seed_worker is not None)
         self._lanes[task.lane] = lane
 
-    def _open(self, lane: Lane, task: Task) -> None:
+    def _open(self, lane: Lane, task: Task, stack: ExitStack) -> None:
         assert task.resume is not None
-        job, dataset, state = self._job, lane.info.dataset, task.resume.state
-        rewind = lane.first_state if lane.iterator is not None else None
-        lane.iterator, lane.buffer, lane.drawn, lane.ended = None, [], 0, True
-        lane.shuffler.seed(derive(task.seed, "buffer", job.rank, task.epoch, task.lap, task.lane))
-        if job.seed_worker is None:  # Persistent workers must show what new ones would.
-            lane.orders.restore()
-            lane.orders = HeldOrders(dataset)
-            seed = self._own_seed(task, task.lane)
-            lane.info = WorkerInfo(task.lane, self._shape.lanes, seed, dataset)
-            lane.identity = FrameworkIdentity(lane.info)
-            current.info = lane.info
-            if self._kind == "process":
-                lane.identity.show()
+        dataset, state = lane.info.dataset, task.resume.state
+        # Under a framework's rules, a pass goes on from the random state that the last one left.
+        for batches in task.resume.earlier[lane.passes :] if state is None else ():
+            lane.start_over()
+            self._replay(lane, task, batches)
+        lane.passes = len(task.resume.earlier) + 1
+        lane.start_over()
+        rank = self._job.rank
+        lane.shuffler.seed(derive(task.seed, "buffer", rank, task.epoch, task.lap, task.lane))
         try:
-            if rewind is not None:
-                dataset.load_state_dict(pickle.loads(rewind))
             if self._shape.seed_held:
-                # Alike in all lanes: those that shuffle files and then divide them must agree.
-                HeldGenerators(dataset).seed(derive(task.seed, "held", task.epoch, task.lap))
-            if task.announce:
+                self._seed_lane(lane, task, stack)
+            if lane.setter.asked_for_lane and self._shape.copied:
                 self._seed(derive(task.seed, "set_epoch", task.epoch))
-                dataset.set_epoch(task.epoch)
+                for target in lane.setter.targets():
+                    target.set_epoch(last_call(task.calls)[1])
             if state is not None:
                 dataset.load_state_dict(pickle.loads(state))
         except user_errors() as error:
+            lane.ended = True
             raise BatchFailed(error, f"while opening lane {task.lane}") from None
-        lane.ended = False
-        if state is None:
-            self._replay(lane, task)
-        else:
+        if state is not None:
             lane.drawn = task.start * self._shape.batch_size * self._shape.split.world
+            lane.duplicates = None
+        elif (found := self._replay(lane, task, task.start)) < task.start:
+            short = RuntimeError(f"The stream had {task.start} batches, and now has {found}")
+            raise BatchFailed(short, f"while replaying lane {task.lane}")
 
-    def _replay(self, lane: Lane, task: Task) -> None:
-        for position in range(task.start):
-            try:
-                samples = self._read_batch(lane, task, position)[0]
-            except BatchFailed:
-                continue  # The loop has seen this error.
-            if not samples:
-                error = RuntimeError(f"The stream had {task.start} batches, and now has {position}")
-                raise BatchFailed(error, f"while replaying lane {task.lane}")
+    def _seed_lane(self, lane: Lane, task: Task, stack: ExitStack) -> None:
+        """Lanes get the same seeds, so that those which shuffle files and divide them agree."""
+        setter = lane.setter
+        lane.held = HeldGenerators(dataset=lane.info.dataset)
+        lane.generators = lane.held.states()
+        stack.enter_context(swapped_in(lane.generators))
+        lane.held.seed(derive(task.seed, "held", task.epoch, task.lap))
+        if not setter.asked_for_lane:  # The stream goes on from where `set_epoch` left them.
+            set_states(setter.made_generators if task.lap else setter.used_generators)
+
+    def _replay(self, lane: Lane, task: Task, batches: int) -> int:
+        """Read that many batches and drop them. Returns how many there were."""
+        job = self._job
+        for position in range(batches):
+            with suppress(BatchFailed):  # The loop has seen this error.
+                if not (samples := self._read_batch(lane, task, position)[0]):
+                    return position
+                if job.seed_worker is not None and job.collate is not None:
+                    with suppress(*user_errors()):  # It draws from the stream's generators too.
+                        job.collate(samples if job.batched else samples[0])
+        return batches
 
     def _read_batch(self, lane: Lane, task: Task, position: int) -> tuple[Any, Any, Note]:
         """This rank's samples, their numbers in the stream, and a note."""
@@ -207,6 +230,8 @@ class LaneReader(Reader):
                     break
                 note.skipped.append((NO_ROW, number, summary(error)))
                 continue
+            if lane.duplicates is not None:
+                self._findings += lane.duplicates.see(() if sample is _END else [sample])
             if sample is not _END:
                 return number, sample
             lane.iterator = iter(())
@@ -238,20 +263,10 @@ class LaneReader(Reader):
 
 
 def _ended_a_generator(error: BaseException) -> bool:
-    """Whether it came straight out of one, perhaps through map or chain. The rest is then lost."""
-    below = error.__traceback__.tb_next if error.__traceback__ else None
-    return below is not None and bool(below.tb_frame.f_code.co_flags & inspect.CO_GENERATOR)
+    """Whether it came out of a generator, whose remaining samples are then lost.
 
-
-def _copy_for_lane(dataset: Any) -> Any:
-    """A deep copy that shares large arrays, and opens files afresh."""
-    memo: dict[int, Any] = {}
-    for _, value in reachable(dataset):
-        if isinstance(value, np.ndarray) and value.nbytes > 1 << 20:
-            memo[id(value)] = value
-        elif isinstance(value, io.IOBase):
-            from feedline._transport.shipment import reduce_file
-
-            if reduced := reduce_file(value):
-                memo[id(value)] = reduced[0](*reduced[1])
-    return copy.deepcopy(dataset, memo)
+    A generator expression deeper down is part of making one sample, so it doesn't count.
+    """
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)][1:]
+    codes = codes[:1] + [code for code in codes[1:] if code.co_name != "<genexpr>"]
+    return any(code.co_flags & inspect.CO_GENERATOR for code in codes)

@@ -52,12 +52,12 @@ class Reply(NamedTuple):
     data: bytearray | None  # In place of a slot.
 
     def to_plain(self) -> Plain:
-        items, timing, finished = self.result
+        items, timing, finished, findings = self.result
         figures = None if timing is None else tuple(timing)
-        return items, figures, finished, self.used, self.capacity, self.data
+        return items, figures, finished, findings, self.used, self.capacity, self.data
 
     @classmethod
     def from_plain(cls, plain: Plain) -> Reply:
-        items, figures, finished, used, capacity, data = plain
+        items, figures, finished, findings, used, capacity, data = plain
         timing = None if figures is None else TaskTiming(*figures)
-        return cls(Result(items, timing, finished), used, capacity, data)
+        return cls(Result(items, timing, finished, findings), used, capacity, data)

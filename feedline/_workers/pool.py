@@ -33,6 +33,12 @@ class Ticket:
     result: Result | None = None
     parcel: Parcel = _LOCAL
     taken: int = 0
+    failures: frozenset[Any] = frozenset()  # those of the last attempt, while it is tried again
+
+    def reset(self) -> None:
+        """Forget the result, so that the task can be submitted again."""
+        self.result, self.parcel, self.slot = None, _LOCAL, None
+        self.task = self.task._replace(fatal=())
 
 
 class Death(NamedTuple):
@@ -60,6 +66,7 @@ class Pool(ABC, Generic[W]):
 
     kind: ClassVar[Kind]
     reusable = False  # Renewing the workers between epochs beats starting new ones.
+    forked = False  # Workers began as forks of the trainer, with all its modules as they were.
 
     def __init__(self, job: Job, cells: Cells) -> None:
         self.job, self.cells = job, cells

@@ -15,7 +15,7 @@ from feedline._transport.channel import Channel, frame
 from feedline._transport.parcels import MessageParcel, SlotParcel
 from feedline._workers import child
 from feedline._workers.cells import IDLE, TASK, SharedCells
-from feedline._workers.forked import ForkLauncher
+from feedline._workers.forked import FORK_FAILED, ForkLauncher
 from feedline._workers.messages import Hello, Reply, Request
 from feedline._workers.pool import Death, Pool, Ticket, Worker
 from feedline._workers.spawned import SpawnLauncher
@@ -77,6 +77,11 @@ class ProcessPool(Pool[ProcessWorker]):
             raise
         self._cleanup.callback(lambda: self._launcher.close())  # It may have been replaced.
 
+    @property
+    def reusable(self) -> bool:  # type: ignore[override]
+        """Once forking is unsafe, forked workers are kept: they have the trainer's modules."""
+        return not (self.forked and can_fork())
+
     def renew(self, job: Job) -> None:
         self.job = job
         self._ship()
@@ -125,10 +130,10 @@ class ProcessPool(Pool[ProcessWorker]):
             self._take_back(worker)
 
     def _make_launcher(self) -> Launcher:
-        if can_fork() and not self._spawn:
+        self.forked = can_fork() and not self._spawn
+        if self.forked:
             return ForkLauncher(self.job, self._handles)
         self._ship()
-        self.reusable = True
         return SpawnLauncher(self._handles)
 
     def _ship(self) -> None:
@@ -171,7 +176,7 @@ class ProcessPool(Pool[ProcessWorker]):
         ours.setblocking(False)
         worker = ProcessWorker(number, Channel(ours), self._launcher, token)
         self._selector.register(ours, _READ, worker)
-        if isinstance(self._launcher, SpawnLauncher):
+        if self._shipment:
             self._post_shipment(worker)
         return worker
 
@@ -198,6 +203,8 @@ class ProcessPool(Pool[ProcessWorker]):
 
     def _replace(self, worker: ProcessWorker) -> Death:
         code = worker.launcher.reap(worker.token)
+        if code > FORK_FAILED and self.forked:
+            raise OSError(code - FORK_FAILED, f"Cannot fork: {os.strerror(code - FORK_FAILED)}")
         cell = self.cells.of(worker.number).tolist()
         self._stop(worker)
         self._take_back(worker)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -13,17 +14,28 @@ import numpy as np
 
 from feedline import _seeding
 from feedline._autotune.measures import Kind, TaskTiming
-from feedline._collate import collates_in_place, is_plain
+from feedline._collate import Collator, is_plain
 from feedline._context import WorkerInfo, current
+from feedline._digest import digest
 from feedline._errors import located, name_samples, user_errors
+from feedline._generators import HeldGenerators, get_state, set_states
+from feedline._padding import PadCollate
 from feedline._transport.sinks import Sink
 from feedline._workers.cells import IDLE, NO_ROW, POSITION, ROW, TASK, Cells
 from feedline._workers.clock import TaskClock
-from feedline._workers.rows import Rows
-from feedline._workers.tasks import Item, Job, Note, Result, Task
+from feedline._workers.tasks import Finding, Item, Job, Note, Result, Task
 from feedline.datasets._traits import traits
 
 _samples = itemgetter(1)
+
+_REPEATED = (
+    "{} is a random generator that starts from the same state in each worker, so its numbers "
+    'repeat. Seed it in worker_init_fn, or pass num_workers="auto" to have it seeded for you.'
+)
+_MADE_LATE = (
+    "{} is a random generator that was created while loading, so its numbers may repeat or depend "
+    "on the workers. Create it in __init__, or draw from feedline.rng()."
+)
 
 
 class BatchFailed(Exception):
@@ -37,16 +49,15 @@ class Reader(ABC):
     def __init__(self, job: Job, kind: Kind, worker: int, cells: Cells) -> None:
         self._job, self._kind, self._worker = job, kind, worker
         self._cells, self._cell = cells, cells.of(worker)
-        self._traits = traits(job.dataset)
-        self._draws = self._traits.draws or not is_plain(job.collate)
-        # Threads share the global generators with the trainer, and must leave them alone.
-        self._seeds_globals = self._draws and kind != "thread" and job.seed_worker is None
-        self._held: _seeding.HeldGenerators | None = None
+        self._dataset = job.dataset
+        self._inspect_dataset()
+        self._pass: tuple[Any, ...] = ()
+        self._held: HeldGenerators | None = None
+        self._findings: list[Finding] = []
         self._bits = np.random.MT19937(0) if self._seeds_globals else None
         self._frameworks = _seeding.framework_generators()
         self._modules = len(sys.modules)
         self._keyed: tuple[tuple[int | str, ...], int] = (), 0
-        self._collates_in_place = collates_in_place(job.collate)
         self._clock, self._first = TaskClock(merges=kind == "inline"), True
         self._read = self._collated = self._packed = 0.0
         self._slowest: tuple[float, Any] | None = None
@@ -63,13 +74,14 @@ class Reader(ABC):
         clock.start(runnable)
         items = load(task, sink)
         figures = clock.stop(runnable, len(items), sum(map(_samples, items)), sink.used - used)
+        findings, self._findings = self._findings, []
         if figures is None:
-            return Result(items)
+            return Result(items, findings=findings)
         stages = self._read, self._collated, self._packed
         timing = TaskTiming(*figures, *stages, self._slowest, self._first)
         self._read = self._collated = self._packed = 0.0
         self._slowest, self._first = None, False
-        return Result(items, timing, clock.stopped)
+        return Result(items, timing, clock.stopped, findings)
 
     def _load_all(self, task: Task, sink: Sink) -> list[Item]:
         cell = self._cell
@@ -96,24 +108,77 @@ class Reader(ABC):
         return items
 
     def _load_beside_the_trainer(self, task: Task, sink: Sink) -> list[Item]:
-        context = current.info, current.entropy, current.generator
-        restores = []
+        context, trainers = (current.info, current.entropy, current.generator), None
         if self._bits is not None:
-            restores = [_seeding.GlobalState().restore, *self._held_generators().snapshot()]
+            trainers, held = _seeding.GlobalState(), self._held_generators().states()
             _seeding.use_bits(self._bits)
         try:
             return self._load_all(task, sink)
         finally:
             current.info, current.entropy, current.generator = context
-            for restore in restores:
-                restore()
+            if trainers is not None:
+                trainers.restore()
+                set_states(held)
 
-    def _held_generators(self) -> _seeding.HeldGenerators:
-        """Those that are seeded for each batch."""
+    def _inspect_dataset(self) -> None:
+        """Decide which shortcuts apply. This is done again whenever they may have changed."""
+        job = self._job
+        self._traits, is_ours = traits(self._dataset), is_plain(job.collate)
+        self._draws = self._traits.draws or not is_ours
+        # Threads share the global generators with the trainer, and must leave them alone.
+        self._seeds_globals = self._draws and self._kind != "thread" and job.seed_worker is None
+        # A subclass that overrides `__call__` has to be called.
+        call = type(job.collate).__call__
+        self._collates_in_place = call in (Collator.__call__, PadCollate.__call__)
+        # Unless we made a batch, the user's code may write to its memory again.
+        self._may_be_reused = not (job.batched and (is_ours or type(job.collate) is PadCollate))
+
+    def _follow_epoch(self, task: Task) -> bool:
+        """Give this copy of the dataset the calls of `set_epoch` that it has missed, if any."""
+        setter = self._job.epoch_setter
+        # Threads share a dataset that is up to date.
+        is_behind = (setter.calls != task.calls or setter.overruled) and self._kind != "thread"
+        if is_behind:
+            if self._held is not None and self._kind == "process":  # as the trainer's are
+                set_states([(held.generator, held.first_state) for held in self._held.found])
+            self._held = None
+            try:
+                setter.catch_up(task.calls)
+            except user_errors() as error:
+                where = f"in the dataset's set_epoch({task.epoch})"
+                raise BatchFailed(error, where, final=True) from None
+        if self._pass != (task.seed, task.epoch, task.calls):
+            if self._pass or is_behind:
+                self._inspect_dataset()
+            self._pass = task.seed, task.epoch, task.calls
+        return is_behind
+
+    def _held_generators(self) -> HeldGenerators:
+        """Those that are seeded for each batch. A stream's own are seeded for each pass."""
         if self._held is None:
-            dataset = None if self._job.stream else self._job.dataset
-            self._held = _seeding.HeldGenerators(dataset, self._job.collate)
+            job = self._job
+            dataset, states = (
+                None if job.stream else self._dataset,
+                job.epoch_setter.used_generators,
+            )
+            self._held = HeldGenerators(states, dataset=dataset, collate_fn=job.collate)
+            self._is_first_batch = True
         return self._held
+
+    def _found_new_generators(self) -> bool:
+        """Whether the batch just loaded drew from a generator that came too late to be seeded."""
+        if self._held is None or not self._draws:
+            return False
+        new, was_first, self._is_first_batch = self._held.look_again(), self._is_first_batch, False
+        if not self._seeds_globals:
+            for path, generator, first_state, _ in () if new is None else self._held.found:
+                start = digest(first_state)
+                if digest(get_state(generator)) != start or any(h.path == path for h in new or ()):
+                    self._findings.append(Finding(_REPEATED.format(path), start, os.getpid()))
+            return False
+        if new and (self._job.stream or not was_first):
+            self._findings.append(Finding(_MADE_LATE.format(new[0].path)))
+        return self._found_new_framework() or bool(new)
 
     def _key(self, *parts: int | str) -> int:
         if parts != self._keyed[0]:
@@ -126,6 +191,8 @@ class Reader(ABC):
             self._found_new_framework()
             _seeding.seed_globals(entropy, self._frameworks)
             self._held_generators().seed(entropy)
+        elif self._draws and self._kind == "process":
+            self._held_generators()  # A framework's rules leave them unseeded, so they are watched.
 
     def _found_new_framework(self) -> bool:
         if len(sys.modules) == self._modules:
@@ -156,8 +223,6 @@ class Reader(ABC):
         try:
             if not self._job.batched:
                 batch = samples[0] if collate is None else collate(samples[0])
-            elif type(samples) is Rows:
-                batch = samples.collate(collate, keys)
             elif self._collates_in_place:
                 batch = collate._into(samples, sink.allocate, keys)  # type: ignore[union-attr]
             else:
@@ -171,6 +236,8 @@ class Reader(ABC):
     def _pack(self, batch: Any, keys: Sequence[Any], sink: Sink) -> Any:
         start = perf_counter()
         try:
+            if self._may_be_reused:  # The frameworks' loaders hand over the user's own objects.
+                batch = sink.detach(batch, objects=self._job.seed_worker is None)
             packed = sink.pack(batch)
         except user_errors() as error:
             raise BatchFailed(error, f"while sending {name_samples(keys)} to the trainer") from None

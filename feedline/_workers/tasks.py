@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from feedline._autotune.measures import TaskTiming
 from feedline._ranks import Shard
-from feedline._workers.herald import Herald
+from feedline._workers.epoch_setter import Calls, EpochSetter
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class StreamShape:
     split: Shard  # Every rank reads the same stream, and keeps its share of the samples.
     stateful: bool  # The dataset can say where it is, so that resuming needs no replay.
     seed_held: bool  # Whether generators that the dataset holds are ours to seed.
+    copied: bool  # Each pass reads a fresh copy, and so can't depend on the passes before it.
+    restarts: bool  # A worker may have to make several such copies for one lane.
     imports: tuple[str, ...]  # Frameworks that the dataset may ask for its lane.
 
 
@@ -29,8 +31,7 @@ class StreamShape:
 class Job:
     """What all tasks have in common. A worker gets it once."""
 
-    dataset: Any
-    herald: Herald
+    epoch_setter: EpochSetter  # It holds the dataset.
     collate: Callable[[Any], Any] | None  # None leaves an unbatched sample as it is.
     batched: bool
     stream: StreamShape | None
@@ -38,8 +39,17 @@ class Job:
     skip_errors: bool
     keep_step: bool  # Other ranks count on every batch arriving, even if all of it was skipped.
     rank: int  # Tells ranks' draws apart where the order doesn't.
+    is_first_pass: bool  # Checks that take time are made only once.
     # A framework's own rule, in place of a seed per batch: seeds a worker once, returns the seed.
     seed_worker: Callable[[int], int] | None = None
+
+    @property
+    def dataset(self) -> Any:
+        return self.epoch_setter.dataset
+
+    def with_copy(self) -> Job:
+        """The same job, on a copy of the dataset as it is now."""
+        return replace(self, epoch_setter=self.epoch_setter.with_copy())
 
 
 class Resume(NamedTuple):
@@ -47,6 +57,7 @@ class Resume(NamedTuple):
 
     state: bytes | None
     own_copy: bool  # Its worker hosts other lanes too.
+    earlier: tuple[int, ...]  # The batches read in each earlier pass that this pass depends on.
 
 
 class Task(NamedTuple):
@@ -55,7 +66,7 @@ class Task(NamedTuple):
     id: int
     seed: int
     epoch: int
-    announce: bool  # Whether to call the dataset's set_epoch.
+    calls: Calls  # The calls of `set_epoch` that the dataset must have had.
     start: int  # The first batch's position: in the epoch, or in its lane.
     size: int  # How many batches.
     keys: Sequence[Sequence[Any]] = ()
@@ -82,10 +93,19 @@ class Note:
 Item = tuple[Any, int, Note | None]  # The packed batch, its samples (0: there is none), its note.
 
 
+class Finding(NamedTuple):
+    """A reason to warn, if workers or passes of two different origins report the same evidence."""
+
+    message: str
+    evidence: bytes = b""
+    origin: int | None = None  # None needs no second report.
+
+
 class Result(NamedTuple):
     items: list[Item]  # Fewer than the task's size once a lane has ended.
     timing: TaskTiming | None = None  # None if it only carries an error, or is timed later.
     finished: float = 0.0
+    findings: Sequence[Finding] = ()
 
 
 class Broken(NamedTuple):

@@ -14,13 +14,15 @@ from numpy.typing import NDArray
 
 from feedline._base import is_stream
 from feedline._keys import checksum, key_array
-from feedline.datasets._gather import position
+from feedline.datasets import _gather
+from feedline.datasets._gather import Gather, position
 from feedline.datasets._traits import (
     Builtin,
     Traits,
+    batch_reader,
+    gather_of,
     is_fork_safe,
     of_parts,
-    of_subset,
     reads_as_ours,
 )
 from feedline.samplers._blocks import BlockSampler, own_order
@@ -42,7 +44,7 @@ class Combined(Builtin):
     @property
     def __getitems__(self) -> Callable[[Sequence[Any]], Any]:
         # Absent unless it helps: reading one by one lets the loader name a sample that fails.
-        if reads_as_ours(self) and any(map(_batch_reader, self.datasets)):
+        if reads_as_ours(self) and any(map(batch_reader, self.datasets)):
             return self._read_many
         raise AttributeError("__getitems__")
 
@@ -53,7 +55,7 @@ class Combined(Builtin):
         samples: list[Any] = [None] * len(indices)
         for part, keys in wanted.items():
             dataset = self.datasets[part]
-            read = _batch_reader(dataset)
+            read = batch_reader(dataset)
             found = read(list(keys.values())) if read else [dataset[key] for key in keys.values()]
             if len(self.datasets) == 1:
                 return found  # as it is, since it may be a batch that is already collated
@@ -69,7 +71,6 @@ class Combined(Builtin):
     @property
     def set_epoch(self) -> Callable[[int], None]:
         """Passes the epoch on to the datasets that take one."""
-        # Absent if none does: the loader may then start an epoch before the last one has ended.
         if any(hasattr(dataset, "set_epoch") for dataset in self.datasets):
             return self._set_epoch
         raise AttributeError("set_epoch")
@@ -77,6 +78,9 @@ class Combined(Builtin):
     @property
     def _fork_safe(self) -> bool:
         return all(map(is_fork_safe, self.datasets))
+
+    def _traits(self) -> Traits:
+        return of_parts(self.datasets)
 
     def _set_epoch(self, epoch: int) -> None:
         for dataset in self.datasets:
@@ -103,8 +107,8 @@ class Subset(Combined):
     def _locate(self, index: Any) -> tuple[int, Any]:
         return 0, self.indices.item(position(index, len(self.indices)))
 
-    def _traits(self) -> Traits:
-        return of_subset(self.dataset, self.indices)
+    def _gather(self) -> Gather | None:
+        return _gather.of_subset(gather_of(self.dataset), self.indices)
 
     def _block_sampler(self, batch_size: int, world: int) -> BlockSampler | None:
         whole = own_order(self.dataset, batch_size, world)
@@ -148,8 +152,8 @@ class ConcatDataset(Combined):
         part = bisect_right(self._starts, at) - 1
         return part, at - self._starts[part]
 
-    def _traits(self) -> Traits:
-        return of_parts(self.datasets)
+    def _gather(self) -> Gather | None:
+        return _gather.of_parts(self.datasets, self._starts, gather_of)
 
     def _block_sampler(self, batch_size: int, world: int) -> BlockSampler | None:
         parts = [own_order(dataset, batch_size, world) for dataset in self.datasets]
@@ -170,7 +174,3 @@ def listed(datasets: Iterable[Any]) -> list[Any]:
 def is_indexed(dataset: Any) -> bool:
     sequence = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     return sequence and not is_stream(dataset)
-
-
-def _batch_reader(dataset: Any) -> Any:
-    return getattr(dataset, "__getitems__", None)

@@ -16,9 +16,12 @@ from feedline._tensors import is_numeric
 Columns = Sequence[NDArray[Any]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Gather:
-    """Called with indices, returns what `default_collate` would make of those samples."""
+    """Called with indices, returns what `default_collate` would make of those samples.
+
+    It raises IndexError for samples that have to be read one by one, as well as for missing ones.
+    """
 
     length: int
     form: str | tuple[str, ...]  # a sample is an "array", a "tuple", or a dict of these keys
@@ -63,37 +66,38 @@ def of_arrays(arrays: Columns, form: str | tuple[str, ...]) -> Gather | None:
     return Gather(min(map(len, sources)), form, fields, fill)
 
 
-def of_subset(whole: Gather | None, chosen: NDArray[Any]) -> Gather | None:
-    if whole is None or chosen.dtype.kind not in "iu" or chosen.ndim != 1:
+def of_subset(whole: Gather | None, chosen: Any) -> Gather | None:
+    if whole is None or type(chosen) not in (np.ndarray, list, tuple, range):
         return None
 
     def fill(indices: Indices, columns: Columns) -> None:
-        whole.fill(in_range(chosen[indices], whole.length), columns)
+        is_array = type(chosen) is np.ndarray
+        keys = chosen[indices] if is_array else np.array([chosen[i] for i in indices.tolist()])
+        if keys.ndim != 1 or keys.dtype.kind not in "iu":
+            raise IndexError("the subset's indices are not integers")
+        whole.fill(in_range(keys, whole.length), columns)
 
     return Gather(len(chosen), whole.form, whole.fields, fill)
 
 
-def of_parts(candidates: Sequence[Gather | None]) -> Gather | None:
-    """None if the parts differ in form: then only `default_collate` can promote or object."""
-    parts = [part for part in candidates if part is not None]
-    if len(parts) < len(candidates) or len({(part.form, part.fields) for part in parts}) != 1:
+def of_parts(
+    datasets: Sequence[Any], starts: Sequence[int], gather_of: Callable[[Any], Gather | None]
+) -> Gather | None:
+    """`starts` is where the joined dataset itself puts each part, and then where it ends."""
+    if (first := gather_of(datasets[0])) is None:
         return None
-    starts = np.cumsum([0, *(part.length for part in parts)])
 
     def fill(indices: Indices, columns: Columns) -> None:
         owners = np.searchsorted(starts, indices, "right") - 1
         for owner in set(owners.tolist()):
-            rows = np.flatnonzero(owners == owner)
-            own = indices[rows] - starts[owner]
-            if rows[-1] - rows[0] < len(rows):
-                parts[owner].fill(own, [column[rows[0] : rows[-1] + 1] for column in columns])
-                continue
-            pieces = [np.empty((len(rows), *shape), dtype) for shape, dtype in parts[0].fields]
-            parts[owner].fill(own, pieces)
+            part, rows = gather_of(datasets[owner]), np.flatnonzero(owners == owner)
+            if part is None or (part.form, part.fields) != (first.form, first.fields):
+                raise IndexError("the parts differ, so only default_collate can join them")
+            pieces = part._columns(indices[rows] - starts[owner], np.empty)
             for column, piece in zip(columns, pieces, strict=True):
                 column[rows] = piece
 
-    return Gather(int(starts[-1]), parts[0].form, parts[0].fields, fill)
+    return Gather(starts[-1], first.form, first.fields, fill)
 
 
 def in_range(keys: Any, length: int) -> Indices:

@@ -12,7 +12,7 @@ from feedline._checks import optional_integer
 from feedline.datasets._combine import Combined, is_indexed, listed
 from feedline.datasets._gather import position
 from feedline.datasets._mixer import StreamMixer, is_stateful, spread, whose_turn
-from feedline.datasets._traits import Traits, of_parts
+from feedline.datasets._traits import parts_of
 
 _WHOLE = 720720 * 10**6  # weights become integer shares of this, which keeps usual ratios exact
 
@@ -37,6 +37,7 @@ class MixedDataset(Combined):
         self.datasets = listed(datasets)
         self.length = optional_integer("length", length, 1)
         self.epoch = 0
+        self._epoch_was_set: bool | None = None  # False once a loader has used that epoch.
         self._shares = _shares(weights, len(self.datasets))
         for number, dataset in enumerate(self.datasets):
             if is_indexed(dataset):
@@ -50,7 +51,7 @@ class MixedDataset(Combined):
 
     def set_epoch(self, epoch: int) -> None:
         """Move on to that epoch's samples, and pass it on to the datasets that take one."""
-        self.epoch = epoch
+        self.epoch, self._epoch_was_set = epoch, True
         self._set_epoch(epoch)
 
     def __len__(self) -> int:
@@ -60,9 +61,6 @@ class MixedDataset(Combined):
         length = len(self)
         part, draw = whose_turn(self._shares, self.epoch * length + position(index, length))
         return part, spread(draw, len(self.datasets[part]))
-
-    def _traits(self) -> Traits:
-        return of_parts(self.datasets)._replace(gather=None)
 
     def _fingerprint(self) -> dict[str, Any]:
         return {"mixture_weights": [share / _WHOLE for share in self._shares]}
@@ -100,6 +98,13 @@ class _MixedStream(MixedDataset, IterableDataset[Any]):
         if not all(map(is_stateful, filter(is_stream, self.datasets))):
             raise AttributeError("not every stream of the mixture has a state_dict")
         return self._mixer
+
+
+def mixtures_in(dataset: Any) -> list[MixedDataset]:
+    """The outermost mixtures inside wrappers whose workings we know."""
+    if MixedDataset in type(dataset).__mro__:
+        return [dataset]
+    return list({id(m): m for part in parts_of(dataset) for m in mixtures_in(part)}.values())
 
 
 def _shares(weights: Sequence[float], count: int) -> list[int]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
+from feedline._attributes import own_attribute
 from feedline._base import is_stream
 from feedline._context import get_worker_info
 from feedline.datasets._blocks import in_blocks
@@ -44,7 +45,8 @@ def _golden_step(size: int) -> int:
 
 
 def is_stateful(stream: Any) -> bool:
-    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
+    """A wrapper that only forwards these methods may hold samples that their state leaves out."""
+    return all(own_attribute(stream, name) for name in ("state_dict", "load_state_dict"))
 
 
 class StreamMixer:

@@ -129,7 +129,6 @@ class DataLoader(Facade, stock.DataLoader):  # type: ignore[misc]
             persistent_workers=persistent,
             executor=self.executor,
             own_globals=False,
-            announce_epochs=False,
             tuning_steps=self._tuning_steps,
         )
         return Driver(dataset, options, self._handover(), plan, _rules.seed_worker)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -55,22 +54,9 @@ def shortcut(batch_sampler: Any) -> Iterator[Indices] | None:
     return cut(chunks, size, batch_sampler.drop_last)
 
 
-def collation(collate_fn: Callable[[Any], Any] | None, batched: bool) -> Callable[[Any], Any]:
-    if batched and collate_fn in (None, default_collate_fn):
-        return StockCollator(default_collate_fn)
-    return _Detached(collate_fn)
-
-
-class _Detached:
-    """A user's collate, or none. Tensors wrap its arrays, so they mustn't be the dataset's own."""
-
-    def __init__(self, collate_fn: Callable[[Any], Any] | None) -> None:
-        self._collate_fn, self._trainer = collate_fn, os.getpid()
-
-    def __call__(self, samples: Any) -> Any:
-        batch = samples if self._collate_fn is None else self._collate_fn(samples)
-        # From a worker process, the arrays are copied on their way.
-        return map_fields(np.array if os.getpid() == self._trainer else np.asarray, batch)
+def collation(collate_fn: Any, batched: bool) -> Callable[[Any], Any] | None:
+    is_stock = batched and collate_fn in (None, default_collate_fn)
+    return StockCollator(default_collate_fn) if is_stock else collate_fn
 
 
 class AsTensors(Handover):

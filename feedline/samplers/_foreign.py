@@ -10,11 +10,13 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
+from feedline._digest import digest
 from feedline._ranks import ALONE, Shard
 from feedline._seeding import PrivateGlobals, derive
+from feedline.samplers._changes import Changes
 from feedline.samplers._guest import Guest, state_of
 from feedline.samplers._order import Batches, Order, Plan, describe_dataset
 
@@ -30,6 +32,16 @@ class _Place(NamedTuple):
     earlier: int = 0  # steps that earlier epochs took from a one-shot iterator
     checksum: int = 0  # of the keys so far, which a replay must match...
     rank: int = 0  # ...unless they were another rank's own
+    told: bool = True  # The loader gave the sampler its epoch, and the user didn't.
+    history: Any = None  # the earlier passes of a sampler that changes itself, to replay first
+
+
+class _Step(NamedTuple):
+    keys: list[Any]
+    padding: int
+    place: _Place  # after it
+    pulled: list[Any]  # what the sampler yielded for it, for all ranks
+    generators: Any  # their states after it
 
 
 @dataclass(eq=False)
@@ -59,6 +71,11 @@ class ForeignPlan(Plan):
         self.indexed = False
         self.stride = (self.batch_size or 1) * self.split.world
         self.known_epoch: int | None = 0
+        self.changes = Changes(self.guest, self.dataset)
+        self.unread: deque[Any] = deque()  # what a one-shot iterator gave for no delivered batch
+        self.passes: list[list[int | None]] = []  # each one's epoch and, if cut short, its steps
+        self._first: tuple[Any, Any] | None = None  # generators and contents before any pass
+        self._latest: _ForeignOrder | None = None
 
     def length(self) -> int | None:
         if self.steps_per_epoch is not None or (length := self.guest.length()) is None:
@@ -72,19 +89,38 @@ class ForeignPlan(Plan):
             return None
         return int(epoch)
 
-    def open(self, seed: int, epoch: int, cursor: Any = None) -> Order:
+    def open(self, seed: int, epoch: int, cursor: Any = None) -> _ForeignOrder:
+        if self._latest is not None and self._latest.delivered:
+            self._latest.abandon()
         place = self._start() if cursor is None else self._checked(cursor)
-        return _ForeignOrder(self, seed, epoch, place, resumed=cursor is not None)
+        if place.history and place.history["passes"][: len(self.passes)] == self.passes:
+            self._replay(seed, place.history)
+        self._first = self._first or (place.generators, self.changes.own_state())
+        self._latest = _ForeignOrder(self, seed, epoch, place, resumed=cursor is not None)
+        return self._latest
 
     def initial_cursor(self) -> Any:
         return self._start()._asdict()
 
     def _start(self) -> _Place:
         state = state_of(self.sampler) if self.loaded is None else self.loaded
-        return _Place(sampler=state, generators=self.guest.generator_states(), earlier=self.pulled)
+        place = _Place(sampler=state, generators=self.guest.generator_states(), earlier=self.pulled)
+        if state is None and self._first and self._first[1] != self.changes.own_state():
+            return place._replace(history={"generators": self._first[0], "passes": self.passes[:]})
+        return place
+
+    def _replay(self, seed: int, history: dict[str, Any]) -> None:
+        if not self.passes:
+            self.guest.restore_generators(history["generators"])
+        for epoch, steps in history["passes"][len(self.passes) :]:
+            order = self.open(seed, epoch)
+            while order.delivered != steps and len(order.take(1)):
+                order.release(order.delivered + 1)
+            order.abandon()
 
     def _checked(self, cursor: Any) -> _Place:
-        if isinstance(cursor, dict) and cursor.keys() == set(_Place._fields):
+        # Checkpoints of version 1 lack the last two fields.
+        if isinstance(cursor, dict) and {*cursor, "told", "history"} == set(_Place._fields):
             place = _Place(**cursor)
             counts = (place.step, place.earlier, place.checksum, place.rank)
             if (
@@ -117,28 +153,34 @@ class _ForeignOrder(Order):
         self.steps = None if limit is None else limit - place.step  # len() may be an estimate
         self._plan = plan
         self._first = place.step
-        self._marks = deque([(place, 0)])  # the place after each step, and that step's padding
-        self._released = 0
+        self._epoch, self._is_over, self.delivered = epoch, False, 0
         self._error: Exception | None = None
         # Without the rank, so that all ranks cut their batches from the same order.
         self._globals: AbstractContextManager[Any] = (
             PrivateGlobals(derive(seed, "sampler", epoch)) if plan.own_globals else nullcontext()
         )
         stateful = place.sampler is not None or place.iterator is not None
+        plan.changes.begin_pass()
         with self._globals:
             if resumed:
                 guest.restore_generators(place.generators)
             # set_epoch and load_state_dict may undo each other: keep the order they first had.
+            guest.use_seed(seed)
             if place.step:
-                guest.begin(seed, epoch)
+                plan.changes.set_epoch(epoch, insist=place.told)
             # After a pass cut short, a sampler may go on if restored but start over if not.
             # So with steps_per_epoch it is always restored, and both runs agree.
             if place.sampler is not None and (resumed or limit is not None):
                 plan.sampler.load_state_dict(copy.deepcopy(place.sampler))
                 plan.loaded = place.sampler
             if not place.step:
-                guest.begin(seed, epoch)
+                plan.changes.set_epoch(epoch, insist=False)
+                place = place._replace(told=not plan.changes.user_sets_epoch)
         plan.known_epoch = guest.epoch()
+        # The last step delivered, and then those that have been read ahead of the loop.
+        self._marks = deque([_Step([], 0, place, [], guest.generator_states())])
+        self._generators_left: bytes | None = digest(self._marks[0].generators)
+        self._after_first: Any = None  # the sampler's contents
         if not stateful and (place.step or place.earlier > plan.pulled):
             warnings.warn(
                 f"{guest.name} has no state_dict() and load_state_dict(), so it is replayed up to "
@@ -151,11 +193,12 @@ class _ForeignOrder(Order):
         batches: list[Any] = []
         if self._error is None:
             untouched = self._plan.requested_epoch() is None
+            is_ours_alone = self._has_generators_to_itself()
             try:
                 with self._globals:
-                    for keys, padding, place in islice(self._batches, count):
-                        batches.append(keys)
-                        self._marks.append((place, padding))
+                    for step in islice(self._batches, count):
+                        batches.append(step.keys)
+                        self._marks.append(step)
             except Exception as error:
                 self._error = error
             except BaseException:  # Ctrl-C ends the generator too, which mustn't pass for the end
@@ -163,19 +206,55 @@ class _ForeignOrder(Order):
                 raise
             if untouched:  # Paddle's samplers advance their own epoch, which is no request
                 self._plan.known_epoch = self._plan.guest.epoch()
+            if self._marks[0].generators:
+                states = self._plan.guest.generator_states()
+                self._generators_left = digest(states) if is_ours_alone else None
+            if self._after_first is None:
+                self._after_first = self._plan.changes.own_state()
+        if not batches:
+            self._end(steps=None)
         if self._error is not None and not batches:
             raise self._error
         return batches
 
-    def _replayed(self, target: _Place) -> Iterator[tuple[list[Any], int, _Place]]:
+    def abandon(self) -> None:
+        """Leave the sampler as a loop without prefetching would have."""
+        plan, (last, *ahead) = self._plan, self._marks
+        if ahead and self._after_first:
+            if self._has_generators_to_itself():
+                plan.guest.restore_generators(last.generators)
+            if self._after_first != plan.changes.own_state():
+                warnings.warn(
+                    f"{plan.guest.name} changes as it is read, and was read ahead of a loop that "
+                    "ended early. Unless it starts over, the next pass depends on the workers.",
+                    stacklevel=2,
+                )
+        if ahead and plan.guest.one_shot and self._after_first is not None:
+            plan.unread.extendleft(reversed([key for step in ahead for key in step.pulled]))
+            plan.pulled -= len(ahead)
+        self._after_first = None
+        self._end(steps=last.place.step)
+
+    def _end(self, steps: int | None) -> None:
+        if not self._is_over:
+            self._is_over = True
+            self._plan.passes.append([self._epoch, steps])
+            self._plan.changes.end_pass()
+
+    def _has_generators_to_itself(self) -> bool:
+        """Going back would repeat the numbers of anyone else who draws from them."""
+        states = self._marks[0].generators and self._plan.guest.generator_states()
+        return bool(states) and digest(states) == self._generators_left
+
+    def _replayed(self, target: _Place) -> Iterator[_Step]:
         plan = self._plan
         if plan.guest.one_shot and target.earlier > plan.pulled:
             deque(islice(plan.sampler, (target.earlier - plan.pulled) * plan.stride), maxlen=0)
             plan.pulled = target.earlier
-        place = _Place(generators=target.generators, earlier=target.earlier)
+        place = target._replace(step=0, ended=False, checksum=0, rank=0)
         batches = self._run(place)
         for batch in islice(batches, target.step):
-            place = batch[2]
+            place = batch.place
         if place.step != target.step or (
             place.rank == target.rank and place.checksum != target.checksum
         ):
@@ -186,7 +265,7 @@ class _ForeignOrder(Order):
             )
         yield from batches
 
-    def _run(self, place: _Place) -> Iterator[tuple[list[Any], int, _Place]]:
+    def _run(self, place: _Place) -> Iterator[_Step]:
         """The epoch's batches: one pass over the sampler, or as many as `steps_per_epoch` needs."""
         plan, limit = self._plan, self._plan.steps_per_epoch
         midway = place.step > 0 and not place.ended
@@ -197,7 +276,7 @@ class _ForeignOrder(Order):
             # Restored from the end of a pass, a sampler may first finish that pass, with nothing.
             may_be_spent, plan.loaded = plan.loaded is not None, None
             for batch in self._pass(place, place.iterator if midway else None):
-                place = batch[2]
+                place = batch.place
                 yield batch
                 if place.step == limit:
                     return
@@ -216,31 +295,31 @@ class _ForeignOrder(Order):
                 )
             midway = False
 
-    def _pass(self, place: _Place, state: Any) -> Iterator[tuple[list[Any], int, _Place]]:
+    def _pass(self, place: _Place, state: Any) -> Iterator[_Step]:
         plan = self._plan
         iterator = iter(plan.sampler)
         if state is not None:
             iterator.load_state_dict(copy.deepcopy(state))
         items = iterator if plan.batch_size else map(_keys_of, iterator)
+        items = chain((plan.unread.popleft() for _ in range(len(plan.unread))), items)
         while group := list(islice(items, plan.stride)):
             short = len(group) < plan.stride
             if short and plan.drop_last:
                 return
             plan.pulled += plan.guest.one_shot
-            place = _Place(
-                place.step + 1,
-                state_of(plan.sampler),
-                None if iterator is plan.sampler else state_of(iterator),
-                short,
-                place.generators,
-                place.earlier,
-                _checksum([group] if plan.batch_size else group, place.checksum),
-                plan.shard.rank if plan.split == ALONE else 0,
+            place = place._replace(
+                step=place.step + 1,
+                sampler=state_of(plan.sampler),
+                iterator=None if iterator is plan.sampler else state_of(iterator),
+                ended=short,
+                checksum=_checksum([group] if plan.batch_size else group, place.checksum),
+                rank=plan.shard.rank if plan.split == ALONE else 0,
             )
             keys, padding = _share(group, plan.split)
             if not plan.batch_size:
                 keys, padding = keys[0], padding * len(keys[0])
-            yield keys, padding, place
+            generators = place.generators and plan.guest.generator_states()
+            yield _Step(keys, padding, place, group, generators)
             if short:
                 return
 
@@ -249,15 +328,15 @@ class _ForeignOrder(Order):
         return (self._first + step) * world + rank
 
     def padding(self, step: int) -> int:
-        return self._marks[step + 1 - self._released][1]
+        return self._marks[step + 1 - self.delivered].padding
 
     def cursor(self, delivered: int) -> Any:
-        return self._marks[delivered - self._released][0]._asdict()
+        return self._marks[delivered - self.delivered].place._asdict()
 
     def release(self, delivered: int) -> None:
-        while self._released < delivered:
+        while self.delivered < delivered:
             self._marks.popleft()
-            self._released += 1
+            self.delivered += 1
 
 
 def _keys_of(batch: Any) -> list[Any]:

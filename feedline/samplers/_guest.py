@@ -7,17 +7,10 @@ import random
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
+from feedline._attributes import attributes
+from feedline._generators import generator_types, get_state, set_state
 from feedline._ranks import ALONE, Shard
 from feedline.samplers._base import Sampler
-
-
-class _OurEpoch(int):
-    """Tells the epoch that we set from the same number, set again by the user."""
-
-    def __reduce__(self) -> tuple[type[int], tuple[int]]:
-        return int, (int(self),)
 
 
 class Guest:
@@ -54,29 +47,38 @@ class Guest:
         epochs = (getattr(s, "epoch", None) for s in self.nested if hasattr(s, "set_epoch"))
         return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
 
-    def begin(self, seed: int, epoch: int) -> None:
+    def set_epoch(self, epoch: int) -> None:
+        for sampler in self.nested:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+                return
+
+    def use_seed(self, seed: int) -> None:
         for sampler in self.nested:
             if isinstance(sampler, Sampler):  # one of ours, subclassed or wrapped
                 sampler._spare_seed = seed
-        for sampler in self.nested:
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(_OurEpoch(epoch))
-                return
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            "sampler." * depth + name: value
+            for depth, sampler in enumerate(self.nested)
+            for name, value in attributes(sampler).items()
+        }
 
     def generator_states(self) -> dict[str, Any]:
         """The generators that it holds run on from epoch to epoch, so a replay must start there."""
-        return {name: _generator_state(generator) for name, generator in self._generators()}
+        return {name: get_state(generator) for name, generator in self._generators()}
 
     def restore_generators(self, states: dict[str, Any]) -> None:
         for name, generator in self._generators():
             if name in states:
-                _restore_generator(generator, states[name])
+                set_state(generator, states[name])
 
     def _generators(self) -> Iterator[tuple[str, Any]]:
-        for depth, sampler in enumerate(self.nested):
-            for name, value in getattr(sampler, "__dict__", {}).items():
-                if _is_generator(value):
-                    yield "sampler." * depth + name, value
+        for name, value in self.attributes().items():
+            kind = type(value)
+            if issubclass(kind, generator_types()) and not issubclass(kind, random.SystemRandom):
+                yield name, value
 
 
 def state_of(holder: Any) -> Any:
@@ -89,26 +91,3 @@ def state_of(holder: Any) -> Any:
 def _rewinds(iterator: Any) -> bool:
     """Whether it may start over: a class written in Python can reset itself in `__iter__`."""
     return hasattr(type(iterator).__iter__, "__code__")
-
-
-def _is_generator(value: Any) -> bool:
-    if isinstance(value, (np.random.Generator, np.random.RandomState, random.Random)):
-        return not isinstance(value, random.SystemRandom)
-    return type(value).__name__ == "Generator" and type(value).__module__.startswith("torch")
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return generator.get_state()
-
-
-def _restore_generator(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)

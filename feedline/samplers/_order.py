@@ -43,6 +43,9 @@ class Order(ABC):
     def release(self, delivered: int) -> None:
         """Forget what only cursors before `delivered` need."""
 
+    def abandon(self) -> None:  # noqa: B027
+        """The loop has left the epoch after the batches that were released."""
+
 
 class Plan(ABC):
     """Which samples of a map-style dataset make which batch."""

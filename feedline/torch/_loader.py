@@ -49,7 +49,9 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         *("num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
         *("max_workers", "memory_limit"),
         *("multiprocessing_context", "pin_memory", "device", "executor", "_stream_batch_size"),
+        "_shortcuts",
     )
+    _shortcuts: tuple[bool, bool] | None = None  # as they were decided for the latest pass
 
     def __init__(
         self,
@@ -92,6 +94,7 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         self._set_caps(max_workers, memory_limit)
 
     def __iter__(self) -> Iterator[Any]:
+        self._decide_shortcuts()
         self._check_options()
         driver = self._driver()
         if (fetcher := _lightning.iterating_fetcher()) is None:
@@ -159,6 +162,19 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
             data.graph_settings.apply_sharding(self.dataset, *stock._get_distributed_settings())
         return driver.start(None if reused else functools.partial(self._draw_base_seed, driver))
 
+    def _driver(self) -> Driver:
+        if self._shortcuts is None:
+            self._decide_shortcuts()
+        return super()._driver()
+
+    def _decide_shortcuts(self) -> None:
+        """The dataset and torch's collation rules may have changed since the last pass."""
+        is_stock = _rules.is_stock(self.collate_fn)
+        is_fixed = self.num_workers and not isinstance(self.num_workers, Auto)
+        shortcuts = is_stock, bool(is_stock and is_fixed and self._draws_nothing_late())
+        if shortcuts != self._shortcuts:
+            self.__dict__["_shortcuts"] = shortcuts
+
     def _make_driver(self) -> Driver:
         dataset, batched, workers = self.dataset, self._auto_collation, self.num_workers
         stream, tuned = isinstance(dataset, data.IterableDataset), isinstance(workers, Auto)
@@ -177,7 +193,7 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
             init = functools.partial(stock._sharding_worker_init_fn, init, *settings)
         context = self.multiprocessing_context or multiprocessing
         method = context.get_start_method(allow_none=True)
-        in_step = not tuned and not self._draws_nothing_late(collate)
+        in_step = not tuned and not (is_plain(collate) and self._draws_nothing_late())
         # torch's get_worker_info() has nothing to show in a thread.
         any_kind = tuned and not (init or self.multiprocessing_context)
         prefetch = self.prefetch_factor
@@ -199,18 +215,16 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
             in_turn=in_step and self.in_order,
             spawn=method not in (None, "fork"),
             own_globals=False,
-            announce_epochs=False,
         )
         handover = placed(host, "torch", self.device, self.pin_memory)
         self._pins_nothing = self.pin_memory and handover is host
         origin = (self.generator or torch.default_generator).initial_seed
         return Driver(dataset, options, handover, plan, _rules.seed_worker, self.generator, origin)
 
-    def _draws_nothing_late(self, collate: Any) -> bool:
+    def _draws_nothing_late(self) -> bool:
         """Then nobody can tell which worker loads a batch, or how far ahead."""
         return (
-            is_plain(collate)
-            and not traits(self.dataset).draws
+            not traits(self.dataset).draws
             and _rules.shortcut(self.batch_sampler) is not None
             and getattr(self.batch_sampler.sampler, "generator", None) is None
         )

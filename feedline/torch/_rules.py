@@ -55,12 +55,24 @@ def _permutations(sampler: Any) -> Iterator[Indices]:
         yield torch.randperm(population, generator=generator).numpy(force=True)[:rest]
 
 
+def is_stock(collate_fn: Any) -> bool:
+    """Whether it is torch's default, with no rule added or replaced."""
+    stock = {
+        torch.Tensor: collate.collate_tensor_fn,
+        np.ndarray: collate.collate_numpy_array_fn,
+        (np.bool_, np.number, np.object_): collate.collate_numpy_scalar_fn,
+        float: collate.collate_float_fn,
+        int: collate.collate_int_fn,
+        str: collate.collate_str_fn,
+        bytes: collate.collate_str_fn,
+    }
+    rules = collate.default_collate_fn_map.items()
+    return collate_fn is collate.default_collate and rules <= stock.items()
+
+
 def collation(collate_fn: Callable[[Any], Any]) -> tuple[Callable[[Any], Any], Handover]:
     """The function to collate with, and the handover that completes its batches."""
-    rules = collate.default_collate_fn_map.values()
-    if collate_fn is collate.default_collate and all(
-        getattr(rule, "__module__", None) == collate.__name__ for rule in rules
-    ):
+    if is_stock(collate_fn):
         return StockCollator(collate_fn, torch.Tensor), _AsTensors()
     return collate_fn, Handover()
 

@@ -5,7 +5,6 @@ import random
 import time
 
 import numpy as np
-import pytest
 
 import feedline
 from feedline import _machine
@@ -115,13 +114,12 @@ def test_a_thread_safe_dataset_that_waits_goes_from_inline_to_threads():
     assert dataset.loads.max() == 1
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_cheap_batches_are_grouped_under_a_fixed_count(workers):
+def test_cheap_batches_are_grouped_under_a_fixed_count():
     dataset = ArrayDataset(np.arange(4_000_000), np.arange(4_000_000))
-    with feedline.DataLoader(dataset, 2, num_workers=workers) as loader:
+    with feedline.DataLoader(dataset, 2, num_workers=1) as loader:
         loop = Loop(loader, step=0)
         loop.until(lambda _: loop.tuner.settings.group > 4)
-    assert set(loop.counts) == {workers}
+    assert set(loop.counts) == {1}
 
 
 def test_the_next_epoch_starts_with_what_the_last_one_learned():

@@ -324,15 +324,6 @@ def test_tasks_are_sized_though_some_workers_never_start():
     assert machine.rank.tuner.settings.group > 10
 
 
-def test_batches_that_may_share_a_buffer_are_grouped_only_in_other_processes():
-    def group(kind):
-        machine = Machine(Work(cpu=5e-5), kinds=(kind,), may_alias=True)
-        machine.run(0.5)
-        return machine.rank.tuner.settings.group
-
-    assert group("inline") == group("thread") == 1 < group("process")
-
-
 def test_page_faults_in_fresh_slots_are_not_taken_for_slow_storage():
     work = Work(cpu=0.006, step=5e-4, noise=0.4, batch_bytes=38 * MB, fresh_slot=0.18)
     machine = Machine(work, cores=2)

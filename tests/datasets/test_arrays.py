@@ -12,7 +12,7 @@ from torch.utils import data
 
 from feedline import DataLoader, default_collate
 from feedline.datasets import ArrayDataset, ConcatDataset, MixedDataset, SharedList, Subset
-from feedline.datasets._traits import Traits, traits
+from feedline.datasets._traits import Traits, gather_of, traits
 from tests.support import frozen
 
 X, Y = np.arange(60, dtype=np.float32).reshape(10, 3, 2), np.arange(10)
@@ -45,7 +45,7 @@ def test_a_gather_equals_the_collated_samples(name, drawn):
         allocated.append(np.empty(shape, dtype))
         return allocated[-1]
 
-    batch = traits(dataset).gather(np.array(indices), allocate)
+    batch = gather_of(dataset)(np.array(indices), allocate)
     expected = default_collate([dataset[index] for index in indices])
     assert type(batch) is type(expected)
     if isinstance(batch, dict):
@@ -60,7 +60,7 @@ def test_a_gather_equals_the_collated_samples(name, drawn):
 
 @pytest.mark.parametrize("name", GATHERED)
 def test_a_gather_checks_its_indices(name):
-    gather, length = traits(GATHERED[name]).gather, len(GATHERED[name])
+    gather, length = gather_of(GATHERED[name]), len(GATHERED[name])
     for index in (length, -length - 1):
         with pytest.raises(IndexError, match=f"index {index} is out of range"):
             gather([0, index], np.empty)
@@ -70,7 +70,7 @@ def test_a_gather_checks_its_indices(name):
 
 def test_a_subset_that_points_outside_is_not_clipped():
     with pytest.raises(IndexError, match="index 10"):
-        traits(Subset(PAIRS, [10])).gather([0], np.empty)
+        gather_of(Subset(PAIRS, [10]))([0], np.empty)
 
 
 @pytest.mark.parametrize("columns", [slice(None), slice(0, 2)])
@@ -78,7 +78,7 @@ def test_gathering_from_a_memory_map_reads_only_those_rows(tmp_path, columns):
     np.save(tmp_path / "x.npy", np.arange(4_000_000).reshape(-1, 4))
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")[:, columns]
     tracemalloc.start()
-    (batch,) = traits(ArrayDataset(mapped)).gather([999_999, 0], np.empty)
+    (batch,) = gather_of(ArrayDataset(mapped))([999_999, 0], np.empty)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert batch[:, 0].tolist() == [3_999_996, 0]
@@ -91,14 +91,20 @@ def test_gathering_from_a_memory_map_reads_only_those_rows(tmp_path, columns):
         ArrayDataset(X, list("abcdefghij")),
         ArrayDataset(np.ma.masked_less(X, 3)),
         ArrayDataset(X.astype(">f4")),
-        ConcatDataset([PAIRS, ArrayDataset(X.astype(float), Y)]),
-        ConcatDataset([X, [X[0]]]),
         MixedDataset([X, X], [1, 1]),
         SharedList("ab"),
     ],
 )
 def test_what_collates_its_own_way_is_not_gathered(dataset):
-    assert traits(dataset) == Traits(thread_safe=True, inline_safe=True, draws=False, gather=None)
+    assert traits(dataset) == Traits(thread_safe=True, inline_safe=True, draws=False)
+    assert gather_of(dataset) is None
+
+
+@pytest.mark.parametrize("other", [ArrayDataset(X.astype(float), Y), [(X[0], 0.5)]])
+def test_parts_that_differ_are_collated_sample_by_sample(other):
+    dataset = ConcatDataset([PAIRS, other])
+    batch = next(iter(DataLoader(dataset, 20)))
+    assert frozen(batch) == frozen(default_collate(list(dataset)))
 
 
 @pytest.mark.parametrize(
@@ -192,7 +198,7 @@ def test_wrong_arguments_are_named(build, message):
 
 @pytest.mark.parametrize("name", GATHERED)
 def test_several_batches_from_one_gather_are_those_gathered_singly(name):
-    gather, batches = traits(GATHERED[name]).gather, np.array([[1, 0], [-1, 1], [0, 0]])
+    gather, batches = gather_of(GATHERED[name]), np.array([[1, 0], [-1, 1], [0, 0]])
     singly = [gather(indices, np.empty) for indices in batches]
     assert frozen(gather.several(batches, np.empty)) == frozen(singly)
 

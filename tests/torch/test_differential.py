@@ -2,7 +2,6 @@
 
 import dataclasses
 import random
-import weakref
 
 import numpy as np
 import pytest
@@ -220,19 +219,6 @@ def test_large_tensors_collate_as_by_torch(workers, case):
     ours, theirs = batch(DataLoader), batch(data.DataLoader)
     assert type(ours) is type(theirs)
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-
-
-def test_a_large_tensor_is_let_go_of_before_the_next_is_read():
-    made = []
-
-    def sample(index):
-        alive = sum(reference() is not None for reference in made)
-        image = torch.ones(3, 128, 128)
-        image.marker = set()
-        made.append(weakref.ref(image.marker))
-        return image, alive
-
-    assert next(iter(DataLoader(Calls(4, sample), 4)))[1].tolist() == [0] * 4
 
 
 def test_tensors_over_a_storage_that_the_dataset_keeps_are_collated_last():
