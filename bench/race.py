@@ -17,7 +17,7 @@ from bench.targets import RIVALS, TARGETS, THREADS
 from bench.trial import Trial, interleave, medians
 from bench.workloads import WORKLOADS
 
-NAMES = ["feedline", "feedline-default", THREADS, *PEERS, "ceiling"]
+NAMES = ["feedline", "feedline-default", "feedline-overlap", THREADS, *PEERS, "ceiling"]
 CLOSE = 0.8  # of the best peer's rate
 FINAL = 3  # times as many runs, for the finalists on a workload that computes
 
@@ -29,6 +29,8 @@ def line_up(workload: str, names: Sequence[str], settings: Settings) -> dict[str
     trials = {"feedline": Trial(workload, "feedline", persistent)}
     if workload == "short":  # Elsewhere an epoch outlasts the run, so persistence changes nothing.
         trials["feedline-default"] = Trial(workload, "feedline")
+        overlap = {**persistent, "overlap_epochs": True}
+        trials["feedline-overlap"] = Trial(workload, "feedline", overlap)
     if workload == "remote":
         trials[THREADS] = Trial("remote-threads", "feedline", persistent)
     for peer in PEERS:

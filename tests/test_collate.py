@@ -1,9 +1,13 @@
 import collections
+import contextlib
 import dataclasses
 from pathlib import Path
 
 import numpy as np
 import paddle
+import pandas
+import polars
+import pyarrow
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from PIL import Image
 
-from feedline import DataLoader, default_collate
+from feedline import DataLoader, PadCollate, default_collate
 from feedline._collate import Collator
 from tests.support import Calls, frozen
 
@@ -35,7 +39,13 @@ def test_arrays_and_numbers_come_out_as_numpy_stack_makes_them(data, shape, coun
     if not shape:
         forms = st.sampled_from([lambda a: a, lambda a: a[()], lambda a: a.item()])
         samples = [data.draw(forms)(sample) for sample in samples]
-    expected, batch = np.stack(samples), default_collate(samples)
+    expected = np.stack(samples)
+    exact = [np.asarray(sample).astype(object) for sample in samples]
+    if ((expected.astype(object) != exact) & (expected == expected)).any():  # NumPy rounded.
+        with contextlib.suppress(ValueError):
+            assert default_collate(samples).tolist() == np.array(exact).tolist()
+        return
+    batch = default_collate(samples)
     assert batch.dtype == expected.dtype
     np.testing.assert_array_equal(batch, expected)
 
@@ -130,3 +140,96 @@ def test_a_number_among_strings_is_refused_in_either_order():
 def test_an_unknown_type_gets_advice():
     with pytest.raises(TypeError, match=r"field \.left: .*default_collate\.register"):
         default_collate([Pair(object(), 1)])
+
+
+def test_masked_numbers_stay_masked_and_keep_their_type(workers):
+    column = np.ma.masked_equal([1, -9999, 3], -9999)
+    (batch,) = DataLoader(Calls(3, column.__getitem__), 3, **workers)
+    assert (batch.tolist(), batch.dtype) == ([1, None, 3], column.dtype)
+
+
+@pytest.mark.parametrize(
+    "options", [{"framework": "torch"}, {"framework": "paddle"}, {"collate_fn": PadCollate()}]
+)
+def test_a_mask_is_never_dropped(options):
+    with pytest.raises(ValueError, match="masked values"):
+        list(DataLoader([np.ma.array([1, 2], mask=[0, 1])], num_workers=0, **options))
+
+
+def test_large_integers_stay_exact():
+    hashes = [2**63 + 1, 2**63 + 2, 5]
+    assert default_collate(hashes).tolist() == hashes
+    assert default_collate([np.uint64(2**60 + 1), -1]).tolist() == [2**60 + 1, -1]
+    assert PadCollate(mask=None)([hashes, [1]]).tolist() == [hashes, [1, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        [2**63 + 1, -1],
+        [2**53 + 1, 0.5],
+        [np.array([2**53 + 1]), np.zeros(1, "float32")],
+        [np.array(["a"]), np.array([1])],
+        [pandas.DataFrame({"id": [2**53 + 1], "x": [0.5]})],
+        [polars.DataFrame({"id": [2**53 + 1], "x": [0.5]})],
+        [polars.Series([1, None])],
+        [pyarrow.array([1, None])],
+    ],
+)
+def test_values_that_no_array_can_hold_are_refused(samples):
+    with pytest.raises(ValueError, match=r"row \d (holds .* would change|has nulls)"):
+        default_collate(samples)
+
+
+@pytest.mark.parametrize("frame", [pandas.DataFrame, polars.DataFrame, pyarrow.table])
+def test_a_frame_as_the_dataset_is_pointed_to_table_dataset(frame):
+    with pytest.raises(TypeError, match="TableDataset"):
+        DataLoader(frame({"x": [0.5], "city": ["a"]}))
+
+
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Tagged(collections.UserDict):
+    def __init__(self, index):
+        super().__init__(x=index)
+        self.label, self.name, self._frozen, self.kind = index % 2, f"n{index}", False, int
+
+
+@dataclasses.dataclass
+class Derived:
+    x: int
+
+    def __post_init__(self):
+        self.label = self.x % 2
+        if not self.x:
+            self.first = True
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_attributes_beside_the_fields_are_the_whole_batchs(workers):
+    dataset = Calls(3, lambda i: (Attributes(label=i % 2), Tagged(i), Derived(i)))
+    (batch,) = DataLoader(dataset, 3, framework="torch", num_workers=workers)
+    assert all(torch.equal(part.label, torch.tensor([0, 1, 0])) for part in batch)
+    assert (batch[1].name, batch[1]._frozen, batch[1].kind) == (["n0", "n1", "n2"], False, int)
+    assert not hasattr(batch[2], "first")
+
+
+@pytest.mark.parametrize("make", [np.zeros, torch.zeros])
+@pytest.mark.parametrize("size", [2, 300_000])
+@pytest.mark.parametrize("how", [{"num_workers": 0}, {"num_workers": 1, "worker_mode": "thread"}])
+def test_a_kept_batch_outlasts_the_buffer_that_it_came_in(make, size, how):
+    buffer = make(size)
+    reused = {"x": buffer, "box": Box(buffer, []), "ids": []}
+
+    def fill(index):
+        buffer[:], reused["ids"][:] = index, [index]
+        return reused
+
+    unbatched = DataLoader(Calls(3, fill), None, **how)
+    for loader in (unbatched, DataLoader(range(3), collate_fn=lambda s: fill(s[0]), **how)):
+        kept = [(b["x"][0], b["box"].corner[0], *b["ids"]) for b in list(loader)]
+        assert kept == [(index,) * 3 for index in range(3)]

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
-from types import SimpleNamespace
 from typing import IO
-
-import numpy as np
 
 from feedline._transport.arena import Arena
 from feedline._transport.regions import Bytes, PrivateRegion, aligned, region_at, write_at
@@ -26,11 +23,8 @@ class PrivateCopies:
         self._changed, self._size = changed, 0
         self._file: IO[bytes] | None = None
 
-    def of(self, start: int, stop: int) -> Bytes:
-        """A writable copy of the memory between these addresses."""
-        size = stop - start
-        layout = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (start, True)}
-        original: Bytes = np.asarray(SimpleNamespace(__array_interface__=layout))
+    def of(self, original: Bytes) -> Bytes:
+        start, size = original.ctypes.data, len(original)
         if size >= self.LARGE and isinstance(region := region_at(start), PrivateRegion):
             again = PrivateRegion.map(region.file, region.offset + start - region.address, size)
             if not self._changed or again.data == original.data:

@@ -22,6 +22,7 @@ from feedline._errors import Unsendable, summary
 from feedline._tensors import is_plain_tensor
 from feedline._transport import classes
 from feedline._transport.arena import SLOT_SPAN, Arena, Slot
+from feedline._transport.overlaps import blocks_in, view_of
 from feedline._transport.regions import PrivateRegion, aligned, write_at
 from feedline._transport.wire import reduce_tensor
 
@@ -65,6 +66,10 @@ def dumps(
         return False
 
     pickler = _Pickler(file, is_in_band, same_host)
+    for block in blocks_in(part for _, part in reachable(list(parts.values()))):
+        if len(block.views) > 1:
+            memory = block.memory()
+            pickler.views |= {key: (memory, *layout) for key, layout in block.layouts().items()}
     try:
         pickler.dump(value)
         pickler.dump([(cls, id(cls)) for cls in pickler.classes])
@@ -94,9 +99,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: Any, buffer_callback: Any, same_host: bool = False) -> None:
         super().__init__(file, 5, buffer_callback)
         self.classes: list[type] = []
+        self.views: dict[int, tuple[Any, ...]] = {}  # for `view_of`, by the id of an array
         self._same_host = same_host
 
     def reducer_override(self, value: Any) -> Any:
+        if id(value) in self.views:
+            return view_of, self.views[id(value)]
         if isinstance(value, np.memmap):
             return _reduce_memmap(value)
         if reduced := reduce_file(value):

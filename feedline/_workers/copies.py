@@ -6,24 +6,21 @@ Each pass of each lane reads such a copy, so that what it changes reaches no oth
 from __future__ import annotations
 
 import copy
-import ctypes
-import mmap
 import threading
 import types
 import warnings
+from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
 
 from feedline._attributes import members, reachable
 from feedline._base import is_stream
 from feedline._seeding import global_generators
-from feedline._tensors import as_array, framework_of, from_array, is_plain_tensor, on_accelerator
+from feedline._tensors import framework_of
+from feedline._transport.overlaps import blocks_in, is_shared_memory, view_of
 from feedline._transport.private_copies import PrivateCopies
 from feedline._transport.shipment import reduce_file
 
 Memo = dict[int, Any]  # as `copy.deepcopy` takes it: what stands for each object, by its id
-Array = np.ndarray[Any, Any]
 
 
 def copy_dataset(dataset: Any, *, strict: bool, changed: bool) -> tuple[Any, Memo]:
@@ -38,7 +35,8 @@ def copy_dataset(dataset: Any, *, strict: bool, changed: bool) -> tuple[Any, Mem
     if not strict:
         if any(type(part) is threading.Thread for _, part in members(dataset)):
             return dataset, {}  # The thread would go on feeding the original.
-        handled = {id(p): p for p in parts if _memory_of(p) is not None or reduce_file(p)}
+        handled = {id(view): view for block in blocks_in(parts) for view, _ in block.views}
+        handled |= {id(part): part for part in parts if reduce_file(part)}
         shared |= _uncopyable(dataset, shared | handled, is_root=True)
 
     def is_entered(part: Any) -> bool:
@@ -47,7 +45,7 @@ def copy_dataset(dataset: Any, *, strict: bool, changed: bool) -> tuple[Any, Mem
 
     owned = {id(p): p for _, p in reachable(dataset, enter=is_entered) if id(p) not in shared}
     try:
-        memo = shared | _copy_memory(list(owned.values()), changed)
+        memo = shared | _copy_memory(owned.values(), changed)
     except MemoryError:
         if strict:
             raise
@@ -65,24 +63,16 @@ def copy_dataset(dataset: Any, *, strict: bool, changed: bool) -> tuple[Any, Mem
 
 
 def holds_large_arrays(dataset: Any) -> bool:
-    parts = (part for _, part in reachable(dataset) if not _stays_shared(part))
-    arrays = (array for array in map(_memory_of, parts) if array is not None)
-    return any(array.nbytes >= PrivateCopies.LARGE and array.flags.writeable for array in arrays)
+    blocks = blocks_in(part for _, part in reachable(dataset))
+    return any(block.stop - block.start >= PrivateCopies.LARGE for block in blocks)
 
 
 def _stays_shared(value: Any) -> bool:
-    """Whether it can't be written to, or exists to be seen by others, as shared memory does."""
-    kind = type(value)
-    if framework := framework_of(value):
-        is_live = framework == "torch" and (value.requires_grad or value.is_shared())
-        return is_live or framework == "jax" or on_accelerator(value)
-    if issubclass(kind, np.memmap):
-        return value.mode not in ("c", None)
-    if kind is np.ndarray or kind is memoryview:
-        return _stays_shared(value.base if kind is np.ndarray else value.obj)
-    if issubclass(kind, (ctypes.Array, ctypes._SimpleCData, mmap.mmap)):
-        return kind is mmap.mmap or not value._b_needsfree_
-    return kind.__module__.startswith(("multiprocessing.", "pyarrow."))
+    """Whether it can't be written to, or exists to be changed from outside, as weights do."""
+    if framework_of(value) == "jax" or (framework_of(value) == "torch" and value.requires_grad):
+        return True
+    is_from = type(value).__module__.startswith
+    return is_shared_memory(value) or is_from(("multiprocessing.", "pyarrow."))
 
 
 def _uncopyable(value: Any, memo: Memo, is_root: bool = False) -> Memo:
@@ -136,46 +126,16 @@ def _contents(cell: types.CellType) -> Any:
     return None if cell == types.CellType() else cell.cell_contents
 
 
-def _memory_of(value: Any) -> Array | None:
-    """An array over the value's own memory, if that is all there is to the value."""
-    if type(value) in (np.ndarray, np.memmap, bytearray, memoryview) or is_plain_tensor(value):
-        array = as_array(value)
-        return array if array.size and not array.dtype.hasobject else None
-    return None
-
-
-def _copy_memory(values: list[Any], changed: bool) -> Memo:
-    """Copy arrays, tensors and buffers, such that those which overlap still do."""
-    arrays = [(value, array) for value in values if (array := _memory_of(value)) is not None]
-    blocks: list[tuple[int, int, list[tuple[Any, Array]]]] = []
-    for value, array in sorted(arrays, key=lambda pair: _bounds(pair[1])):
-        start, stop = _bounds(array)
-        if blocks and start < blocks[-1][1]:
-            start, end, others = blocks.pop()
-            blocks.append((start, max(stop, end), [*others, (value, array)]))
-        else:
-            blocks.append((start, stop, [(value, array)]))
-
+def _copy_memory(values: Iterable[Any], changed: bool) -> Memo:
     copies, memo = PrivateCopies(changed), Memo()
-    for start, stop, views in blocks:
-        if not any(array.flags.writeable for _, array in views):
-            memo |= {id(value): value for value, _ in views}
+    for block in blocks_in(values):
+        memory = block.memory()
+        if isinstance(memory, bytearray):
+            memory = bytearray(memory)
+        elif memory.flags.writeable:
+            memory = copies.of(memory)
+        else:
+            memo |= {id(value): value for value, _ in block.views}
             continue
-        owners = [bytearray(value) for value, _ in views if type(value) is bytearray]
-        memory = owners[0] if owners else copies.of(start, stop)
-        for value, array in views:
-            view: Any = np.ndarray(
-                array.shape, array.dtype, memory, array.ctypes.data - start, array.strides
-            )
-            view.flags.writeable = array.flags.writeable
-            if type(value) in (bytearray, memoryview):
-                view = memory if type(value) is bytearray else view.data
-            memo[id(value)] = from_array(view, "torch") if is_plain_tensor(value) else view
+        memo |= {key: view_of(memory, *layout) for key, layout in block.layouts().items()}
     return memo
-
-
-def _bounds(array: Array) -> tuple[int, int]:
-    """The addresses at which the array's memory starts and ends."""
-    spans = [(size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)]
-    start = array.ctypes.data + sum(span for span in spans if span < 0)
-    return start, start + sum(map(abs, spans)) + array.itemsize
