@@ -16,7 +16,7 @@ import numpy as np
 
 MAX_OBJECTS = 20_000
 MAX_CONTAINER = 2048  # Longer ones hold samples, not transforms.
-_MAX_SCANNED = 2_000_000
+_MAX_SCANNED = 300_000
 
 PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
 _CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
@@ -48,6 +48,16 @@ def attributes(value: Any) -> dict[str, Any]:
     return found
 
 
+def set_attribute(value: Any, name: str, item: Any) -> None:
+    """Store it where `attributes` would find it."""
+    kind: type = type(value)
+    descriptors = dict(_descriptors(kind))
+    if name in descriptors:
+        descriptors[name].__set__(value, item)
+    else:
+        descriptors["__dict__"].__get__(value)[name] = item
+
+
 def reachable(
     root: Any, name: str = "dataset", enter: Callable[[Any], bool] | None = None
 ) -> Found:
@@ -76,7 +86,7 @@ def search_further(parts: list[tuple[str, Any]], kinds: tuple[type, ...]) -> str
     closed = (type, types.FunctionType, types.BuiltinFunctionType, *_OUTSIDE)
     seen, budget = {id(part) for _, part in parts}, _MAX_SCANNED
     for path, part in parts:
-        is_whole = len(parts) < MAX_OBJECTS and not (_is_long(part) or type(part) is np.ndarray)
+        is_whole = len(parts) < MAX_OBJECTS and not (is_long(part) or type(part) is np.ndarray)
         level = [] if is_whole or issubclass(type(part), closed) or _is_globals(part) else [part]
         while level and budget > 0:
             arrays = [each for each in level if type(each) is np.ndarray and each.dtype == object]
@@ -94,10 +104,10 @@ def search_further(parts: list[tuple[str, Any]], kinds: tuple[type, ...]) -> str
 def members(value: Any) -> Found:
     """The objects that `value` holds directly, each with the last step of its path."""
     kind = type(value)
-    if issubclass(kind, (list, tuple)) and not _is_long(value):
+    if issubclass(kind, (list, tuple)) and not is_long(value):
         items = (list if issubclass(kind, list) else tuple).__iter__(value)
         yield from ((f"[{i}]", item) for i, item in enumerate(items))
-    elif issubclass(kind, dict) and not _is_long(value):
+    elif issubclass(kind, dict) and not is_long(value):
         for key, item in list(dict.items(value)):
             yield f"[{key!r}]" if type(key) in PLAIN_TYPES else "[...]", item
     elif kind is functools.partial:
@@ -117,6 +127,9 @@ def _walk(queue: deque[tuple[str, Any]], seen: dict[int, Any], inside: Any, skip
     while queue:
         path, value = queue.popleft()
         yield path, value
+        is_small = type(value) in (dict, tuple, list) and len(value) <= MAX_CONTAINER
+        if is_small and PLAIN_TYPES.issuperset(map(type, gc.get_referents(value))):
+            continue  # A dataset may hold thousands of such records.
         for step, child in inside(value) if len(seen) < limit else ():
             kind = type(child)
             if kind not in PLAIN_TYPES and id(child) not in seen and not issubclass(kind, skipped):
@@ -141,7 +154,7 @@ def _all_members(value: Any) -> Found:
         yield ".__kwdefaults__", value.__kwdefaults__
     elif kind is np.ndarray and value.dtype == object and value.size <= MAX_CONTAINER:
         yield from (("[...]", item) for item in value.flat)
-    elif not _is_long(value):
+    elif not is_long(value):
         yield from (("[...]", item) for item in gc.get_referents(value))
 
 
@@ -149,10 +162,12 @@ def _is_globals(value: Any) -> bool:
     return type(value) is dict and "__builtins__" in value
 
 
-def _is_long(value: Any) -> bool:
+def is_long(value: Any, most: int = MAX_CONTAINER) -> bool:
     kind = type(value)
+    if kind in _CONTAINERS:
+        return len(value) > most
     return issubclass(kind, _CONTAINERS) and any(
-        issubclass(kind, base) and base.__len__(value) > MAX_CONTAINER for base in _CONTAINERS
+        issubclass(kind, base) and base.__len__(value) > most for base in _CONTAINERS
     )
 
 

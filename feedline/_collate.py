@@ -132,16 +132,16 @@ class Collator:
 def extras(samples: Sequence[Any]) -> dict[str, Any]:
     """The attributes that all these dataclasses or dicts have beside their fields, for the batch.
 
-    Numbers and arrays are stacked, and the rest are listed. A setting that all the samples share
-    is kept as it is: one with a private name, or one that is no number, array or string.
+    Numbers and arrays are stacked, and the rest are listed. The exception is a private flag or
+    setting that all the samples share, which the class's own methods may need as it is.
     """
     each, found = list(map(_tree.extras_of, samples)), {}
     for name in [name for name in each[0] if all(name in own for own in each)]:
         values = [own[name] for own in each]
         kinds = set(map(type, values))
         are_arrays = all(map(_is_array_like, kinds))
-        is_data = not name.startswith("_") and (are_arrays or kinds == {str})
-        is_setting = not is_data and len(set(map(digest, values))) == 1
+        is_data = kinds != {bool} and (are_arrays or kinds <= {str, list, tuple})
+        is_setting = name.startswith("_") and not is_data and len(set(map(digest, values))) == 1
         found[name] = values[0] if is_setting else values
         if are_arrays and not is_setting:
             with suppress(Mismatch):

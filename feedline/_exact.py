@@ -17,14 +17,15 @@ def as_exact_array(value: Any) -> Array:
     if isinstance(value, np.ma.MaskedArray):
         return value
     array = as_array(value)
-    library = type(value).__module__.partition(".")[0]
+    libraries = {base.__module__.partition(".")[0] for base in type(value).__mro__}
+    library = next((name for name in ("pandas", "polars", "pyarrow") if name in libraries), None)
     if isinstance(value, (list, tuple)) and array.ndim == 1 and array.dtype.kind == "f":
         parts = list(map(np.asarray, value)) if (np.abs(array) >= 2**53).any() else []
         array = np.array(value, common_dtype(parts)) if parts else array
-    elif library in ("pandas", "polars", "pyarrow") and array.ndim == 2:
+    elif library and array.ndim == 2:
         columns = value.items() if library == "pandas" else enumerate(value)
         parts = [as_exact_array(column) for _, column in columns]
-    elif library in ("polars", "pyarrow") and np.asarray(value.is_null()).any():
+    elif library and _has_nulls(value, array, library):
         raise ValueError("has nulls, for which an array has no value; fill them or drop them")
     else:
         return array
@@ -56,3 +57,9 @@ def changed_row(arrays: Sequence[Array], dtype: np.dtype[Any]) -> int | None:
                 if ((cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))).any():
                     return row
     return None
+
+
+def _has_nulls(column: Any, array: Array, library: str) -> bool:
+    if library == "pandas":  # In a column of floats, pandas itself stands NaN for them.
+        return bool(column.dtype.kind in "iu" and array.dtype.kind == "f")
+    return bool(np.asarray(column.is_null()).any())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._attributes import search, search_further
+from feedline._attributes import is_long, reachable, search, search_further
 from feedline._digest import digest
 from feedline._seeding import EPOCH_STRIDE, MASK32, batch_entropy, global_generators
 
@@ -28,12 +28,18 @@ class Held(NamedTuple):
 
 
 class HeldGenerators:
-    """The generators inside `owners`. `states` overrides the state that some count as having."""
+    """The generators inside `owners`.
 
-    def __init__(self, states: States | None = None, **owners: Any) -> None:
+    Args:
+        states: Overrides the state that some of them count as having started in.
+        as_version_1: Find and seed them as the release that wrote checkpoint version 1 did.
+    """
+
+    def __init__(self, states: States | None = None, as_version_1: bool = False, **owners: Any):
+        self._as_version_1 = as_version_1
         self.found: list[Held] = []
         self._owners, self._batches = owners, 0
-        self._layouts: set[tuple[type, ...]] = set()
+        self._layouts: set[tuple[frozenset[type], int]] = set()
         self._search(states or [])
 
     def seed(self, entropy: int) -> None:
@@ -57,7 +63,7 @@ class HeldGenerators:
         """Call this after each batch. It returns any new generators, or None if it didn't search.
 
         A search is slow. It is made after batches 1, 16, 256 and so on, and whenever one of the
-        nearest objects has gained an attribute or has given one a value of another type.
+        nearest objects holds another generator than before, or an object of a new type.
         """
         self._batches = batches = self._batches + 1
         is_due = batches & (batches - 1) == 0 and batches.bit_length() % 4 == 1
@@ -68,7 +74,8 @@ class HeldGenerators:
         return [held for held in self.found if held.path not in paths]
 
     def _search(self, states: States) -> None:
-        parts, kinds = list(search(**self._owners)), generator_types()
+        owners, kinds = self._owners, generator_types()
+        parts = list(reachable(list(owners.values())) if self._as_version_1 else search(**owners))
         skipped = set(map(id, global_generators()))
         found = [(path, value) for path, value in parts if issubclass(type(value), kinds)]
         skipped |= {id(_bits_of(value)) for _, value in found}
@@ -79,16 +86,19 @@ class HeldGenerators:
         for path, generator in found:
             if id(generator) not in skipped and not isinstance(generator, random.SystemRandom):
                 state = earlier[id(generator)] if id(generator) in earlier else get_state(generator)
-                number = numbers.setdefault(digest(state), len(self.found) + 1)
+                number = len(self.found) + 1
+                number = number if self._as_version_1 else numbers.setdefault(digest(state), number)
                 self.found.append(Held(path, generator, state, number))
-        objects = (value for _, value in parts if type(value).__module__ != "builtins")
-        self._watched = [value for value, _ in zip(objects, range(_MOST_WATCHED), strict=False)]
+        nearest = [value for _, value in parts[:_MOST_WATCHED]]
+        self._watched = [*nearest, *{type(x) for x in nearest if type(x).__module__ != "builtins"}]
         self._layouts.add(self._layout())
 
-    def _layout(self) -> tuple[type, ...]:
-        inside = gc.get_referents(*self._watched)
-        dicts = [each for each in inside if type(each) is dict and len(each) <= _MOST_WATCHED]
-        return tuple(map(type, inside + gc.get_referents(*dicts)))
+    def _layout(self) -> tuple[frozenset[type], int]:
+        """The types of what the nearest objects hold, and how many generators are among it."""
+        inside = gc.get_referents(*filter(_is_small, self._watched))
+        inside += gc.get_referents(*(x for x in inside if type(x) is dict and _is_small(x)))
+        kinds = list(map(type, inside))
+        return frozenset(kinds), sum(map(kinds.count, generator_types()))
 
 
 def generator_out_of_reach(**owners: Any) -> str | None:
@@ -135,6 +145,10 @@ def swapped_in(states: States) -> Iterator[None]:
     finally:
         states[:] = [(generator, get_state(generator)) for generator, _ in states]
         set_states(outer)
+
+
+def _is_small(value: Any) -> bool:
+    return not is_long(value, _MOST_WATCHED)
 
 
 def _bits_of(generator: Any) -> Any:

@@ -86,6 +86,12 @@ def local_ranks() -> int:
     return 1
 
 
+def jax_is_running() -> bool:
+    jax = sys.modules.get("jax._src.xla_bridge")
+    cluster = sys.modules.get("jax._src.distributed")
+    return bool((jax and jax._backends) or (cluster and cluster.global_state.client))
+
+
 def _from_torch() -> Shard | None:
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_available() and dist.is_initialized():

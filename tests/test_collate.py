@@ -214,7 +214,11 @@ def test_attributes_beside_the_fields_are_the_whole_batchs(workers):
     dataset = Calls(3, lambda i: (Attributes(label=i % 2), Tagged(i), Derived(i)))
     (batch,) = DataLoader(dataset, 3, framework="torch", num_workers=workers)
     assert all(torch.equal(part.label, torch.tensor([0, 1, 0])) for part in batch)
-    assert (batch[1].name, batch[1]._frozen, batch[1].kind) == (["n0", "n1", "n2"], False, int)
+    assert (batch[1].name, batch[1]._frozen, batch[1].kind) == (
+        ["n0", "n1", "n2"],
+        False,
+        [int] * 3,
+    )
     assert not hasattr(batch[2], "first")
 
 

@@ -19,6 +19,7 @@ class Position(NamedTuple):
     cursor: Any  # within the epoch; its form is the feed's
     calls: Calls = ()  # of the dataset's `set_epoch`, which resuming makes again
     begun: bool = False  # The epoch has begun, so the calls include the one for it.
+    version_1_epoch: int | None = None  # It began under version 1, and keeps that version's seeds.
 
 
 def save(position: Position, fingerprint: dict[str, Any]) -> dict[str, Any]:
@@ -30,6 +31,7 @@ def save(position: Position, fingerprint: dict[str, Any]) -> dict[str, Any]:
         "fingerprint": fingerprint,
         "set_epoch_calls": position.calls,
         "begun": position.begun,
+        "version_1_epoch": position.version_1_epoch,
     }
     state = json.loads(json.dumps(state))
     return {**state, "checksum": _checksum(state)}
@@ -46,7 +48,7 @@ def read(state: Any) -> tuple[Position, dict[str, Any]]:
             f"{VERSION}. Upgrade feedline."
         )
     fields = ["version", "seed", "epoch", "cursor", "fingerprint"]
-    fields += [] if version == 1 else ["set_epoch_calls", "begun"]
+    fields += [] if version == 1 else ["set_epoch_calls", "begun", "version_1_epoch"]
     if missing := [field for field in (*fields, "checksum") if field not in state]:
         if "fingerprint" in missing and "cursor" in missing:
             raise ValueError(
@@ -60,7 +62,9 @@ def read(state: Any) -> tuple[Position, dict[str, Any]]:
             raise ValueError("its checksum does not match its contents")
         saved = _from_version_1(saved) if version == 1 else saved
         cursor, calls = _plain.decode(saved["cursor"]), tuple(map(tuple, saved["set_epoch_calls"]))
-        position = Position(saved["seed"], saved["epoch"], cursor, calls, saved["begun"])
+        position = Position(
+            saved["seed"], saved["epoch"], cursor, calls, saved["begun"], saved["version_1_epoch"]
+        )
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"The checkpoint is damaged: {error}") from None
     return position, saved["fingerprint"]
@@ -88,8 +92,16 @@ def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     latest = state["fingerprint"].pop("dataset_epoch", None)
     calls = [] if latest is None else [(state["seed"], latest, 1)]
     is_drop_ins = state["fingerprint"].get("loader") == "facade"
-    begun = state["cursor"]["place"] is not None if is_drop_ins else latest == state["epoch"]
-    return {**state, "set_epoch_calls": calls, "begun": begun}
+    cursor = state["cursor"]["place"] if is_drop_ins else state["cursor"]
+    begun = latest == state["epoch"] or (latest is None and _is_within_epoch(cursor))
+    epoch = state["epoch"] if begun else None
+    return {**state, "set_epoch_calls": calls, "begun": begun, "version_1_epoch": epoch}
+
+
+def _is_within_epoch(cursor: Any) -> bool:
+    """Between epochs there is no cursor, or one at the first step of the user's sampler."""
+    order = cursor.get("order") if isinstance(cursor, dict) else None
+    return cursor is not None and not (isinstance(order, dict) and not order["step"])
 
 
 def _checksum(state: dict[str, Any]) -> int:

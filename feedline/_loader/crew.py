@@ -18,7 +18,7 @@ class Crew:
         self._persistent, self._spawn = options.persistent_workers, options.spawn
         self._executor = options.executor
         self.pool: Pool[Any] | None = None
-        self.has_forked = False
+        self.has_seen_modules = False  # Some batches were loaded with the trainer's own modules.
         self.earlier_passes: list[tuple[int, ...]] = []  # the batches that this pool's lanes read
         self.arena: Arena | None = None  # It outlives pools: fresh slots cost page faults.
 
@@ -29,9 +29,10 @@ class Crew:
         # Each lane's copy of the dataset lives in the worker that hosts it.
         is_resized = (pool.kind, pool.size) != (settings.kind, max(1, settings.workers))
         is_stale = pool.kind in ("inline", "thread") and pool.job.dataset is not job.dataset
-        if is_stale or (job.stream and is_resized):
+        cannot_catch_up = pool.kind == "process" and job.epoch_setter.may_change_shared_memory()
+        if is_stale or (job.stream and is_resized) or (cannot_catch_up and not pool.reusable):
             self.dismiss()
-        elif not self._persistent or (pool.kind == "inline" and not job.stream):
+        elif cannot_catch_up or not self._persistent or (pool.kind == "inline" and not job.stream):
             pool.renew(job)
 
     def follow(self, settings: Settings) -> Pool[Any]:
@@ -40,7 +41,7 @@ class Crew:
             self.dismiss()
         if self.pool is None:
             self.pool = self._hire(settings.kind, settings.workers)
-            self.has_forked |= self.pool.forked
+            self.has_seen_modules |= self.pool.forked or settings.kind in ("inline", "thread")
         if self.pool.kind == settings.kind:
             self.pool.resize(settings.workers)
         return self.pool

@@ -133,13 +133,16 @@ class Engine:
 
     def position(self) -> checkpoint.Position:
         if (feed := self._latest) is not None:
-            return checkpoint.Position(*feed.which[:2], feed.cursor(), feed.which.calls, True)
-        self._follow_sampler()
-        cursor = self._cursor or self.source.initial_cursor()
-        return checkpoint.Position(self.seed, self.epoch, cursor, self._setter.calls, self._begun)
+            epoch, cursor, calls, begun = feed.which.epoch, feed.cursor(), feed.which.calls, True
+        else:
+            self._follow_sampler()
+            epoch, calls, begun = self.epoch, self._setter.calls, self._begun
+            cursor = self._cursor or self.source.initial_cursor()
+        old_epoch = self._setter.version_1_epoch
+        return checkpoint.Position(self.seed, epoch, cursor, calls, begun, old_epoch)
 
     def seek(self, position: checkpoint.Position) -> None:
-        self.seed, self.epoch, self._cursor, _, self._begun = position
+        self.seed, self.epoch, self._cursor, _, self._begun, _ = position
         self._latest, self._ignored_request = None, self.source.requested_epoch()
         self.moves += 1
 
@@ -150,10 +153,11 @@ class Engine:
         position, saved = checkpoint.read(state)
         if self.source.rewind(saved):
             self._staff.close()
-        # Version 1 undid the call for a finished epoch, which mattered only to the length.
-        is_undone = state["version"] == 1 and not position.begun
-        if not is_undone or saved != self.source.fingerprint():
-            self.replay_set_epoch(position)
+        # Version 1 undid its call of `set_epoch` after an epoch, and before a stream's lanes made
+        # their own. That call counts only if the dataset's length depends on it.
+        is_undone = state["version"] == 1 and (self.source.stream or not position.begun)
+        is_left_out = is_undone and saved == self.source.fingerprint()
+        self.replay_set_epoch(position._replace(calls=()) if is_left_out else position)
         checkpoint.compare(position, saved, self.source.fingerprint(), self.asked_seed)
         streams.check_resumable(self.dataset, position.epoch)
         self.seek(position)
@@ -162,6 +166,9 @@ class Engine:
     def replay_set_epoch(self, position: checkpoint.Position) -> None:
         """Bring the dataset to the state that it had when the checkpoint was taken."""
         setter = self._setter
+        if setter.version_1_epoch != position.version_1_epoch:
+            setter.version_1_epoch = position.version_1_epoch
+            self._staff.close()  # Persistent workers have a setter of their own.
         if setter.calls == position.calls:
             return
         runs_users_code = self._protect_live_passes()
@@ -247,7 +254,7 @@ class Engine:
             skip_errors=skips,
             keep_step=skips and max(self.source.shard.world, detect().world) > 1,
             rank=self.source.rank,
-            is_first_pass=self._passes == 1,
+            is_early_pass=self._passes <= 2,
             seed_worker=seed_worker,
         )
 

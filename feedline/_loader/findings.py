@@ -14,8 +14,8 @@ from feedline.datasets._mixed import MixedDataset
 _MOST_REMEMBERED = 10_000
 
 FRESH_INTERPRETERS = Finding(
-    "JAX has started, so worker processes can no longer be forked for each epoch. From now on "
-    "they get the dataset as a pickle, which lacks what the program sets at run time in imported "
+    "JAX has started, so worker processes can no longer be forked. From now on they get the "
+    "dataset as a pickle, which lacks what the program sets at run time in imported "
     "modules and on their classes. Keep such settings in attributes of the dataset."
 )
 

@@ -1,52 +1,96 @@
 """Tells a bad sample from one that fails because there are too many workers.
 
 A database has only so many connections, and a GPU only so much memory. So when a task fails in a
-pool whose size the tuner chose, it is loaded again, and the two results are compared.
+pool whose size the tuner chose, it is loaded again: first by another worker, and then alone.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Literal
 
-from feedline._workers.pool import Ticket
+from feedline._errors import summary
+from feedline._workers.pool import Attempt, Ticket
 
+Failures = frozenset[tuple[int, int, str]]
 Verdict = Literal["deliver", "retry", "retry alone", "too many workers"]
+
+_PAUSES = (
+    0.5,
+    3.0,
+)  # Seconds before each attempt alone, for connections to close and quotas to fill.
+_MOST_KINDS = 3
+_MOST_RETRIES = 2  # among the other workers
 
 
 class Retries:
     def __init__(self) -> None:
         self.alone: Ticket | None = None  # It is being loaded with no other worker running.
+        self.pause = 0.0  # to make before that
         self.good_worker = 0  # the latest to load a task without a failure
-        self._workers = 0  # how many there were when `alone` first failed
-        # Stopping the pool is slow, so it is done once for each type of error and size of pool.
-        self._cleared: dict[str, int] = {}
+        self.error = ""  # the type of the latest failure
+        self._pauses: list[float] = []
+        self._strikes: Counter[int] = (
+            Counter()
+        )  # tasks in a row that a worker lost and others loaded
+        # For each kind of error that happens alone too, the pool size up to which that is known.
+        self._cleared: dict[str, float] = {}
 
     def judge(self, ticket: Ticket, workers: int, is_fewest: bool) -> Verdict:
         """`is_fewest` says that the loader can't do with fewer workers than it has now."""
-        earlier, failures = ticket.failures, failures_in(ticket)
-        was_alone, ticket.failures = ticket is self.alone, frozenset()
-        if was_alone:
-            self.alone = None
-        if earlier - failures:
-            return "too many workers"
-        if was_alone:
-            self._cleared.update((error, self._workers) for *_, error in failures)
+        failures, attempts = failures_in(ticket), ticket.attempts
+        if ticket is self.alone:
+            return self._judge_alone(ticket, failures)
         if not failures:
             self.good_worker = ticket.worker
-        if earlier or is_fewest or not failures:
+            self._strikes.pop(ticket.worker, None)
+            self._strikes.update(each.worker for each in attempts if each.lost_a_batch)
+            if attempts and max(self._strikes.values(), default=0) > 1:
+                self._strikes.clear()
+                return "too many workers"
             return "deliver"
-        ticket.failures = failures
-        if all(self._cleared.get(error, 0) >= workers for *_, error in failures):
+        self.error = min(failures)[2].partition(":")[0]
+        cleared = min(self._cleared_up_to(error) for *_, error in failures)
+        is_same = bool(attempts) and attempts[-1].failures == failures
+        if is_fewest or cleared == float("inf") or (is_same and cleared >= workers):
+            return "deliver"
+        lost_a_batch = any(not samples for _, samples, _ in ticket.result.items)  # type: ignore[union-attr]
+        attempts.append(Attempt(ticket.worker, workers, failures, lost_a_batch))
+        if not is_same and len(attempts) <= _MOST_RETRIES:
             return "retry"
-        self.alone, self._workers = ticket, workers
+        self.alone, self._pauses = ticket, list(_PAUSES if workers > 2 else _PAUSES[:1])
+        self.pause = self._pauses.pop(0)
         return "retry alone"
 
+    def _cleared_up_to(self, error: str) -> float:
+        """Where messages begin with a file's name, each is new, so a few stand for their type."""
+        name = error.partition(":")[0]
+        alike = [size for kind, size in self._cleared.items() if kind.partition(":")[0] == name]
+        by_type = sorted(alike)[-_MOST_KINDS] if len(alike) >= _MOST_KINDS else 0
+        return max(by_type, self._cleared.get(error, 0))
 
-def failures_in(ticket: Ticket) -> frozenset[tuple[int, int, str]]:
-    """Each one's batch, its row (-1 for the whole batch) and its type of error."""
+    def _judge_alone(self, ticket: Ticket, failures: Failures) -> Verdict:
+        before = ticket.attempts[-1]
+        if failures == before.failures and self._pauses:
+            self.pause = self._pauses.pop(0)
+            return "retry alone"
+        self.alone = None
+        if failures < before.failures:
+            return "too many workers"
+        # Other samples failing than before means that failures strike at random in any pool.
+        size = before.workers if failures == before.failures else float("inf")
+        self._cleared.update((error, size) for *_, error in failures)
+        return "deliver"
+
+
+def failures_in(ticket: Ticket) -> Failures:
+    """Each one's batch, its row (-1 for the whole batch) and its kind of error.
+
+    A kind is the type and the message's first word, which tells "404" from "429", say.
+    """
     found = []
     for number, (_, _, note) in enumerate(ticket.result.items if ticket.result else ()):
         if note is not None:
-            found += [(number, row, why.partition(":")[0]) for row, _, why in note.skipped]
-            found += [] if note.error is None else [(number, -1, type(note.error).__name__)]
-    return frozenset(found)
+            found += [(number, row, why) for row, _, why in note.skipped]
+            found += [] if note.error is None else [(number, -1, summary(note.error))]
+    return frozenset((number, row, " ".join(why.split()[:2])) for number, row, why in found)

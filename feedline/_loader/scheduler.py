@@ -24,13 +24,13 @@ from feedline._loader.options import Options
 from feedline._loader.pilot import Pilot
 from feedline._loader.recovery import Coroner, describe_stall
 from feedline._loader.retries import Retries, failures_in
+from feedline._ranks import jax_is_running
 from feedline._workers.pool import Death, Pool, Ticket
 from feedline._workers.tasks import Job
 from feedline.datasets._traits import traits
 
 STALL = 60.0  # Seconds of waiting for one batch after which we say what is holding it up.
 _LONGEST_SLEEP = 0.25  # Neither close() nor, on Windows, Ctrl-C wakes a wait.
-_COOLING_OFF = 0.5  # Seconds for a server to notice that the workers' connections have gone.
 
 _log = logging.getLogger("feedline")
 
@@ -69,10 +69,7 @@ class Scheduler:
         if isinstance(feed, LaneFeed):
             feed.earlier_passes = tuple(self._crew.earlier_passes)
         self._follow_settings()
-        if self._crew.has_forked and self._pool.kind == "process" and self._pool.reusable:
-            is_kept = self._pool.forked and self._options.persistent_workers
-            if not is_kept and (traits(job.dataset).draws or not is_plain(job.collate)):
-                self._pilot.findings.add([findings.FRESH_INTERPRETERS])
+        self._warn_of_fresh_workers()
         self.refill()
 
     @property
@@ -83,6 +80,7 @@ class Scheduler:
         """Processes have their copies already, and so do a stream's lanes."""
         if not self._is_stream and {"inline", "thread"} & {*self._pilot.choices.kinds}:
             self._crew.job = self.job.with_copy()
+            self._crew.dismiss()
             self._restart()
 
     def next_ticket(self) -> Ticket | None:
@@ -200,13 +198,13 @@ class Scheduler:
         except Exception as error:
             self._fall_back(error)
             return
-        pool = self._pool
+        restarted_at = self._restarted_at
         for event in events:
             if isinstance(event, Ticket) and event.result:
                 if event.result.items:
                     self._coroner.survived(event.worker)
                 self._pilot.task_done(event.worker, event.result)
-                if self._pilot.chooses_workers and pool is self._pool and not self._is_stream:
+                if self._pilot.chooses_workers and restarted_at == self._restarted_at:
                     self._check_for_failures(event)
         for story in stories:
             self._pilot.recorder.fault(story)
@@ -214,14 +212,20 @@ class Scheduler:
 
     def _check_for_failures(self, ticket: Ticket) -> None:
         """A task that failed is tried again, in case the number of workers was to blame."""
-        pool, retries, earlier = self._pool, self._retries, ticket.failures
+        pool, retries = self._pool, self._retries
         if pool.cells.is_cancelled(ticket.task.id):
+            return
+        if self._is_stream:  # Only at its start can a lane be read again at little cost.
+            note = ticket.result.items[0][2] if ticket.result and ticket.result.items else None
+            error = note.error if note and not ticket.task.start else None
+            if error and self._pilot.back_off(f"a lane began with {summary(error)}"):
+                self._restart()
             return
         workers, was_alone = len(pool.workers), ticket is retries.alone
         is_fewest = workers == 1 and pool.kind == self._pilot.fewest_workers().kind
         verdict = retries.judge(ticket, workers, is_fewest)
         if verdict == "too many workers":
-            self._pilot.back_off(f"samples raised {min(earlier)[2]}, and then loaded when retried")
+            self._pilot.back_off(f"samples raised {retries.error}, and then loaded when retried")
         if verdict == "retry":
             ticket.reset()
             self._submit(ticket, retries.good_worker % pool.size)
@@ -242,6 +246,17 @@ class Scheduler:
             self._pool = self._crew.follow(self._tuner.settings)
         except Exception as error:
             self._fall_back(error)
+        if self._pool.kind == "process" and not self._pool.forked:
+            self._warn_of_fresh_workers()
+
+    def _warn_of_fresh_workers(self) -> None:
+        pool, job = self._pool, self.job
+        is_forked_for_good = pool.forked and self._options.persistent_workers
+        is_switch = self._crew.has_seen_modules and pool.kind == "process" and jax_is_running()
+        if is_switch and not is_forked_for_good:
+            self._crew.has_seen_modules = False
+            if traits(job.dataset).draws or not is_plain(job.collate):
+                self._pilot.findings.add([findings.FRESH_INTERPRETERS])
 
     def _fall_back(self, error: Exception) -> None:
         """The pool can't run. Go on with another, if the user left that choice to us."""
@@ -255,19 +270,21 @@ class Scheduler:
         self._restart()
 
     def _restart(self, keep: Ticket | None = None) -> None:
-        """Replace the pool, and submit again what is unfinished or has failed, except `keep`."""
-        self._cancel()
-        self._crew.dismiss()
+        """Replace the workers, and submit again what is unfinished or has failed, but `keep`."""
+        self._drop_following()
+        pool = self._crew.pool
+        if pool is None or self._is_stream or not pool.end_workers():
+            self._crew.dismiss()
         alone, tickets = self._retries.alone, self._feed.tickets()
         if alone not in tickets:  # It belonged to the next epoch, which will now start afresh.
             alone = self._retries.alone = None
-        for ticket in () if self._is_stream else tickets:
-            if ticket.worker >= 0 and not ticket.taken and ticket is not keep:
-                ticket.failures = ticket.failures if ticket is alone else frozenset()
-                if failures_in(ticket):
-                    ticket.reset()
+        for ticket in tickets:
+            is_pending = ticket.worker >= 0 and not ticket.taken and ticket is not keep
+            if is_pending and (self._is_stream or failures_in(ticket)):
+                ticket.reset()
+            ticket.attempts = ticket.attempts if ticket is alone else []
         if alone is not None:
-            sleep(_COOLING_OFF)
+            sleep(self._retries.pause)
         try:
             settings = self._tuner.settings if alone is None else self._pilot.fewest_workers()
             self._pool = pool = self._crew.follow(settings)
@@ -299,8 +316,11 @@ class Scheduler:
 
     def _cancel(self) -> None:
         """Workers skip whatever they have been given so far."""
+        self._drop_following()
+        if self._crew.pool is not None:
+            self._crew.pool.cells.cancel_through(next(task_ids))
+
+    def _drop_following(self) -> None:
         if self.following is not None:
             self.following.drop_tickets()
         self.following = None
-        if self._crew.pool is not None:
-            self._crew.pool.cells.cancel_through(next(task_ids))

@@ -76,8 +76,8 @@ def blocks_in(values: Iterable[Any]) -> list[Block]:
 def is_shared_memory(value: Any) -> bool:
     """Whether a forked process would share the value's memory, or it is on an accelerator."""
     kind = type(value)
-    if framework := framework_of(value):
-        return on_accelerator(value) or (framework == "torch" and value.is_shared())
+    if framework_of(value):
+        return on_accelerator(value) or (is_plain_tensor(value) and value.is_shared())
     if issubclass(kind, np.memmap):
         return value.mode not in ("c", None)
     if kind is np.ndarray or kind is memoryview:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+from contextlib import suppress
 from typing import IO
 
 from feedline._transport.arena import Arena
@@ -14,21 +15,30 @@ from feedline._transport.sinks import check_room
 class PrivateCopies:
     """Writes memory to a file in RAM once. A copy, or a copy of a copy, is a mapping of that file.
 
-    With `changed`, a copy may have been written to, and is compared before its file is used again.
+    Args:
+        changed: A copy may have been written to, so it is compared before its file is used again.
+        deep: Copy even the user's own copy-on-write mappings of files, which may be very large.
     """
 
     LARGE = 1 << 20  # bytes
 
-    def __init__(self, changed: bool) -> None:
-        self._changed, self._size = changed, 0
+    def __init__(self, changed: bool, deep: bool) -> None:
+        self._changed, self._deep, self._size = changed, deep, 0
         self._file: IO[bytes] | None = None
 
-    def of(self, original: Bytes) -> Bytes:
+    def of(self, original: Bytes) -> Bytes | None:
+        """None if the memory is read-only, or maps a file and is to be shared."""
         start, size = original.ctypes.data, len(original)
+        if not original.flags.writeable:
+            return None
         if size >= self.LARGE and isinstance(region := region_at(start), PrivateRegion):
             again = PrivateRegion.map(region.file, region.offset + start - region.address, size)
             if not self._changed or again.data == original.data:
                 return again
+        elif size >= self.LARGE and Arena.supported():
+            mode = _mode_of_file_at(start)
+            if mode.endswith("s") or (mode and not self._deep):
+                return None
         check_room(size)
         if size < self.LARGE or not Arena.supported():
             return original.copy()
@@ -36,3 +46,13 @@ class PrivateCopies:
         offset, self._size = self._size, aligned(self._size + size, mmap.PAGESIZE)
         write_at(self._file.fileno(), original.data, offset)
         return PrivateRegion.map(self._file, offset, size)
+
+
+def _mode_of_file_at(address: int) -> str:
+    """Such as "r--s" for a shared mapping or "rw-p" for a private one. Empty if it maps no file."""
+    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for span, mode, _, _, inode, *_ in map(bytes.split, maps):
+            start, stop = (int(end, 16) for end in span.split(b"-"))
+            if start <= address < stop:
+                return "" if inode == b"0" else mode.decode()
+    return ""

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from feedline import _machine, _units
-from feedline._attributes import PLAIN_TYPES
+from feedline._attributes import PLAIN_TYPES, attributes, set_attribute
 from feedline._finalizers import Claim
 from feedline._tensors import as_array, framework_of, from_array, is_plain_tensor
 from feedline._transport.arena import SLOT_SPAN
 from feedline._transport.regions import Bytes, HeapRegion, Lease, MappedRegion, aligned
 from feedline._transport.wire import Packer
+from feedline._tree import map_leaves
 
 Array = np.ndarray[Any, Any]
 
@@ -37,11 +38,8 @@ class Sink(ABC):
     def pack(self, batch: Any) -> Any:
         """The batch in the form in which it travels to the trainer."""
 
-    def detach(self, value: Any, objects: bool) -> Any:
-        """The batch, such that it won't change if the user's code reuses its memory.
-
-        Without `objects`, only arrays and tensors in plain containers have to be copied.
-        """
+    def detach(self, value: Any) -> Any:
+        """The batch, such that it won't change if the user's code reuses its memory."""
         return value  # Packing makes the copy.
 
     def expect(self, size: int) -> None:  # noqa: B027
@@ -72,34 +70,38 @@ class LocalSink(Sink):
     def pack(self, batch: Any) -> Any:
         return batch
 
-    def detach(self, value: Any, objects: bool) -> Any:
-        kind = type(value)
-        if kind in PLAIN_TYPES:
-            return value
-        if kind is dict:
-            return {key: self.detach(item, objects) for key, item in value.items()}
-        if kind is list or kind is tuple:
-            is_flat = PLAIN_TYPES.issuperset(map(type, value))
-            return kind(value if is_flat else [self.detach(item, objects) for item in value])
-        if kind is memoryview:
-            return value if value.readonly else memoryview(bytearray(value))
-        if kind is np.ndarray and value.flags.c_contiguous:
+    def detach(self, value: Any) -> Any:
+        with suppress(Exception):  # An unusual container is handed over as it is.
+            return map_leaves(self._copy_leaf, value)
+        return value
+
+    def _copy_leaf(self, value: Any) -> Any:
+        """An array is copied, and so is an object that has arrays as its attributes."""
+        if type(value) in PLAIN_TYPES or _is_array(value):
+            return self._copy_array(value)
+        arrays = {name: item for name, item in attributes(value).items() if _is_array(item)}
+        clone = copy.copy(value) if arrays else value
+        for name, array in arrays.items() if clone is not value else ():
+            set_attribute(clone, name, self._copy_array(array))
+        return clone
+
+    def _copy_array(self, value: Any) -> Any:
+        if type(value) is np.ndarray and value.flags.c_contiguous:
             array = self.allocate(value.shape, value.dtype)
             array[...] = value
             return array
         if is_plain_tensor(value) and not vars(value):
             is_large = value.nbytes >= _MIB and value.is_contiguous()
             return (
-                from_array(self.detach(as_array(value), True), "torch")
+                from_array(self._copy_array(as_array(value)), "torch")
                 if is_large
                 else value.clone()
             )
-        if framework_of(value):  # A copy would leave the graph that gradients flow through.
-            objects = not getattr(value, "requires_grad", False)
-        if objects or issubclass(kind, np.ndarray):
-            with suppress(Exception):  # What can't be copied is handed over as it is.
-                return copy.deepcopy(value)
-        return value
+        if type(value) is memoryview:
+            return value if value.readonly else memoryview(bytearray(value))
+        # A copy of a tensor would leave the graph that its gradients flow through.
+        is_kept = type(value) in PLAIN_TYPES or getattr(value, "requires_grad", False)
+        return value if is_kept else copy.deepcopy(value)
 
     def _take(self, size: int) -> HeapRegion:
         for region in reversed(list(self._free)):
@@ -206,6 +208,10 @@ class MessageSink(Sink):
 
 
 _NO_BYTES: Bytes = np.empty(0, np.uint8)
+
+
+def _is_array(value: Any) -> bool:
+    return issubclass(type(value), (np.ndarray, bytearray, memoryview)) or bool(framework_of(value))
 
 
 def check_room(extra: int, total: int = 0) -> None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import pickle
 from collections.abc import Mapping, Sequence
 from time import thread_time
 from typing import Any
-
-import numpy as np
 
 from feedline._digest import digest
 from feedline._tree import fields_of
@@ -54,6 +53,4 @@ def _describe(value: Any) -> Any:
         return dict(value) if isinstance(value, Mapping) else list(value)
     if dataclasses.is_dataclass(value):
         return fields_of(value)
-    if (array := np.asarray(value)).dtype.hasobject:
-        raise TypeError("there is no telling whether two of these are equal")
-    return array
+    return pickle.dumps(value)

@@ -22,7 +22,7 @@ from feedline._seeding import batch_entropy, derive
 from feedline._transport.sinks import Sink
 from feedline._workers.cells import NO_ROW, ROW, Cells
 from feedline._workers.duplicates import DuplicateCheck
-from feedline._workers.epoch_setter import EpochSetter, last_call
+from feedline._workers.epoch_setter import EpochSetter
 from feedline._workers.identity import FrameworkIdentity
 from feedline._workers.reader import BatchFailed, Reader
 from feedline._workers.tasks import Finding, Item, Job, Note, Task
@@ -68,6 +68,8 @@ class LaneReader(Reader):
         self._shape = job.stream
         self._lanes: dict[int, Lane] = {}
         self._dataset_changed = False
+        is_checked = job.is_early_pass and job.stream.lanes > 1
+        self._checks_left = 2 * job.stream.lanes if is_checked else 0  # for duplicates
 
     def _load(self, task: Task, position: int, sink: Sink) -> Item | None:
         opening = task.resume is not None and position == task.start
@@ -121,11 +123,11 @@ class LaneReader(Reader):
     def _add_lane(self, task: Task) -> None:
         assert task.resume is not None
         shape, setter = self._shape, self._job.epoch_setter
-        is_first = self._lanes.pop(task.lane, None) is None
+        self._lanes.pop(task.lane, None)
         shared = task.resume.own_copy or (self._kind == "thread" and shape.lanes > 1)
         if shared or shape.restarts:
             try:
-                setter = setter.with_copy(strict=shared, changed=self._dataset_changed)
+                setter = setter.with_copy(deep=shared, changed=self._dataset_changed)
             except user_errors() as error:
                 where = f"while copying the dataset for lane {task.lane}"
                 raise BatchFailed(error, where) from None
@@ -134,8 +136,6 @@ class LaneReader(Reader):
         if self._kind != "inline" or self._job.seed_worker is None:
             with self._seen_as(lane, opening=True):
                 self._initialise(lane.info)
-        if is_first and shape.lanes > 1 and self._job.is_first_pass:
-            lane.duplicates = DuplicateCheck(task.lane, self._job.seed_worker is not None)
         self._lanes[task.lane] = lane
 
     def _open(self, lane: Lane, task: Task, stack: ExitStack) -> None:
@@ -147,15 +147,18 @@ class LaneReader(Reader):
             self._replay(lane, task, batches)
         lane.passes = len(task.resume.earlier) + 1
         lane.start_over()
-        rank = self._job.rank
+        self._checks_left, lane.duplicates, rank = self._checks_left - 1, None, self._job.rank
+        if self._checks_left >= 0 and state is None:
+            lane.duplicates = DuplicateCheck(task.lane, self._job.seed_worker is not None)
         lane.shuffler.seed(derive(task.seed, "buffer", rank, task.epoch, task.lap, task.lane))
         try:
             if self._shape.seed_held:
                 self._seed_lane(lane, task, stack)
-            if lane.setter.asked_for_lane and self._shape.copied:
+            # Under version 1 the lanes made this call, and so the trainer has left it out.
+            is_left_out = lane.setter.version_1_epoch == task.epoch and not task.calls
+            if (lane.setter.asked_for_lane or is_left_out) and lane.setter.tells_dataset():
                 self._seed(derive(task.seed, "set_epoch", task.epoch))
-                for target in lane.setter.targets():
-                    target.set_epoch(last_call(task.calls)[1])
+                dataset.set_epoch(task.epoch)
             if state is not None:
                 dataset.load_state_dict(pickle.loads(state))
         except user_errors() as error:
@@ -163,7 +166,6 @@ class LaneReader(Reader):
             raise BatchFailed(error, f"while opening lane {task.lane}") from None
         if state is not None:
             lane.drawn = task.start * self._shape.batch_size * self._shape.split.world
-            lane.duplicates = None
         elif (found := self._replay(lane, task, task.start)) < task.start:
             short = RuntimeError(f"The stream had {task.start} batches, and now has {found}")
             raise BatchFailed(short, f"while replaying lane {task.lane}")
@@ -171,7 +173,8 @@ class LaneReader(Reader):
     def _seed_lane(self, lane: Lane, task: Task, stack: ExitStack) -> None:
         """Lanes get the same seeds, so that those which shuffle files and divide them agree."""
         setter = lane.setter
-        lane.held = HeldGenerators(dataset=lane.info.dataset)
+        is_old = setter.version_1_epoch == task.epoch
+        lane.held = HeldGenerators(as_version_1=is_old, dataset=lane.info.dataset)
         lane.generators = lane.held.states()
         stack.enter_context(swapped_in(lane.generators))
         lane.held.seed(derive(task.seed, "held", task.epoch, task.lap))

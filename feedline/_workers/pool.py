@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from feedline._autotune.measures import Kind
@@ -22,6 +22,13 @@ GRACE = 1.0  # Seconds that a busy worker gets to unwind when its pool closes.
 _LOCAL = Parcel()
 
 
+class Attempt(NamedTuple):
+    worker: int
+    workers: int  # the size of the pool
+    failures: frozenset[Any]
+    lost_a_batch: bool
+
+
 @dataclass(eq=False, slots=True)
 class Ticket:
     """A task, from when it is issued until its batches have been delivered."""
@@ -33,7 +40,7 @@ class Ticket:
     result: Result | None = None
     parcel: Parcel = _LOCAL
     taken: int = 0
-    failures: frozenset[Any] = frozenset()  # those of the last attempt, while it is tried again
+    attempts: list[Attempt] = field(default_factory=list)  # the earlier ones, which failed
 
     def reset(self) -> None:
         """Forget the result, so that the task can be submitted again."""
@@ -89,6 +96,10 @@ class Pool(ABC, Generic[W]):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def end_workers(self) -> bool:
+        """End them all but keep the dataset that they began with. False if it has none to keep."""
+        return False
 
     def stack_of(self, number: int) -> str:
         """The worker's Python stack, or nothing if it can't be had."""

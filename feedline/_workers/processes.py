@@ -7,9 +7,11 @@ import select
 import selectors
 import signal
 import sys
+import time
 from contextlib import ExitStack, suppress
 
 from feedline import _forks
+from feedline._ranks import jax_is_running
 from feedline._transport.arena import Arena, Slot
 from feedline._transport.channel import Channel, frame
 from feedline._transport.parcels import MessageParcel, SlotParcel
@@ -17,7 +19,7 @@ from feedline._workers import child
 from feedline._workers.cells import IDLE, TASK, SharedCells
 from feedline._workers.forked import FORK_FAILED, ForkLauncher
 from feedline._workers.messages import Hello, Reply, Request
-from feedline._workers.pool import Death, Pool, Ticket, Worker
+from feedline._workers.pool import GRACE, Death, Pool, Ticket, Worker
 from feedline._workers.spawned import SpawnLauncher
 from feedline._workers.tasks import Job
 
@@ -32,10 +34,7 @@ def can_fork() -> bool:
     method = os.environ.get("FEEDLINE_START_METHOD", "")
     if method not in ("", "fork", "spawn"):
         raise ValueError(f"FEEDLINE_START_METHOD must be 'fork' or 'spawn', got {method!r}")
-    jax = sys.modules.get("jax._src.xla_bridge")
-    cluster = sys.modules.get("jax._src.distributed")
-    jax_is_running = bool((jax and jax._backends) or (cluster and cluster.global_state.client))
-    return sys.platform == "linux" and method != "spawn" and not jax_is_running
+    return sys.platform == "linux" and method != "spawn" and not jax_is_running()
 
 
 class ProcessWorker(Worker):
@@ -107,6 +106,22 @@ class ProcessPool(Pool[ProcessWorker]):
                 else:
                     raise message.error
         return events
+
+    def end_workers(self) -> bool:
+        workers, deadline = list(self.workers.values()), time.monotonic() + GRACE
+        self.workers.clear()
+        for pid in filter(None, (worker.pid for worker in workers)):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGTERM)
+        for worker in workers:
+            with suppress(OSError):  # It may be holding a lock, so it gets time to unwind.
+                worker.channel.socket.settimeout(max(deadline - time.monotonic(), 1e-3))
+                while worker.channel.socket.recv(1 << 16):
+                    pass
+            worker.launcher.reap(worker.token)
+            self._stop(worker)
+            self._take_back(worker)
+        return True
 
     def stack_of(self, number: int) -> str:
         pid, text = self.workers[number].pid, b""

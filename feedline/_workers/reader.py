@@ -236,9 +236,7 @@ class Reader(ABC):
     def _pack(self, batch: Any, keys: Sequence[Any], sink: Sink) -> Any:
         start = perf_counter()
         try:
-            if self._may_be_reused:  # The frameworks' loaders hand over the user's own objects.
-                batch = sink.detach(batch, objects=self._job.seed_worker is None)
-            packed = sink.pack(batch)
+            packed = sink.pack(sink.detach(batch) if self._may_be_reused else batch)
         except user_errors() as error:
             raise BatchFailed(error, f"while sending {name_samples(keys)} to the trainer") from None
         self._packed += perf_counter() - start

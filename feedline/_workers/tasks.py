@@ -39,7 +39,7 @@ class Job:
     skip_errors: bool
     keep_step: bool  # Other ranks count on every batch arriving, even if all of it was skipped.
     rank: int  # Tells ranks' draws apart where the order doesn't.
-    is_first_pass: bool  # Checks that take time are made only once.
+    is_early_pass: bool  # Checks that take time are made only in the loader's first two passes.
     # A framework's own rule, in place of a seed per batch: seeds a worker once, returns the seed.
     seed_worker: Callable[[int], int] | None = None
 

@@ -36,7 +36,7 @@ class MixedDataset(Combined):
     ) -> None:
         self.datasets = listed(datasets)
         self.length = optional_integer("length", length, 1)
-        self.epoch = 0
+        self.epoch = self._parts_epoch = 0
         self._epoch_was_set: bool | None = None  # False once a loader has used that epoch.
         self._shares = _shares(weights, len(self.datasets))
         for number, dataset in enumerate(self.datasets):
@@ -51,8 +51,15 @@ class MixedDataset(Combined):
 
     def set_epoch(self, epoch: int) -> None:
         """Move on to that epoch's samples, and pass it on to the datasets that take one."""
-        self.epoch, self._epoch_was_set = epoch, True
+        self.epoch = self._parts_epoch = epoch
+        self._epoch_was_set = True
         self._set_epoch(epoch)
+
+    def _move_to(self, epoch: int) -> None:
+        """For the torch and Paddle loaders, which leave the user's own datasets to the user."""
+        self.epoch = epoch
+        for mixture in (each for part in self.datasets for each in mixtures_in(part)):
+            mixture._move_to(epoch)
 
     def __len__(self) -> int:
         return self.length or sum(map(len, itertools.compress(self.datasets, self._shares)))
@@ -83,7 +90,7 @@ class _MixedStream(MixedDataset, IterableDataset[Any]):
         raise TypeError("a mixture of streams can't be indexed")
 
     def __iter__(self) -> Iterator[Any]:
-        return self._mixer.run(self.epoch)
+        return self._mixer.run(self.epoch, self._parts_epoch)
 
     # These two exist only if every stream has them. Otherwise the loader replays the mixture.
     @property

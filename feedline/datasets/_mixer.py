@@ -61,9 +61,9 @@ class StreamMixer:
         self._loaded: dict[int, Any] = {}
         self._found: dict[int, Any] | None = None  # their states before we first touched them
 
-    def run(self, epoch: int) -> Iterator[Any]:
+    def run(self, epoch: int, parts_epoch: int) -> Iterator[Any]:
         if not self._resuming:
-            self._rewind(epoch)
+            self._rewind(parts_epoch)
             zeros = [0] * len(self._datasets)
             self._place = {"turn": 0, "shares": self._shares[:], "draws": zeros, "laps": zeros[:]}
         assert self._place is not None

@@ -1,11 +1,24 @@
-"""Watches someone else's sampler for changes: those that the user makes, and its own."""
+"""Sees whether the user has called `set_epoch` on a sampler that has no `epoch` attribute."""
 
 from __future__ import annotations
 
+import copy
+import weakref
+from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
+from feedline._attributes import attributes
 from feedline._digest import digest
+from feedline._generators import generator_types, get_state
 from feedline.samplers._guest import Guest
+
+_BEGINNING = 64  # The first items of a long list are enough to show that it has been shuffled.
+
+Contents = dict[tuple[int, str], Any]  # by an object's number and an attribute's name
+
+# What the last pass over each sampler left, for scripts that make a new loader in each epoch.
+_last_passes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class _OurEpoch(int):
@@ -15,60 +28,93 @@ class _OurEpoch(int):
         return int, (int(self),)
 
 
-class Changes:
-    """Compares hashes of the sampler's attributes at the start and the end of each pass."""
+class EpochWatcher:
+    """The user's call shows as a change in the attributes that our own call changes."""
 
     def __init__(self, guest: Guest, dataset: Any) -> None:
         self._guest, self._dataset = guest, dataset
-        self._takes_epoch = any(hasattr(sampler, "set_epoch") for sampler in guest.nested)
-        self._hides_epoch = self._takes_epoch and guest.epoch() is None
-        self._after_last_pass = self._everything()
-        self._epoch_names: set[str] | None = None  # what `set_epoch` has been seen to change
-        self.user_sets_epoch = self._user_keeps_epoch = False
+        takes_epoch = any(hasattr(sampler, "set_epoch") for sampler in guest.nested)
+        self._is_needed = takes_epoch and guest.epoch() is None
+        self._after_last_pass = self._hashes(guest)
+        self._written: set[tuple[int, str]] | None = (
+            None  # what `set_epoch` has been seen to change
+        )
+        self.user_sets_epoch = False
+        with suppress(KeyError, TypeError):
+            self._after_last_pass, self._written, self.user_sets_epoch = _last_passes[guest.sampler]
 
     def begin_pass(self) -> None:
-        """See whether the user has called `set_epoch`, on a sampler with no `epoch` attribute."""
-        changed = _differences(self._after_last_pass, self._everything())
-        if self._epoch_names is not None:
-            changed &= self._epoch_names
-        self.user_sets_epoch = bool(changed) or self._user_keeps_epoch
-        # The same number set again would show no change, so from now on it is left to the user.
-        values = self._guest.attributes()
-        if self._epoch_names is not None or not hasattr(self._guest.sampler, "load_state_dict"):
-            self._user_keeps_epoch |= any(type(values.get(name)) is int for name in changed)
+        changed = _differences(self._after_last_pass, self._hashes(self._guest))
+        if changed and self._written is None:  # A call on a copy shows which changes count.
+            with suppress(Exception):
+                twin = Guest(copy.deepcopy(self._guest.sampler, {id(self._dataset): self._dataset}))
+                self._call(twin, _OurEpoch(1))
+                self._call(twin, _OurEpoch(0))
+        was_set = bool(changed & (self._written or set()))
+        # The same number set again would show no change, so the epoch stays the user's business.
+        # But a sampler with a state changes just as much when that is loaded.
+        is_stateful = hasattr(self._guest.sampler, "load_state_dict")
+        self.user_sets_epoch = was_set or (self.user_sets_epoch and not is_stateful)
 
     def set_epoch(self, epoch: int, insist: bool) -> None:
-        """Call the sampler's `set_epoch`, unless the user has."""
         if self.user_sets_epoch and not insist:
             return
-        guest, before, values = self._guest, self._everything(), self._guest.attributes()
-        guest.set_epoch(ours := _OurEpoch(epoch))
-        if self._hides_epoch and self._epoch_names is None and not (epoch or insist):
+        guest, is_first = self._guest, self._is_needed and self._written is None
+        before = contents(guest, self._dataset)
+        self._call(guest, ours := _OurEpoch(epoch))
+        if is_first and not (epoch or insist):
             # The number that ours has replaced is an epoch set before the loader was made.
-            replaced = (values.get(name) for name, now in guest.attributes().items() if now is ours)
-            if earlier := next((n for n in replaced if type(n) is int and n > 0), None):
-                guest.set_epoch(earlier)
-                self.user_sets_epoch = self._user_keeps_epoch = True
-        self._epoch_names = _differences(before, self._everything()) | (self._epoch_names or set())
+            replaced = (before.get(k) for k, now in contents(guest, None).items() if now is ours)
+            earlier: Any = next((n for n in replaced if isinstance(n, Integral) and int(n) > 0), 0)
+            if earlier:
+                self.user_sets_epoch = type(earlier) is not _OurEpoch
+                guest.set_epoch(earlier if self.user_sets_epoch else ours)
 
     def end_pass(self) -> None:
-        self._after_last_pass = self._everything()
+        if self._is_needed:
+            self._after_last_pass = self._hashes(self._guest)
+            self._kept = contents(self._guest, self._dataset)  # This keeps their ids from reuse.
+            with suppress(TypeError):
+                _last_passes[self._guest.sampler] = (
+                    self._after_last_pass,
+                    self._written,
+                    self.user_sets_epoch,
+                )
 
-    def own_state(self) -> dict[str, bytes]:
-        """What the sampler holds, apart from its epoch and its generators' states."""
-        return {
-            name: digest(value)
-            for name, value in self._guest.attributes().items()
-            if value is not self._dataset and not (name.endswith("epoch") and self._takes_epoch)
-        }
+    def _call(self, guest: Guest, epoch: int) -> None:
+        before = self._hashes(guest)
+        guest.set_epoch(epoch)
+        self._written = _differences(before, self._hashes(guest)) | (self._written or set())
 
-    def _everything(self) -> dict[str, bytes]:
-        """Nothing, where there is no hidden epoch to look for."""
-        if not self._hides_epoch:
-            return {}
-        values = {**self._guest.attributes(), **self._guest.generator_states()}
-        return {name: digest(x) for name, x in values.items() if x is not self._dataset}
+    def _hashes(self, guest: Guest) -> Contents:
+        values = contents(guest, self._dataset) if self._is_needed else {}
+        return {key: (id(x), short_hash(x, with_generators=True)) for key, x in values.items()}
 
 
-def _differences(before: dict[str, bytes], after: dict[str, bytes]) -> set[str]:
-    return {name for name, _ in before.items() ^ after.items()}
+def contents(guest: Guest, dataset: Any) -> Contents:
+    """The attributes of the sampler, and of those that it wraps."""
+    samplers = list(guest.nested)
+    for sampler in samplers:
+        inner = (x for x in attributes(sampler).values() if hasattr(type(x), "set_epoch"))
+        samplers += [x for x in inner if not any(x is known for known in (dataset, *samplers))]
+    return {
+        (number, name): value
+        for number, sampler in enumerate(samplers)
+        for name, value in attributes(sampler).items()
+        if value is not dataset
+    }
+
+
+def short_hash(value: Any, with_generators: bool = False) -> bytes:
+    def describe(other: Any) -> Any:
+        if not issubclass(type(other), generator_types()):
+            return id(other)
+        with suppress(NotImplementedError):  # The system's generator has no state.
+            return digest(get_state(other)) if with_generators else None
+        return None
+
+    return digest(value, describe, depth=3, most=_BEGINNING)
+
+
+def _differences(before: Contents, after: Contents) -> set[tuple[int, str]]:
+    return {key for key, _ in before.items() ^ after.items()}

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from feedline._digest import digest
 from feedline._ranks import ALONE, Shard
 from feedline._seeding import PrivateGlobals, derive
-from feedline.samplers._changes import Changes
+from feedline.samplers._changes import EpochWatcher, contents, short_hash
 from feedline.samplers._guest import Guest, state_of
 from feedline.samplers._order import Batches, Order, Plan, describe_dataset
 
@@ -71,7 +71,7 @@ class ForeignPlan(Plan):
         self.indexed = False
         self.stride = (self.batch_size or 1) * self.split.world
         self.known_epoch: int | None = 0
-        self.changes = Changes(self.guest, self.dataset)
+        self.watcher = EpochWatcher(self.guest, self.dataset)
         self.unread: deque[Any] = deque()  # what a one-shot iterator gave for no delivered batch
         self.passes: list[list[int | None]] = []  # each one's epoch and, if cut short, its steps
         self._first: tuple[Any, Any] | None = None  # generators and contents before any pass
@@ -90,12 +90,12 @@ class ForeignPlan(Plan):
         return int(epoch)
 
     def open(self, seed: int, epoch: int, cursor: Any = None) -> _ForeignOrder:
-        if self._latest is not None and self._latest.delivered:
-            self._latest.abandon()
+        if self._latest is not None:
+            self._latest.end(cut_short=True)
         place = self._start() if cursor is None else self._checked(cursor)
         if place.history and place.history["passes"][: len(self.passes)] == self.passes:
             self._replay(seed, place.history)
-        self._first = self._first or (place.generators, self.changes.own_state())
+        self._first = self._first or (place.generators, self._own_state())
         self._latest = _ForeignOrder(self, seed, epoch, place, resumed=cursor is not None)
         return self._latest
 
@@ -105,9 +105,19 @@ class ForeignPlan(Plan):
     def _start(self) -> _Place:
         state = state_of(self.sampler) if self.loaded is None else self.loaded
         place = _Place(sampler=state, generators=self.guest.generator_states(), earlier=self.pulled)
-        if state is None and self._first and self._first[1] != self.changes.own_state():
+        if state is None and self._first and self._first[1] != self._own_state():
             return place._replace(history={"generators": self._first[0], "passes": self.passes[:]})
         return place
+
+    def _own_state(self) -> dict[Any, bytes]:
+        """A hash of what the sampler holds, apart from its generators and the epoch it is told."""
+        is_told = self.guest.epoch() is not None
+        values = contents(self.guest, self.dataset).items()
+        return {key: short_hash(x) for key, x in values if not (is_told and key[1] == "epoch")}
+
+    def counters(self) -> dict[Any, int]:
+        values = contents(self.guest, self.dataset).items()
+        return {key: x for key, x in values if type(x) is int and key[1] != "epoch"}
 
     def _replay(self, seed: int, history: dict[str, Any]) -> None:
         if not self.passes:
@@ -160,27 +170,27 @@ class _ForeignOrder(Order):
             PrivateGlobals(derive(seed, "sampler", epoch)) if plan.own_globals else nullcontext()
         )
         stateful = place.sampler is not None or place.iterator is not None
-        plan.changes.begin_pass()
+        plan.watcher.begin_pass()
         with self._globals:
             if resumed:
                 guest.restore_generators(place.generators)
             # set_epoch and load_state_dict may undo each other: keep the order they first had.
             guest.use_seed(seed)
             if place.step:
-                plan.changes.set_epoch(epoch, insist=place.told)
+                plan.watcher.set_epoch(epoch, insist=place.told)
             # After a pass cut short, a sampler may go on if restored but start over if not.
             # So with steps_per_epoch it is always restored, and both runs agree.
             if place.sampler is not None and (resumed or limit is not None):
                 plan.sampler.load_state_dict(copy.deepcopy(place.sampler))
                 plan.loaded = place.sampler
             if not place.step:
-                plan.changes.set_epoch(epoch, insist=False)
-                place = place._replace(told=not plan.changes.user_sets_epoch)
+                plan.watcher.set_epoch(epoch, insist=False)
+                place = place._replace(told=not plan.watcher.user_sets_epoch)
         plan.known_epoch = guest.epoch()
         # The last step delivered, and then those that have been read ahead of the loop.
         self._marks = deque([_Step([], 0, place, [], guest.generator_states())])
         self._generators_left: bytes | None = digest(self._marks[0].generators)
-        self._after_first: Any = None  # the sampler's contents
+        self._after_first: Any = None  # the sampler's counters
         if not stateful and (place.step or place.earlier > plan.pulled):
             warnings.warn(
                 f"{guest.name} has no state_dict() and load_state_dict(), so it is replayed up to "
@@ -210,9 +220,9 @@ class _ForeignOrder(Order):
                 states = self._plan.guest.generator_states()
                 self._generators_left = digest(states) if is_ours_alone else None
             if self._after_first is None:
-                self._after_first = self._plan.changes.own_state()
+                self._after_first = self._plan.counters()
         if not batches:
-            self._end(steps=None)
+            self.end(cut_short=False)
         if self._error is not None and not batches:
             raise self._error
         return batches
@@ -220,10 +230,10 @@ class _ForeignOrder(Order):
     def abandon(self) -> None:
         """Leave the sampler as a loop without prefetching would have."""
         plan, (last, *ahead) = self._plan, self._marks
-        if ahead and self._after_first:
+        if ahead and self._after_first is not None and plan._latest is self:
             if self._has_generators_to_itself():
                 plan.guest.restore_generators(last.generators)
-            if self._after_first != plan.changes.own_state():
+            if self._after_first != plan.counters():
                 warnings.warn(
                     f"{plan.guest.name} changes as it is read, and was read ahead of a loop that "
                     "ended early. Unless it starts over, the next pass depends on the workers.",
@@ -233,13 +243,15 @@ class _ForeignOrder(Order):
             plan.unread.extendleft(reversed([key for step in ahead for key in step.pulled]))
             plan.pulled -= len(ahead)
         self._after_first = None
-        self._end(steps=last.place.step)
+        self.end(cut_short=True)
 
-    def _end(self, steps: int | None) -> None:
+    def end(self, cut_short: bool) -> None:
         if not self._is_over:
             self._is_over = True
-            self._plan.passes.append([self._epoch, steps])
-            self._plan.changes.end_pass()
+            self._plan.passes.append(
+                [self._epoch, self._marks[0].place.step if cut_short else None]
+            )
+            self._plan.watcher.end_pass()
 
     def _has_generators_to_itself(self) -> bool:
         """Going back would repeat the numbers of anyone else who draws from them."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import random
 from collections.abc import Iterator
+from numbers import Integral
 from typing import Any
 
 from feedline._attributes import attributes
@@ -43,9 +44,9 @@ class Guest:
                     return Shard(rank, world)
         return ALONE
 
-    def epoch(self) -> int | None:
+    def epoch(self) -> Any:
         epochs = (getattr(s, "epoch", None) for s in self.nested if hasattr(s, "set_epoch"))
-        return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
+        return next((epoch for epoch in epochs if isinstance(epoch, Integral)), None)
 
     def set_epoch(self, epoch: int) -> None:
         for sampler in self.nested:

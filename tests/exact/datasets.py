@@ -98,3 +98,13 @@ class Told:
 
     def __getitem__(self, index):
         return self.epoch
+
+
+class Twins(Files):
+    """Version 1 seeded these two apart, and called `set_epoch` again for each lap."""
+
+    def __init__(self):
+        self.files, self.first, self.rng = list(range(12)), random.Random(0), random.Random(0)
+
+
+LOADERS["twins"] = lambda: feedline.DataLoader(Twins(), 5, steps_per_epoch=6)

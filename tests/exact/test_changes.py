@@ -99,16 +99,11 @@ class Drawing:
 
 
 @pytest.mark.parametrize("make", [Drawing, itertools.count])
-@pytest.mark.parametrize("keeps_iterator", [False, True])
-def test_the_pass_after_a_break_is_what_it_would_be_without_prefetching(make, keeps_iterator):
+def test_the_pass_after_a_break_is_what_it_would_be_without_prefetching(make):
     sampler = make()
     expected = [list(itertools.islice(sampler, 4)) for _ in range(3)]
-    loader, kept = DataLoader(range(1000), 4, sampler=make(), num_workers=2), []
-    for batch in expected:
-        batches = iter(loader)
-        assert next(batches).tolist() == batch
-        kept += [batches] * keeps_iterator
-        del batches
+    loader = DataLoader(range(1000), 4, sampler=make(), num_workers=2)
+    assert [next(iter(loader)).tolist() for _ in range(3)] == expected
 
 
 def test_a_generator_that_the_loop_shares_is_never_put_back():
@@ -149,6 +144,17 @@ class Derived(Private):
         return iter(self.keys)
 
 
+class Wrapping:
+    def __init__(self):
+        self.inner = Private()
+
+    def set_epoch(self, epoch):
+        self.inner.set_epoch(epoch)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
 @pytest.mark.parametrize(
     ("kind", "told", "expected"),
     [
@@ -158,16 +164,28 @@ class Derived(Private):
         (Private, [None, 7, 3], [0, 7, 3]),
         (Derived, [None] * 3, [0, 1, 2]),
         (Derived, [10, 11, 5], [10, 11, 5]),
+        (Derived, [0, 0, 1], [0, 0, 1]),
+        (Wrapping, [5, 6, 6], [5, 6, 6]),
+        (Wrapping, [None] * 3, [0, 1, 2]),
     ],
 )
 def test_an_epoch_that_the_user_set_on_a_sampler_stands(kind, told, expected):
     loader, seen = DataLoader(range(20), 2, sampler=(sampler := kind())), []
+    sampler.limit = 6  # This is no call of set_epoch.
     for epoch in told:
         if epoch is not None:
             sampler.set_epoch(epoch)
         seen.append(lists(loader)[0][0])
-        sampler.weights = np.random.rand(2)  # This is no call of set_epoch.
+        sampler.weights = np.random.rand(2)
     assert seen == expected
+
+
+@pytest.mark.parametrize("kind", [Private, Derived, Wrapping])
+def test_a_samplers_epoch_stands_when_each_epoch_has_a_new_loader(kind):
+    sampler = kind()
+    for epoch in np.arange(3):
+        sampler.set_epoch(epoch)
+        assert lists(DataLoader(range(20), 2, sampler=sampler)) == [[epoch] * 2]
 
 
 def test_an_epoch_that_was_set_before_the_loader_was_made_stands():

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from feedline import DataLoader
-from tests.support import Calls, output_of
+from tests.support import Calls, Stream, output_of
 
 pytestmark = pytest.mark.linux
 
@@ -112,3 +112,22 @@ def test_a_dataset_that_fails_only_in_workers_goes_back_to_none():
 
     loader = DataLoader(Calls(2000, load, thread_safe=True), 4, worker_mode="process")
     assert samples(loader) == list(range(2000))
+
+
+def test_a_retry_sees_the_dataset_as_it_was_when_the_epoch_began():
+    level = [0]
+    loader = DataLoader(Calls(200, lambda i: level[0] // (i != 100)), 4, on_error="skip")
+    for batch in loader:
+        assert not batch.any()
+        level[0] = 1
+
+
+def test_lanes_that_cannot_begin_get_fewer_workers(tmp_path):
+    class Rows(Stream):
+        def __iter__(self):
+            if database.connection is None:
+                database.connect()
+            return super().__iter__()
+
+    database = Database(tmp_path, 2)
+    assert sorted(samples(DataLoader(Rows(40), 2, lanes=4))) == list(range(40))

@@ -1,6 +1,8 @@
 """Each pass of each lane has a copy of the stream to itself."""
 
 import collections
+import functools
+import gc
 import multiprocessing
 import os
 import queue
@@ -106,7 +108,7 @@ def test_a_stream_that_holds_a_lock_is_copied_round_it():
 
 
 def test_what_exists_to_be_shared_stays_live_during_a_pass():
-    class Replay(collections.deque):
+    class Replay(collections.UserList):
         def __deepcopy__(self, memo):
             return self
 
@@ -250,3 +252,51 @@ def test_torchs_persistent_worker_is_replaced_without_losing_samples(left_early)
                 os.kill(batch[0][1], getattr(signal, "SIGKILL", signal.SIGTERM))
         assert it.report().to_dict()["faults"]
     assert sorted(seen) == list(range(200))
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_a_copy_runs_neither_the_streams_del_nor_a_forwarded_deepcopy(lanes, tmp_path):
+    class Scaled(Made):
+        def __getattr__(self, name):
+            return getattr(vars(self)["inner"], name)
+
+        def __del__(self):
+            (tmp_path / "deleted").touch()
+
+    dataset = Scaled(lambda self, lane: 10 * self.inner[lane.id :: lanes], inner=np.arange(4))
+    with DataLoader(dataset, lanes=lanes, num_workers=0) as loader:
+        assert [flat(loader), flat(loader)] == [[0, 10, 20, 30]] * 2
+    gc.collect()
+    assert not (tmp_path / "deleted").exists()
+
+
+def test_a_lone_lane_keeps_constants_and_its_own_callables():
+    missing = object()
+
+    class Table:
+        def __init__(self):
+            self.rows, self.table = [missing, 0], {}
+            self.cached = functools.lru_cache(self.look_up)
+            self.by_default = lambda key, table=self.table: table[key]
+
+        def __getstate__(self):
+            return {}
+
+        def look_up(self, key):
+            return self.table[key]
+
+        def __iter__(self):
+            self.table["key"] = 7
+            yield from (self.rows[0] is missing, self.cached("key"), self.by_default("key"))
+
+    assert flat(DataLoader(dataset := Table(), num_workers=0)) == [True, 7, 7]
+    assert not dataset.table
+
+
+@pytest.mark.linux
+def test_a_tensor_over_a_mapped_file_is_not_copied(tmp_path):
+    import torch
+
+    tensor = torch.from_numpy(np.memmap(tmp_path / "file", "u1", "w+", shape=2 << 20))
+    dataset = Made(lambda self, _: [self.tensor.data_ptr()], tensor=tensor)
+    assert flat(DataLoader(dataset, num_workers=0)) == [tensor.data_ptr()]
