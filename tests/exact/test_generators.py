@@ -11,7 +11,7 @@ import pytest
 from feedline import DataLoader
 from tests.support import Calls, lists
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*fork")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*fork")
 
 
 def rng():
@@ -65,6 +65,11 @@ PLACES = {
 }
 
 
+def about_generators(caught):
+    """Other libraries warn too, as Lance does at each fork."""
+    return sum("generator" in str(warning.message) for warning in caught)
+
+
 def draws(dataset, workers, epochs=2):
     loader = DataLoader(dataset, 2, seed=0, num_workers=workers)
     return [value for _ in range(epochs) for batch in lists(loader) for value in batch]
@@ -107,7 +112,7 @@ def test_generators_that_set_epoch_seeds_alike_stay_in_step(workers):
 def test_generators_among_too_many_objects_are_named_once(held):
     with pytest.warns(UserWarning, match=r"dataset\.held holds random generators") as caught:
         draws(Holder(held, lambda _: random), 1)
-    assert len(caught) == 1
+    assert about_generators(caught) == 1
 
 
 def test_a_generator_that_is_made_late_is_named_once():
@@ -117,7 +122,7 @@ def test_a_generator_that_is_made_late_is_named_once():
 
     with pytest.warns(UserWarning, match=r"dataset\.held\.rng .* created while loading") as caught:
         draws(Rare(types.SimpleNamespace(rng=None)), 1)
-    assert len(caught) == 1
+    assert about_generators(caught) == 1
 
 
 def test_a_generator_that_a_stream_makes_alike_in_each_epoch_is_named():
@@ -151,7 +156,7 @@ def test_torchs_rules_repeat_a_generator_and_say_so_unless_it_is_seeded():
     dataset = Holder(rng(), lambda held: held)
     with pytest.warns(UserWarning, match=r"dataset\.held .* same state in each worker") as caught:
         first, second = lists(DataLoader(dataset, 4, num_workers=2))
-    assert (first, len(caught)) == (second, 1)
+    assert (first, about_generators(caught)) == (second, 1)
     first, second = lists(DataLoader(dataset, 4, num_workers=2, worker_init_fn=seed))
     assert first != second
 

@@ -14,7 +14,7 @@ from feedline.datasets import MixedDataset, Subset
 from tests.exact.datasets import LOADERS, Files, Pairs, Told
 from tests.support import lists
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:.*replayed", "ignore:.*fork")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*replayed", "ignore:.*fork")
 
 
 @pytest.mark.parametrize("version", [1, 2])
