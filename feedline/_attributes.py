@@ -19,7 +19,7 @@ MAX_CONTAINER = 2048  # Longer ones hold samples, not transforms.
 _MAX_SCANNED = 300_000
 
 PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
-_CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
+CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
 # These lead to the whole program rather than to a part of the dataset.
 _OUTSIDE = (types.ModuleType, logging.Logger, types.FrameType, types.CodeType, weakref.ref)
 
@@ -164,10 +164,10 @@ def _is_globals(value: Any) -> bool:
 
 def is_long(value: Any, most: int = MAX_CONTAINER) -> bool:
     kind = type(value)
-    if kind in _CONTAINERS:
+    if kind in CONTAINERS:
         return len(value) > most
-    return issubclass(kind, _CONTAINERS) and any(
-        issubclass(kind, base) and base.__len__(value) > most for base in _CONTAINERS
+    return issubclass(kind, CONTAINERS) and any(
+        issubclass(kind, base) and base.__len__(value) > most for base in CONTAINERS
     )
 
 

@@ -5,19 +5,21 @@ from __future__ import annotations
 import gc
 import random
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._attributes import is_long, reachable, search, search_further
+from feedline._attributes import CONTAINERS, is_long, reachable, search, search_further
 from feedline._digest import digest
 from feedline._seeding import EPOCH_STRIDE, MASK32, batch_entropy, global_generators
 
 States = list[tuple[Any, Any]]  # generators, each with a state of its own
 
 _MOST_WATCHED = 64
+_WATCHED_CONTAINERS = (dict, list, defaultdict)
 
 
 class Held(NamedTuple):
@@ -67,7 +69,8 @@ class HeldGenerators:
         """
         self._batches = batches = self._batches + 1
         is_due = batches & (batches - 1) == 0 and batches.bit_length() % 4 == 1
-        if not is_due and self._layout() in self._layouts:
+        is_watched = batches < 64 or batches % 16 == 0  # Even that look shows on tiny batches.
+        if not (is_due or (is_watched and self._has_new_layout())):
             return None
         paths = {held.path for held in self.found}
         self._search([(held.generator, held.first_state) for held in self.found])
@@ -89,16 +92,26 @@ class HeldGenerators:
                 number = len(self.found) + 1
                 number = number if self._as_version_1 else numbers.setdefault(digest(state), number)
                 self.found.append(Held(path, generator, state, number))
-        nearest = [value for _, value in parts[:_MOST_WATCHED]]
-        self._watched = [*nearest, *{type(x) for x in nearest if type(x).__module__ != "builtins"}]
-        self._layouts.add(self._layout())
+        nearest = [value for _, value in parts[:_MOST_WATCHED] if _is_small(value)]
+        classes = {type(value) for value in nearest if type(value).__module__ != "builtins"}
+        dicts = [x for x in gc.get_referents(*nearest, *classes) if type(x) is dict]
+        self._containers = [x for x in (*nearest, *dicts) if type(x) in _WATCHED_CONTAINERS]
+        self._objects = [
+            x for x in nearest if type(x) in classes and not issubclass(type(x), CONTAINERS)
+        ]
+        self._kinds: list[type] = []
+        self._has_new_layout()
 
-    def _layout(self) -> tuple[frozenset[type], int]:
-        """The types of what the nearest objects hold, and how many generators are among it."""
-        inside = gc.get_referents(*filter(_is_small, self._watched))
-        inside += gc.get_referents(*(x for x in inside if type(x) is dict and _is_small(x)))
-        kinds = list(map(type, inside))
-        return frozenset(kinds), sum(map(kinds.count, generator_types()))
+    def _has_new_layout(self) -> bool:
+        """A layout is the types that the nearest objects hold, and their number of generators."""
+        if max(map(len, self._containers), default=0) > _MOST_WATCHED:
+            self._containers = list(filter(_is_small, self._containers))
+        kinds = list(map(type, gc.get_referents(*self._objects, *self._containers)))
+        if kinds == self._kinds:
+            return False
+        self._kinds, known = kinds, len(self._layouts)
+        self._layouts.add((frozenset(kinds), sum(map(kinds.count, generator_types()))))
+        return len(self._layouts) > known
 
 
 def generator_out_of_reach(**owners: Any) -> str | None:
