@@ -1,4 +1,4 @@
-# Each target installs what it needs into .venv, and runs feedline from this checkout.
+# Each target but gpu installs what it needs into .venv. All run feedline from this checkout.
 # ARGS goes to the command: make test ARGS=tests/samplers, make bench ARGS=race.
 PYTHON ?= python3
 VENV := .venv
@@ -8,7 +8,7 @@ export PYTHONPATH := $(CURDIR)
 # Only the modules in use get compiled, and once each.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_torch.py $(ARGS)
@@ -32,6 +32,21 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench.publish $(ARGS)
+
+# This installs nothing, and uses $(PYTHON) as it is. Its three time limits add up to under eight
+# minutes. Each step runs even if an earlier one fails, since time on a GPU is scarce.
+GPU_PYTEST := $(PYTHON) -m pytest -v -rs -p no:cacheprovider --noconftest -o faulthandler_timeout=45
+
+gpu: export PYTHONUNBUFFERED := 1
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+gpu:
+	@$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' || \
+		{ echo "No GPU found: make gpu needs a $(PYTHON) whose torch sees a CUDA device."; exit 1; }
+	@status=0; \
+	timeout -k 5 150 $(GPU_PYTEST) tests/gpu || status=1; \
+	timeout -k 5 80 $(GPU_PYTEST) tests/gpu/with_jax.py || status=1; \
+	timeout -k 5 200 $(PYTHON) -m bench.gpu $(ARGS) || status=1; \
+	exit $$status
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

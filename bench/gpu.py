@@ -72,7 +72,7 @@ def bandwidth(batches: Any, dataset: Large, device: torch.device, seconds: float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
-    parser.add_argument("--seconds", type=float, default=5)
+    parser.add_argument("--seconds", type=float, default=4)
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     dataset, device = Large(), arguments.device
@@ -82,8 +82,11 @@ def main() -> None:
     def measure(batches: Iterator[Any]) -> float:
         return bandwidth(batches, dataset, device, arguments.seconds)
 
+    def try_stock(workers: int) -> float:
+        return bandwidth(stock(dataset, device, workers), dataset, device, arguments.seconds / 2)
+
     counts = [n for n in (0, 2, 4, 8, 16, 32) if n <= len(os.sched_getaffinity(0))]
-    best = max(counts, key=lambda workers: measure(stock(dataset, device, workers)))
+    best = max(counts, key=try_stock)
     runs = [
         [
             measure(bare_copy(dataset, device)),

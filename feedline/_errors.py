@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import reprlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,6 +26,22 @@ def user_errors() -> tuple[type[BaseException], ...]:
     return tuple(kind for kind in BaseException.__subclasses__() if kind is not KeyboardInterrupt)
 
 
+def is_out_of_descriptors(error: BaseException) -> bool:
+    """This says nothing about the file or the sample that was being opened."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
+
+
+def with_descriptor_advice(error: BaseException) -> BaseException:
+    """The same error. If it is about a shortage of descriptors, it now says what to do."""
+    if isinstance(error, OSError) and is_out_of_descriptors(error) and "ulimit" not in str(error):
+        error.strerror = (
+            f"{error.strerror} (no file descriptors are left: raise the limit with `ulimit -n`, "
+            "keep fewer files open, or use fewer workers)"
+        )
+        error.args = error.errno, error.strerror  # A pickle is made from these.
+    return error
+
+
 def message_of(error: BaseException) -> str:
     try:
         return str(error)
@@ -38,7 +55,7 @@ def summary(error: BaseException) -> str:
 
 def located(error: BaseException, where: str) -> BaseException:
     """The error to raise in the loop, saying `where` in its message if that can be changed."""
-    message = message_of(error)
+    message = message_of(with_descriptor_advice(error))
     if isinstance(error, StopIteration) or not isinstance(error, Exception):
         # Raised as they are, these would end the epoch or the program without a word.
         wrapper = RuntimeError(f"{type(error).__name__}({message}) was raised {where}")

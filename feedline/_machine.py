@@ -5,7 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections import Counter
 from pathlib import Path, PurePosixPath
+
+from feedline._errors import is_out_of_descriptors, with_descriptor_advice
 
 _ROOT = Path("/")
 
@@ -15,13 +18,28 @@ _MEMORY_FILES = (
     ("memory.high", "memory.current", "inactive_file", "active_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file", "total_active_file"),
 )
+_ROW = re.compile(r"^(\w+):?[ \t]+(\d+)", re.MULTILINE)
+_USUALLY_WRITTEN_KB = 4096  # by a forked worker with a trivial dataset, as measured on Linux
 _UNLIMITED = 1 << 60  # cgroup v1 writes "no limit" as a number near 2**63
 
 
 def cpu_budget(root: Path = _ROOT) -> float:
     """Cores that this process may keep busy: its affinity, or a cgroup quota if that is less."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    return min(len(affinity(0)) if affinity else os.cpu_count() or 1, cpu_quota(root))
+    return min(affinity(), cpu_quota(root))
+
+
+def affinity() -> int:
+    """The number of cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def container_cores(root: Path = _ROOT) -> int:
+    """The number of cores in this process's cpuset, or else in the machine."""
+    for group in _cgroups(root, "cpuset"):
+        listed = _text(group / "cpuset.cpus.effective") or _text(group / "cpuset.cpus")
+        if ranges := re.findall(r"(\d+)(?:-(\d+))?", listed):
+            return sum(int(last or first) - int(first) + 1 for first, last in ranges)
+    return os.cpu_count() or 1
 
 
 def cpu_quota(root: Path = _ROOT) -> float:
@@ -53,6 +71,9 @@ def private_memory(pid: int, root: Path = _ROOT) -> int | None:
         # Shared memory that only this process has touched counts as private, but not as anonymous.
         dirty = fields["Private_Dirty"]
         return 1024 * (min(dirty, fields.get("Pss_Anon", dirty)) + fields.get("SwapPss", 0))
+    fields = _totals(root / f"proc/{pid}/smaps")
+    if fields["Rss"] and fields["Pss"] == fields["Rss"]:  # On Linux, even libc would differ.
+        return _memory_since_fork(pid, fields["Anonymous"], root)
 
     import psutil
 
@@ -64,6 +85,18 @@ def private_memory(pid: int, root: Path = _ROOT) -> int | None:
             return int(process.memory_info().rss) or None
     except psutil.Error:
         return None
+
+
+def _memory_since_fork(pid: int, anonymous_kb: int, root: Path) -> int:
+    """gVisor calls every page private, so we subtract what a worker inherited from its template.
+
+    That misses inherited pages which the worker has since written to, so we add the usual amount.
+    """
+    parent = _table(root / f"proc/{pid}/status").get("PPid", os.getpid())
+    if parent != os.getpid():  # Our own children are fresh interpreters, and inherit nothing.
+        inherited_kb = _totals(root / f"proc/{parent}/smaps")["Anonymous"]
+        anonymous_kb = max(0, anonymous_kb - inherited_kb) + _USUALLY_WRITTEN_KB
+    return 1024 * anonymous_kb
 
 
 def _system_memory(root: Path) -> tuple[int, int]:
@@ -135,7 +168,9 @@ def _text(path: Path) -> str:
     try:
         with open(path, "rb", buffering=0) as file:
             return os.fsdecode(file.readall())
-    except OSError:
+    except OSError as error:
+        if is_out_of_descriptors(error):  # Taking that for "no limit" would be remembered.
+            raise with_descriptor_advice(error) from None
         return ""
 
 
@@ -148,5 +183,12 @@ def _numbers(path: Path) -> list[int]:
 
 
 def _table(path: Path) -> dict[str, int]:
-    rows = re.findall(r"^(\w+):? +(\d+)", _text(path), re.MULTILINE)
-    return {name: int(value) for name, value in rows}
+    return {name: int(value) for name, value in _ROW.findall(_text(path))}
+
+
+def _totals(path: Path) -> Counter[str]:
+    """The sum for each name, in a file that has a table for each mapping."""
+    totals: Counter[str] = Counter()
+    for name, value in _ROW.findall(_text(path)):
+        totals[name] += int(value)
+    return totals

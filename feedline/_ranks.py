@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from feedline import _machine
 from feedline._checks import integer
 
 
@@ -31,14 +32,8 @@ _RANK_VARIABLES = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
-_LOCAL_SIZE_VARIABLES = (
-    "LOCAL_WORLD_SIZE",
-    "PADDLE_LOCAL_SIZE",
-    "HOROVOD_LOCAL_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MV2_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-)
+_LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "PADDLE_LOCAL_SIZE", "HOROVOD_LOCAL_SIZE")
+_MPI_SIZE_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 
 def detect() -> Shard:
@@ -70,9 +65,29 @@ def resolve(shard: str | Sequence[int] | None) -> Shard:
 
 def local_ranks() -> int:
     """How many ranks share this host. Only a hint, so a malformed variable is passed over."""
-    for name in _LOCAL_SIZE_VARIABLES:
-        if count := _number(name):
-            return count
+    if count := _first_number(_LOCAL_SIZE_VARIABLES) or _local_tasks():
+        return count
+    # Lightning and mp.spawn name no local size; with the master on loopback, all ranks are here.
+    if os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost", "::1"):
+        return _number("WORLD_SIZE") or (_from_torch() or ALONE).world
+    return 1
+
+
+def cores_per_rank() -> float:
+    """The cores that this rank may keep busy. Only those that it shares are divided.
+
+    srun and mpirun may bind each of their tasks to its own cores. The ranks that a task starts
+    in turn, with torchrun for instance, share that task's cores.
+    """
+    ranks, tasks, own = local_ranks(), _local_tasks() or 1, _machine.affinity()
+    per_task = min(own, max(own, _job_cores(tasks, own)) / tasks) if tasks > 1 else own
+    return min(per_task / max(1, ranks / tasks), _machine.cpu_quota() / max(ranks, tasks))
+
+
+def _local_tasks() -> int | None:
+    """How many processes mpirun or srun has started on this host."""
+    if count := _first_number(_MPI_SIZE_VARIABLES):
+        return count
     # SLURM lists the tasks of every node, run-length coded: "4(x2),3".
     node = _number("SLURM_NODEID") or 0
     layout = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")
@@ -80,10 +95,16 @@ def local_ranks() -> int:
         node -= int(repeats or 1)
         if node < 0:
             return max(int(tasks), 1)
-    # Lightning and mp.spawn name no local size; with the master on loopback, all ranks are here.
-    if os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost", "::1"):
-        return _number("WORLD_SIZE") or (_from_torch() or ALONE).world
-    return 1
+    return None
+
+
+def _job_cores(tasks: int, own: int) -> int:
+    """How many cores all the tasks on this host have between them, when this one has `own`."""
+    if cores := _number("SLURM_CPUS_ON_NODE"):
+        return cores
+    if own < tasks * (_number("SLURM_CPUS_PER_TASK") or 0):  # These are too few to be everyone's.
+        return tasks * own
+    return _machine.container_cores()
 
 
 def jax_is_running() -> bool:
@@ -143,6 +164,10 @@ def _from_launcher() -> Shard | None:
             return None  # an sbatch script itself: it has the job's task count, but no peers
         return Shard(rank, world)
     return None
+
+
+def _first_number(names: Sequence[str]) -> int | None:
+    return next(filter(None, map(_number, names)), None)
 
 
 def _number(name: str) -> int | None:

@@ -67,10 +67,25 @@ def from_array(array: np.ndarray[Any, Any], framework: str) -> Any:
         array = array.copy()
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    wrap = module.from_numpy if framework == "torch" else module.from_dlpack
+    wrap = module.from_numpy if framework == "torch" else paddle_tensor
     if name := extended_name(array.dtype):
         return wrap(array.view(f"i{array.itemsize}")).view(getattr(module, name))
     return wrap(array)
+
+
+def paddle_tensor(array: np.ndarray[Any, Any]) -> Any:
+    """A CPU tensor over the same memory, if the array is contiguous.
+
+    `paddle.from_dlpack` would be the public way. But Paddle deadlocks when it frees such a tensor
+    after the user has passed it through DLPack again, and NumPy 1.24 exports no booleans.
+    """
+    paddle = sys.modules["paddle"]
+    dense, core = array if array.flags.carray else array.copy(), paddle.base.core
+    if paddle.in_dynamic_mode():
+        return core.eager.Tensor(dense, core.CPUPlace(), False, True, "", True)
+    tensor = core.DenseTensor()
+    tensor.set(dense, core.CPUPlace(), True)
+    return tensor
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:

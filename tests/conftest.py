@@ -7,7 +7,7 @@ import psutil
 import pytest
 from hypothesis.internal.conjecture import providers
 
-from feedline._transport.arena import Arena
+from feedline._transport import arena
 
 # Hypothesis draws on the constants of loaded modules, which would make examples vary between runs.
 providers._get_local_constants = lambda: providers._local_constants
@@ -37,7 +37,7 @@ def start_workers_by(method, monkeypatch):
     if method in ("spawn", "portable"):
         monkeypatch.setenv("FEEDLINE_START_METHOD", "spawn")
     if method == "portable":
-        monkeypatch.setattr(Arena, "supported", staticmethod(lambda: False))
+        monkeypatch.setattr(arena, "_why_no_memory_files", lambda: "a test has switched it off")
 
 
 @pytest.fixture(autouse=True)

@@ -115,3 +115,24 @@ def test_private_memory_counts_what_a_process_wrote_but_not_its_slots():
         child.communicate(b"\n")
     assert 60 << 20 < size < 100 << 20
     assert _machine.private_memory(child.pid) is None
+
+
+def test_a_cpuset_gives_the_containers_cores(system, tmp_path):
+    root = system("0::/job/task", V2, {"job/cpuset.cpus.effective": "0-3,8,10-11"})
+    assert _machine.container_cores(root) == 7
+    assert _machine.container_cores(tmp_path / "elsewhere") == os.cpu_count()
+
+
+@pytest.mark.parametrize(("parent", "expected_mb"), [(7, 4 + 4), (os.getpid(), 644)])
+def test_under_gvisor_a_worker_is_not_charged_for_what_it_inherited(tmp_path, parent, expected_mb):
+    def mapping(size, anonymous):
+        return (
+            f"7f00-7fff rw-p 00000000 00:00 0\nRss: {size} kB\nPss: {size} kB\n"
+            f"Shared_Dirty: 0 kB\nPrivate_Dirty: {size} kB\nAnonymous: {anonymous} kB\n"
+        )
+
+    for pid, megabytes in [(7, 640), (8, 644)]:
+        (folder := tmp_path / "proc" / str(pid)).mkdir(parents=True)
+        (folder / "smaps").write_text(mapping(megabytes << 10, megabytes << 10) + mapping(9999, 0))
+        (folder / "status").write_text(f"Name:\tpython\nPPid:\t{parent}\n")
+    assert _machine.private_memory(8, tmp_path) == expected_mb << 20

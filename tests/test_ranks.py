@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from feedline._ranks import detect, local_ranks, resolve
+from feedline import _machine
+from feedline._ranks import cores_per_rank, detect, local_ranks, resolve
 
 SBATCH = {"SLURM_JOB_ID": "9", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
 
@@ -66,6 +67,40 @@ def test_a_wrong_shard_argument_is_refused(shard):
 def test_ranks_on_this_host_are_counted(launched, variables, expected):
     launched(variables)
     assert local_ranks() == expected
+
+
+SRUN = {"SLURM_STEP_TASKS_PER_NODE": "8", "SLURM_CPUS_PER_TASK": "12"}
+MPI = {"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}
+TORCHRUN = {"LOCAL_WORLD_SIZE": "8"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "affinity", "expected"),
+    [
+        ({}, 24, 24),
+        (SRUN, 12, 12),
+        (SRUN, 96, 12),  # --cpu-bind=none
+        ({**SRUN, "SLURM_CPUS_ON_NODE": "96"}, 12, 12),
+        ({**SRUN, "SLURM_CPUS_ON_NODE": "96"}, 48, 12),  # --cpu-bind=sockets
+        ({"SLURM_STEP_TASKS_PER_NODE": "8", "SLURM_CPUS_ON_NODE": "16"}, 16, 2),
+        ({**SRUN, **TORCHRUN}, 12, 12),  # The script has exported that variable itself.
+        ({"SLURM_STEP_TASKS_PER_NODE": "1", "SLURM_CPUS_PER_TASK": "32", **TORCHRUN}, 32, 4),
+        ({"SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_CPUS_ON_NODE": "96", **TORCHRUN}, 48, 12),
+        (TORCHRUN, 16, 2),
+        (MPI, 12, 12),
+        (MPI, 1, 1),
+        (MPI, 48, 12),  # Open MPI binds to a socket by default.
+        (MPI, 96, 12),
+    ],
+)
+def test_only_shared_cores_are_divided(launched, monkeypatch, variables, affinity, expected):
+    launched(variables)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)), raising=False)
+    monkeypatch.setattr(_machine, "container_cores", lambda: 96)
+    monkeypatch.setattr(_machine, "cpu_quota", lambda: 96)
+    assert cores_per_rank() == expected
+    monkeypatch.setattr(_machine, "cpu_quota", lambda: 1)
+    assert cores_per_rank() == 1 / local_ranks()
 
 
 def test_detection_imports_no_framework_and_leaves_jax_unstarted():

@@ -8,7 +8,7 @@ from collections import deque
 
 from feedline import _machine
 from feedline._autotune.budget import MB
-from feedline._ranks import local_ranks
+from feedline._ranks import cores_per_rank, local_ranks
 
 
 class Host:
@@ -22,7 +22,7 @@ class Host:
         self._margin = min(max(self._memory // 10, 64 * MB), 4096 * MB)
 
     def cores(self) -> float:
-        return _machine.cpu_budget() / local_ranks()
+        return cores_per_rank()
 
     def spare_memory(self) -> float:
         """Bytes that this rank may still take, or must give back if negative."""

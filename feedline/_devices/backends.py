@@ -32,6 +32,7 @@ class Backend(ABC):
     """One device. Making one checks that it exists, and creates no CUDA context."""
 
     kind: str  # "cpu", "cuda", or the name of a device that is copied to without a side stream
+    ahead = 2  # How many batches to copy before the loop asks for them.
 
     @abstractmethod
     def can_pin(self) -> bool: ...
@@ -54,7 +55,7 @@ class Backend(ABC):
 
     @abstractmethod
     def copy_aside(self, copies: list[tuple[Any, Any]]) -> Event:
-        """Queue (target, source) copies on the side stream, behind the loop's work so far."""
+        """Queue (target, source) copies behind the loop's work so far, and return at once."""
 
     @abstractmethod
     def wait(self, event: Event, targets: list[Any]) -> None:
@@ -107,7 +108,7 @@ class TorchBackend(Backend):
         return bool(accelerators.is_available() and not torch.backends.mps.is_available())
 
     def pin(self, batch: Any) -> Any:
-        return map_parts(lambda part: _call(part, "pin_memory"), batch, "pin_memory")
+        return map_parts(lambda part: _call(self._dense(part), "pin_memory"), batch, "pin_memory")
 
     def move(self, batch: Any) -> Any:
         return map_parts(lambda part: _call(part, "to", self._device), batch, "to")
@@ -153,8 +154,23 @@ class TorchBackend(Backend):
     def _runtime(self) -> Any:
         return self._torch.cuda.cudart()
 
+    def _dense(self, part: Any) -> Any:
+        """`pin_memory` keeps a tensor's strides, and then can't fill one that `expand` made."""
+        torch = self._torch
+        is_strided = isinstance(part, torch.Tensor) and part.layout == torch.strided
+        is_expanded = is_strided and not part.is_nested and 0 in part.stride()
+        return part.contiguous() if is_expanded else part
+
 
 class PaddleBackend(Backend):
+    """Paddle has one current stream and one current place for the whole process.
+
+    Changing either would redirect the work of other threads, such as one that runs a dataset. So
+    copies go on the current stream, and block if they are to another GPU than the current one.
+    """
+
+    ahead = 0  # On the loop's own stream, an early copy would overlap nothing.
+
     def __init__(self, device: Any) -> None:
         self._paddle = paddle = sys.modules["paddle"]
         core = paddle.base.core
@@ -172,12 +188,10 @@ class PaddleBackend(Backend):
         general.set_place(place)
         if general.is_gpu_place():
             self.kind, self._place = "cuda", core.CUDAPlace(general.gpu_device_id())
+            self._name = f"gpu:{general.gpu_device_id()}"
         else:
-            self.kind, self._place = "cpu" if general.is_cpu_place() else "other", place
-
-    @cached_property
-    def _side(self) -> Any:
-        return self._paddle.device.Stream(self._place)
+            self.kind = self._name = "cpu" if general.is_cpu_place() else "other"
+            self._place = place
 
     def can_pin(self) -> bool:
         return self._gpus() > 0
@@ -193,27 +207,20 @@ class PaddleBackend(Backend):
             return None
         if not (value.place.is_cpu_place() and value.is_contiguous() and value.stop_gradient):
             return None
+        if not self._is_current():
+            return None
         return value.data_ptr(), int(value.size) * value.element_size()
 
     def empty_like(self, tensor: Any) -> Any:
-        with self._on_device():
-            return self._paddle.empty(tensor.shape, tensor.dtype)
+        return self._paddle.empty(tensor.shape, tensor.dtype)
 
     def copy_aside(self, copies: list[tuple[Any, Any]]) -> Any:
-        device = self._paddle.device
-        with self._on_device():  # An event belongs to the current place.
-            self._side.wait_stream(device.current_stream(self._place))
-            with device.stream_guard(self._side):
-                for target, source in copies:
-                    target.copy_(source, False)
-            return self._side.record_event()
+        for target, source in copies:
+            target.copy_(source, False)
+        return self._paddle.device.current_stream(self._place).record_event()
 
     def wait(self, event: Event, targets: list[Any]) -> None:
         self._paddle.device.current_stream(self._place).wait_event(event)
-
-    def register(self, address: int, size: int) -> bool:
-        with self._on_device():
-            return super().register(address, size)
 
     def _runtime(self) -> Any:
         return getattr(self._paddle.base.libpaddle, "_cudart", None)  # Older releases have none.
@@ -222,8 +229,8 @@ class PaddleBackend(Backend):
         paddle = self._paddle
         return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
 
-    def _on_device(self) -> Any:
-        return self._paddle.base.framework._dygraph_place_guard(self._place)
+    def _is_current(self) -> bool:
+        return bool(self._paddle.get_device() == self._name)
 
     def _map_tensors(self, function: Callable[[Any], Any], batch: Any) -> Any:
         tensor = self._paddle.Tensor

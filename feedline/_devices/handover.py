@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from feedline._checks import require
-from feedline._tensors import as_array, framework_of, from_array, is_numeric, unmasked
+from feedline._tensors import (
+    as_array,
+    framework_of,
+    from_array,
+    is_numeric,
+    paddle_tensor,
+    unmasked,
+)
 from feedline._tree import map_leaves
 
 FRAMEWORKS = ("numpy", "torch", "paddle", "jax")
@@ -49,7 +56,7 @@ class FrameworkHandover(Handover):
     def __init__(self, framework: str) -> None:
         module = require(framework, framework)
         self._framework = framework
-        self._wrap = module.from_numpy if framework == "torch" else module.from_dlpack
+        self._wrap = module.from_numpy if framework == "torch" else paddle_tensor
 
     def begin(self, batch: Any) -> Any:
         return map_leaves(self._convert, batch)

@@ -6,10 +6,10 @@ import functools
 import weakref
 from collections.abc import Callable
 
-from feedline import _machine
+from feedline import _forks, _machine
 from feedline._devices.backends import Backend
 from feedline._ranks import local_ranks
-from feedline._transport.regions import Region, region_at
+from feedline._transport.regions import Region, region_at, set_inheritable
 
 _MOST_BYTES = 4 << 30
 
@@ -20,7 +20,7 @@ def default_cap() -> int:
 
 
 class Pins:
-    """A region is pinned the first time a batch lies in it, and until its pages go."""
+    """A region is pinned the first time a batch lies in it, until its pages go or are forked."""
 
     def __init__(self, backend: Backend, cap: int, drain: Callable[[], None]) -> None:
         self.staged = 0  # Bytes that the caller has in the framework's pinned memory.
@@ -42,13 +42,16 @@ class Pins:
         # One that has a callback is pinned by another loader, and CUDA allows that only once.
         if region is None or region.before_release or region.size > self.room:
             return False
-        if not self._backend.register(region.address, region.size):
-            self._refused = True
-            return False
-        unpin = functools.partial(self._unpin, region.address)
-        region.before_release.append(unpin)
-        self._pinned[region.address] = region.size, weakref.ref(region), unpin
-        self._unspent -= region.size
+        with _forks.lock:
+            if not self._backend.register(region.address, region.size):
+                self._refused = True
+                return False
+            unpin = functools.partial(self._unpin, region.address, region.shared)
+            region.before_release.append(unpin)
+            self._pinned[region.address] = region.size, weakref.ref(region), unpin
+            self._unspent -= region.size
+            if not region.shared:  # A library that forks from C doesn't let us unpin it first.
+                set_inheritable(region.address, region.size, False)
         return True
 
     def close(self) -> None:
@@ -57,7 +60,10 @@ class Pins:
                 region.before_release.remove(unpin)
                 unpin()
 
-    def _unpin(self, address: int) -> None:
+    def _unpin(self, address: int, is_shared: bool) -> None:
         self._drain()  # A fork swaps a slot's pages even while a copy holds its lease.
         self._backend.unregister(address)
-        self._unspent += self._pinned.pop(address)[0]
+        size = self._pinned.pop(address)[0]
+        self._unspent += size
+        if not is_shared:
+            set_inheritable(address, size, True)

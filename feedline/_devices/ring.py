@@ -1,4 +1,4 @@
-"""Copies batches to a CUDA device ahead of the loop, on a side stream.
+"""Copies batches to a CUDA device without making the host wait: with torch, on a side stream.
 
 The ring's buffers come from the framework's caching allocator, which hands a few blocks round and
 round, and never one that the user still holds. Three rules make reuse safe:
@@ -19,8 +19,7 @@ from feedline._devices.backends import Backend, Event, map_parts
 from feedline._devices.handover import Handover
 from feedline._devices.pins import Pins, default_cap
 
-_AHEAD = 2
-_MOST_IN_FLIGHT = _AHEAD + 2  # The host waits here if it runs further ahead of the device.
+_MOST_IN_FLIGHT = 4  # The host waits here if it runs further ahead of the device.
 
 
 class _Flight(NamedTuple):
@@ -44,10 +43,8 @@ class _Flights(deque[_Flight]):
 
 
 class RingHandover(Handover):
-    ahead = _AHEAD
-
     def __init__(self, host: Handover, backend: Backend, cap: int | None = None) -> None:
-        self._host, self._backend = host, backend
+        self._host, self._backend, self.ahead = host, backend, backend.ahead
         self._flights = _Flights()
         self._pins = Pins(backend, default_cap() if cap is None else cap, self._flights.drain)
         self._lock = threading.RLock()
@@ -77,13 +74,16 @@ class RingHandover(Handover):
             self._flights.land(_MOST_IN_FLIGHT - 1)
             pins.staged = sum(flight.staged for flight in self._flights)
             batch = map_parts(send, batch, "to")
+            if not copies:
+                return batch, None, []
             done = backend.copy_aside(copies)
             self._flights.append(_Flight(done, copies, staged))
         return batch, done, [target for target, _ in copies]
 
     def finish(self, begun: Any) -> Any:
         batch, done, targets = begun
-        self._backend.wait(done, targets)
+        if done is not None:
+            self._backend.wait(done, targets)
         return batch
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from feedline._autotune.measures import PoolState
 from feedline._collate import is_plain
-from feedline._errors import LoaderTimeout, Unsendable, summary
+from feedline._errors import LoaderTimeout, Unsendable, summary, with_descriptor_advice
 from feedline._loader import findings
 from feedline._loader.crew import Crew
 from feedline._loader.feed import Feed, task_ids
@@ -25,6 +25,7 @@ from feedline._loader.pilot import Pilot
 from feedline._loader.recovery import Coroner, describe_stall
 from feedline._loader.retries import Retries, failures_in
 from feedline._ranks import jax_is_running
+from feedline._transport.arena import why_unsupported
 from feedline._workers.pool import Death, Pool, Ticket
 from feedline._workers.tasks import Job
 from feedline.datasets._traits import traits
@@ -246,8 +247,10 @@ class Scheduler:
             self._pool = self._crew.follow(self._tuner.settings)
         except Exception as error:
             self._fall_back(error)
-        if self._pool.kind == "process" and not self._pool.forked:
-            self._warn_of_fresh_workers()
+        if self._pool.kind == "process":
+            self._pilot.recorder.no_shared_memory = "" if self._crew.arena else why_unsupported()
+            if not self._pool.forked:
+                self._warn_of_fresh_workers()
 
     def _warn_of_fresh_workers(self) -> None:
         pool, job = self._pool, self.job
@@ -266,7 +269,7 @@ class Scheduler:
             is_local = self._options.executor is None and self._feed.replayable
             goes_on = is_local and self._pilot.back_off(f"a worker failed with {summary(error)}")
         if not goes_on:
-            raise error
+            raise with_descriptor_advice(error)
         self._restart()
 
     def _restart(self, keep: Ticket | None = None) -> None:

@@ -55,6 +55,11 @@ def diagnose(run: Run) -> tuple[Bottleneck, str]:
 def notes(run: Run) -> list[str]:
     """What deserves attention whether or not the loop waits."""
     found = []
+    if run.transport == "sockets":
+        found.append(
+            "Batches come from the workers through sockets, which is slower than shared memory,"
+            f" because {run.no_shared_memory}."
+        )
     lanes, asked = run.choices.lanes, run.choices.workers
     if lanes and asked and asked > lanes:
         found.append(

@@ -129,6 +129,7 @@ class Run(NamedTuple):
     choices: Choices
     settings: Settings | None
     limit: str | None
+    no_shared_memory: str  # the reason, if worker processes can't use any
     origin: float
     periods: Sequence[Period]
     memory: Memory
@@ -153,6 +154,13 @@ class Run(NamedTuple):
     @property
     def workers(self) -> int:
         return self.settings.workers if self.settings else self.choices.workers or 0
+
+    @property
+    def transport(self) -> str | None:
+        """How batches get from the workers to the loop. None if they are loaded in its process."""
+        local = "sockets" if self.no_shared_memory else "shared memory"
+        transports = {"process": local, "remote": "Ray's object store"}
+        return transports.get(self.settings.kind) if self.settings else None
 
     @property
     def totals(self) -> Totals:

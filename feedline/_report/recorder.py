@@ -48,6 +48,7 @@ class Recorder:
     def __init__(self, choices: Choices) -> None:
         self.choices = choices
         self.quiet = False  # a throwaway loader's decisions are not worth logging
+        self.no_shared_memory = ""  # the reason, if worker processes can't use any
         self._lock = threading.RLock()  # a report may be asked for from any thread
         self._new_tasks: deque[tuple[float, int, TaskTiming]] = deque()
         self._new_deliveries: deque[tuple[float, LoopTiming]] = deque()
@@ -117,7 +118,7 @@ class Recorder:
 
     def decided(self, settings: Settings, reason: str) -> None:
         """Also logs it, though not before the loader is first iterated."""
-        decision = Decision(time.perf_counter(), settings, reason)
+        decision = Decision(time.perf_counter(), settings, _printable(reason))
         with self._lock:
             self._fold()  # what came before ran under the old settings
             before, self._settings = self._settings, settings
@@ -147,6 +148,7 @@ class Recorder:
                 choices=self.choices,
                 settings=self._settings,
                 limit=self._limit,
+                no_shared_memory=self.no_shared_memory,
                 origin=time.perf_counter() if self._origin is None else self._origin,
                 periods=tuple(self._timeline.periods),
                 memory=self._memory,
@@ -229,4 +231,9 @@ def _plain(index: Any) -> Index:
 
 
 def _shorten(text: str) -> str:
-    return text if len(text) <= MAX_TEXT else text[: MAX_TEXT - 3] + "..."
+    return _printable(text if len(text) <= MAX_TEXT else text[: MAX_TEXT - 3] + "...")
+
+
+def _printable(text: str) -> str:
+    """A file's name that isn't valid Unicode may turn up as an index or in an error."""
+    return text.encode(errors="backslashreplace").decode()

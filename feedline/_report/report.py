@@ -45,6 +45,7 @@ class Report:
             "notes": notes(run),
             "num_workers": self.num_workers,
             "worker_mode": run.settings.kind if run.settings else None,
+            "transport": run.transport,
             "epochs": run.epoch_count,
             "batches": totals.batches,
             "samples": totals.samples,
@@ -119,6 +120,5 @@ class Report:
             raise ValueError(
                 f"path must end in .html, .trace.json or .json, not {os.fspath(path)!r}"
             )
-        # A file name that isn't valid Unicode may turn up as an index or in an error.
-        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
+        with open(path, "w", encoding="utf-8") as file:
             file.write(text)

@@ -25,6 +25,8 @@ def figures(run: Run) -> list[tuple[str, str]]:
     """The headline measurements, each with its label."""
     totals, memory = run.totals, run.memory
     rows = [("Settings", describe(run.settings))] if run.settings else []
+    if run.transport not in (None, "shared memory"):
+        rows.append(("Transport", str(run.transport)))
     if not totals.batches:
         return rows
 

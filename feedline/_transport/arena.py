@@ -7,6 +7,7 @@ descriptor. The file has no name: nothing depends on /dev/shm, and a kill leaves
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections import deque
@@ -15,9 +16,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline import _forks
+from feedline._errors import is_out_of_descriptors
 from feedline._finalizers import Claim, WeakBag
 from feedline._transport import libc
-from feedline._transport.regions import Bytes, Lease, SlotRegion
+from feedline._transport.regions import Bytes, Lease, SlotRegion, unpin_private_regions
 
 SLOT_SPAN = 1 << 38  # 256 GiB, the limit on one batch
 _OVERSIZED = 64 << 20
@@ -37,7 +39,7 @@ _leases: WeakBag[Lease] = WeakBag()  # on shared pages, in all arenas
 class Arena:
     def __init__(self) -> None:
         with _forks.lock:
-            self.file = _forks.private(open(os.memfd_create("feedline"), "r+b", buffering=0))  # noqa: SIM115
+            self.file = _forks.private(libc.memory_file("feedline"))
         self._leased: set[Slot] = set()
         self._slots: list[Slot] = []
         self._free: list[Slot] = []  # A stack: the most recently used pages are the warmest.
@@ -45,12 +47,7 @@ class Arena:
 
     @staticmethod
     def supported() -> bool:
-        if sys.platform != "linux" or not hasattr(os, "memfd_create") or sys.maxsize < 2**32:
-            return False
-        import resource
-
-        # `ulimit -f` applies to the offsets of a sparse file too.
-        return resource.getrlimit(resource.RLIMIT_FSIZE)[0] == resource.RLIM_INFINITY
+        return not why_unsupported()
 
     @property
     def nbytes(self) -> int:
@@ -69,11 +66,20 @@ class Arena:
         self._slots.append(Slot(len(self._slots)))
         return self._slots[-1]
 
+    def acquire_largest(self) -> Slot:
+        """For a dataset. Where slots can't be emptied, this keeps it from filling each in turn."""
+        self._free.append(self.acquire())
+        self._free.remove(slot := max(self._free, key=lambda each: each.capacity))
+        return slot
+
     def release(self, slot: Slot) -> None:
         """Take back a slot that no worker is writing and no batch is looking at."""
-        if slot.capacity > max(_OVERSIZED, 8 * slot.used):
-            self.empty(slot)  # One outsize batch shouldn't cost memory for ever.
-        self._free.append(slot)
+        is_oversized = slot.capacity > max(_OVERSIZED, 8 * slot.used)
+        # One outsize batch shouldn't cost memory for ever.
+        if is_oversized and not self.empty(slot):
+            self._free.insert(0, slot)
+        else:
+            self._free.append(slot)
 
     def claim(self, slot: Slot) -> Claim:
         """The slot returns to the pool when this dies."""
@@ -96,10 +102,14 @@ class Arena:
             if slot.capacity:
                 self.empty(slot)
 
-    def empty(self, slot: Slot) -> None:
-        slot.region, slot.capacity = None, 0
-        if not self.file.closed:
-            libc.punch_hole(self.file.fileno(), slot.number * SLOT_SPAN, SLOT_SPAN)
+    def empty(self, slot: Slot) -> bool:
+        """Free the slot's memory. If the system refuses, the slot keeps it and is still counted."""
+        file, start = self.file, slot.number * SLOT_SPAN
+        if file.closed or libc.punch_hole(file.fileno(), start, SLOT_SPAN):
+            slot.region, slot.capacity, slot.used = None, 0, 0
+            return True
+        slot.capacity, slot.used = max(slot.capacity, slot.used), 0
+        return False
 
     def close(self) -> None:
         """Free everything but what kept batches use. That goes when they do."""
@@ -122,9 +132,33 @@ class Arena:
             self.release(slot)
 
 
+def why_unsupported() -> str:
+    """The reason that this process can't have an arena. Empty if it can."""
+    if sys.platform != "linux" or sys.maxsize < 2**32:
+        return "feedline's shared memory needs 64-bit Linux"
+    import resource
+
+    # `ulimit -f` applies to the offsets of a sparse file too.
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+        return "the size of files is limited, which `ulimit -f unlimited` would change"
+    return _why_no_memory_files()
+
+
+@functools.cache
+def _why_no_memory_files() -> str:
+    try:
+        libc.memory_file("feedline-test").close()
+    except OSError as error:
+        if is_out_of_descriptors(error):
+            raise
+        return f"this system refuses the call memfd_create ({error.strerror})"
+    return ""
+
+
 def make_kept_batches_private() -> None:
     """Before a fork: neither process may see the other's writes, nor a recycled slot."""
     with _forks.lock:
+        unpin_private_regions()
         for lease in _leases:
             assert isinstance(lease.region, SlotRegion)
             lease.region.make_private(lease.size)

@@ -1,9 +1,15 @@
-"""The Linux memory calls that `mmap.mmap` lacks. It also holds a descriptor per mapping."""
+"""Linux's memory calls, made directly.
+
+Python's `mmap.mmap` lacks some and holds a descriptor for each mapping. conda's builds of Python
+have no `os.memfd_create`.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import errno
 import functools
+import io
 import mmap
 import os
 from typing import Any
@@ -12,6 +18,8 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 _MREMAP_MOVE_TO = 1 | 2  # MREMAP_MAYMOVE | MREMAP_FIXED
 _MADV_POPULATE_WRITE = 23
 _PUNCH_HOLE = 1 | 2  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
+_MFD_CLOEXEC = 1
+_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360, "s390x": 350}
 
 
 @functools.cache
@@ -32,6 +40,20 @@ def _checked(address: int) -> int:
         code = ctypes.get_errno()
         raise OSError(code, f"Cannot map a batch's memory: {os.strerror(code)}")
     return address
+
+
+def memory_file(name: str) -> io.FileIO:
+    """A new, empty file that lives in memory and has no path."""
+    libc = _libc()
+    if hasattr(libc, "memfd_create"):
+        fd = libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    elif number := _SYS_MEMFD_CREATE.get(os.uname().machine):  # glibc is older than 2.27.
+        fd = libc.syscall(ctypes.c_long(number), name.encode(), ctypes.c_long(_MFD_CLOEXEC))
+    else:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return io.FileIO(fd, "r+")
 
 
 def map_file(fd: int, offset: int, size: int, flags: int) -> int:
@@ -58,5 +80,6 @@ def move(source: int, size: int, target: int) -> None:
     _checked(_libc().mremap(source, size, size, _MREMAP_MOVE_TO, target))
 
 
-def punch_hole(fd: int, offset: int, size: int) -> None:
-    _libc().fallocate(fd, _PUNCH_HOLE, offset, size)
+def punch_hole(fd: int, offset: int, size: int) -> bool:
+    """Free part of a file. False if the system refuses, as gVisor does."""
+    return not _libc().fallocate(fd, _PUNCH_HOLE, offset, size)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import mmap
-import os
 from contextlib import suppress
 from typing import IO
 
+from feedline._transport import libc
 from feedline._transport.arena import Arena
 from feedline._transport.regions import Bytes, PrivateRegion, aligned, region_at, write_at
 from feedline._transport.sinks import check_room
@@ -42,7 +42,7 @@ class PrivateCopies:
         check_room(size)
         if size < self.LARGE or not Arena.supported():
             return original.copy()
-        self._file = self._file or open(os.memfd_create("feedline-copy"), "r+b", buffering=0)  # noqa: SIM115
+        self._file = self._file or libc.memory_file("feedline-copy")
         offset, self._size = self._size, aligned(self._size + size, mmap.PAGESIZE)
         write_at(self._file.fileno(), original.data, offset)
         return PrivateRegion.map(self._file, offset, size)

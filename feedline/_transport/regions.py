@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
@@ -37,6 +38,8 @@ def aligned_bytes(size: int) -> Bytes:
 
 class Region:
     """Addresses that stay valid for as long as this object lives."""
+
+    shared = False  # with other processes
 
     def __init__(self, address: int, size: int, free: Callable[[], None]) -> None:
         self.address, self.size = address, size
@@ -74,7 +77,8 @@ class MappedRegion(Region):
         address = libc.map_file(fd, offset, size, flags)
         super().__init__(address, size, partial(libc.unmap, address, size))
         if flags & mmap.MAP_SHARED:
-            libc.advise(address, size, mmap.MADV_DONTFORK)
+            self.shared = True
+            set_inheritable(address, size, False)
 
 
 class PrivateRegion(MappedRegion):
@@ -95,12 +99,12 @@ class SlotRegion(MappedRegion):
 
     def __init__(self, fd: int, offset: int, size: int) -> None:
         super().__init__(fd, offset, size, mmap.MAP_SHARED)
-        self.shared = self._recycled = True
+        self._recycled = True
         # A copy-on-write view, mapped now since the file may be closed by the time it is needed.
         self._twin = libc.map_file(fd, offset, size, mmap.MAP_PRIVATE)
         self._unmap_twin = partial(libc.unmap, self._twin, size)
         self._undo.append(self._unmap_twin)
-        libc.advise(self._twin, size, mmap.MADV_DONTFORK)
+        set_inheritable(self._twin, size, False)
 
     def make_private(self, used: int) -> None:
         """Earlier writes are in the file and later ones go to a copy, so none falls in between."""
@@ -109,7 +113,7 @@ class SlotRegion(MappedRegion):
             self.shared = False
             self._undo.remove(self._unmap_twin)
             libc.move(self._twin, self.size, self.address)
-        libc.advise(self.address, self.size, mmap.MADV_DOFORK)
+        set_inheritable(self.address, self.size, True)
         if self._recycled:
             libc.copy_on_write_now(self.address, used)
 
@@ -134,6 +138,19 @@ def write_at(fd: int, data: memoryview, offset: int) -> None:
     while data:
         written = os.pwrite(fd, data, offset)
         data, offset = data[written:], offset + written
+
+
+def set_inheritable(address: int, size: int, inheritable: bool) -> None:
+    """Whether a forked child gets these pages."""
+    if sys.platform == "linux":
+        libc.advise(address, size, mmap.MADV_DOFORK if inheritable else mmap.MADV_DONTFORK)
+
+
+def unpin_private_regions() -> None:
+    """After a fork, a write moves a private page, but a device would go on reading the old one."""
+    for region in _regions:
+        if not region.shared:
+            _unwind(os.getpid(), region.before_release)
 
 
 def region_at(address: int) -> Region | None:

@@ -87,11 +87,12 @@ def ship(value: Any, parts: dict[str, Any], arena: Arena | None) -> tuple[Shipme
     if arena is None or not large:
         return Shipment(data, 0, []), None
 
-    slot, spans, offset = arena.acquire(), [], 0
+    slot, spans, offset = arena.acquire_largest(), [], 0
     for buffer in large:
         spans.append(slice(offset, offset + buffer.nbytes))
         write_at(arena.file.fileno(), buffer, slot.number * SLOT_SPAN + offset)
         offset = aligned(offset + buffer.nbytes)
+    slot.used = spans[-1].stop
     return Shipment(data, slot.number, spans), slot
 
 

@@ -8,6 +8,8 @@ import sys
 from typing import IO, Any
 
 from feedline import _forks
+from feedline._transport import libc
+from feedline._transport.arena import Arena
 
 MAX_WORKERS = 4096
 
@@ -61,8 +63,8 @@ class SharedCells(Cells):
 
 def _nameless_file() -> IO[bytes]:
     with _forks.lock:
-        if hasattr(os, "memfd_create"):
-            return _forks.private(open(os.memfd_create("feedline-cells"), "r+b", buffering=0))
+        if Arena.supported():
+            return _forks.private(libc.memory_file("feedline-cells"))
         import tempfile
 
         return _forks.private(tempfile.TemporaryFile(buffering=0))

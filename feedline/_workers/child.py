@@ -11,7 +11,8 @@ import socket
 import sys
 import time
 import traceback
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple, NoReturn
 
 from feedline import _forks
 from feedline._transport.channel import Channel, frame
@@ -38,15 +39,20 @@ class Handles(NamedTuple):
     stacks: int | None  # Where a worker writes its stack on STACK_SIGNAL.
 
 
-def main(connection: socket.socket, number: int, handles: Handles, job: Job | None) -> NoReturn:
+def main(
+    connection: socket.socket,
+    number: int,
+    handles: Handles,
+    job: Job | None,
+    prepare: Callable[[], object],
+) -> NoReturn:
     """Serve until the trainer hangs up. A fresh interpreter gets its job as a message."""
     status = 1
     try:
-        signal.signal(signal.SIGTERM, functools.partial(_unwind, os.getpid()))
-        if STACK_SIGNAL is not None and handles.stacks is not None:
-            faulthandler.register(STACK_SIGNAL, handles.stacks, all_threads=False)
-        hygiene.keep_freed_memory()
-        _Server(_forks.private(connection), number, handles).serve(job)
+        try:
+            _Server(_forks.private(connection), number, handles).serve(job, prepare)
+        finally:
+            signal.signal(signal.SIGTERM, _ignore)
     except EOFError:
         status = 0
     except KeyboardInterrupt:
@@ -56,19 +62,26 @@ def main(connection: socket.socket, number: int, handles: Handles, job: Job | No
         traceback.print_exc()
     finally:
         try:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             hygiene.finish_multiprocessing()
             hygiene.flush_output()
         finally:
             os._exit(status)  # The exit handlers in this process are the trainer's.
 
 
-def _unwind(worker: int, *_: object) -> NoReturn:
+def _unwind(worker: int, null: IO[str], *_: object) -> NoReturn:
     """Unwinding releases any lock that the dataset shares with other processes."""
     if os.getpid() != worker:  # A process that the dataset forked has inherited this handler.
         os._exit(_TERMINATED)
+    signal.signal(signal.SIGTERM, _ignore)
+    # The interrupt may land in an import or a `__del__`, whose complaints would only mislead.
+    os.dup2(null.fileno(), 2)
+    sys.stderr = null
     _exit_soon(_TERMINATED)
     raise KeyboardInterrupt
+
+
+def _ignore(*_: object) -> None:
+    """Python prints an error if a signal that has just arrived finds SIG_IGN in its place."""
 
 
 def _exit_soon(status: int) -> None:
@@ -84,13 +97,18 @@ def _exit_soon(status: int) -> None:
 class _Server:
     def __init__(self, connection: socket.socket, number: int, handles: Handles) -> None:
         self._channel, self._number, self._handles = Channel(connection), number, handles
-        self._cells = SharedCells(handles.cells)
         self._sink = MessageSink() if handles.arena is None else SlotSink(handles.arena)
         self._origin = f"worker {number} (process {os.getpid()})"
 
-    def serve(self, job: Job | None) -> None:
-        self._channel.send(frame(Hello(os.getpid(), ready=job is not None)))
-        reader = None if job is None else self._adopt(job)
+    def serve(self, job: Job | None, prepare: Callable[[], object]) -> None:
+        reader = None
+        try:
+            prepare()
+            self._set_up()
+            self._channel.send(frame(Hello(os.getpid(), ready=job is not None)))
+            reader = None if job is None else self._adopt(job)
+        except Exception as error:
+            self._report(error)
         with runnable_clock() as runnable:
             while True:
                 for message in self._channel.receive():
@@ -103,7 +121,19 @@ class _Server:
                             reply = self._run(reader, Request.from_plain(message), runnable)
                             self._channel.send(frame(reply.to_plain()))
                     except Exception as error:
-                        self._channel.send(frame(Broken(Failure(error, self._origin))))
+                        self._report(error)
+
+    def _set_up(self) -> None:
+        null = open(os.devnull, "w", errors="replace")  # noqa: SIM115
+        signal.signal(signal.SIGTERM, functools.partial(_unwind, os.getpid(), null))
+        if STACK_SIGNAL is not None and self._handles.stacks is not None:
+            faulthandler.register(STACK_SIGNAL, self._handles.stacks, all_threads=False)
+        hygiene.keep_freed_memory()
+        self._cells = SharedCells(self._handles.cells)
+
+    def _report(self, error: Exception) -> None:
+        """The trainer raises it, and ends this worker."""
+        self._channel.send(frame(Broken(Failure(error, self._origin))))
 
     def _adopt(self, job: Job) -> Reader:
         hygiene.keep_off_accelerators()

@@ -9,6 +9,7 @@ Each worker leads a process group, so that whatever the dataset starts ends with
 from __future__ import annotations
 
 import ctypes
+import errno
 import gc
 import os
 import select
@@ -18,8 +19,8 @@ import struct
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
-from typing import NoReturn
+from contextlib import ExitStack, suppress
+from typing import Any, NoReturn
 
 from feedline import _forks
 from feedline._transport.arena import make_kept_batches_private
@@ -46,26 +47,31 @@ class ForkLauncher:
         self._exits: dict[int, int] = {}
         self._tokens = 0
 
-        def run_worker(connection: socket.socket, number: int) -> None:
-            inheritance.take_over()
-            hygiene.adopt_multiprocessing()
-            child.main(connection, number, inherited, job)
+        def run_worker(connection: socket.socket, number: int, tie: Callable[[], None]) -> None:
+            def prepare() -> None:
+                hygiene.adopt_multiprocessing()
+                tie()
+                inheritance.take_over()
 
-        with _forks.lock:
-            # A child closes the originals, as it does those of every other loader.
-            copies = [None if fd is None else os.dup(int(fd)) for fd in handles]
-            inherited = child.Handles(*copies)  # type: ignore[arg-type]
+            child.main(connection, number, inherited, job, prepare)
+
+        with _forks.lock, ExitStack() as templates:
+
+            def copy(fd: Any) -> Any:
+                """A child closes the original, as it does those of every other loader."""
+                if fd is not None:
+                    templates.callback(os.close, fd := os.dup(fd))
+                return fd
+
+            inherited = child.Handles(*map(copy, handles))
+            # Made here, so that a shortage of descriptors is raised in the trainer.
+            wakeup = tuple(map(templates.enter_context, socket.socketpair()))
             self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+            templates.enter_context(theirs)
             _forks.private(self._control).setblocking(True)
-            try:
-                self._pid = os.fork()
-                if self._pid == 0:
-                    _Template(theirs, run_worker).run(lambda: hygiene.cap_threads(pools))
-            finally:
-                theirs.close()
-                for fd in copies:
-                    if fd is not None:
-                        os.close(fd)
+            self._pid = os.fork()
+            if self._pid == 0:
+                _Template(theirs, wakeup, run_worker).run(lambda: hygiene.cap_threads(pools))
 
     def start(self, connection: socket.socket, number: int) -> int:
         """Returns a token for the worker. ConnectionError if the template is gone."""
@@ -77,6 +83,10 @@ class ForkLauncher:
             raise ConnectionError("The template has been closed")
         socket.send_fds(self._control, [_MESSAGE.pack(self._tokens, number)], [connection.fileno()])
         return self._tokens
+
+    def has_ended(self, token: int) -> bool:
+        """Only a forked worker holds its socket, so that tells of its end."""
+        return False
 
     def reap(self, token: int) -> int:
         """Make sure that the worker is dead, and return its exit code."""
@@ -124,9 +134,10 @@ class ForkLauncher:
 
 class _Template:
     def __init__(
-        self, control: socket.socket, run_worker: Callable[[socket.socket, int], None]
+        self, control: socket.socket, wakeup: Ends, run_worker: Callable[..., None]
     ) -> None:
         self._control, self._run_worker = control, run_worker
+        self._woken, self._waker = map(_forks.private, wakeup)
         self._tokens: dict[int, int] = {}  # by process id
         self._lifelines: dict[int, Ends] = {}
 
@@ -139,7 +150,7 @@ class _Template:
             hygiene.detach_stdin()
             prepare()
             self._control.setblocking(True)
-            self._woken, self._waker = _forks.socket_pair()
+            self._woken.setblocking(True)
             self._waker.setblocking(False)
             signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
             signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -155,10 +166,13 @@ class _Template:
     def _serve(self) -> None:
         while True:
             if self._control.fileno() in self._wait([self._control, self._woken], None):
-                data, fds, _, _ = socket.recv_fds(self._control, _MESSAGE.size, 1)
+                data, fds, flags, _ = socket.recv_fds(self._control, _MESSAGE.size, 1)
                 if not data:
                     return
                 token, number = _MESSAGE.unpack(data)
+                if flags & socket.MSG_CTRUNC:  # We had no descriptor free for the worker's socket.
+                    self._control.send(_MESSAGE.pack(token, FORK_FAILED + errno.EMFILE))
+                    continue
                 if not fds:
                     self._signal(signal.SIGKILL, token)
                     continue
@@ -177,11 +191,13 @@ class _Template:
                 hygiene.drop_signal_handlers()
                 os.setpgid(0, 0)
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-                _held = _tie_lifelines(ours, theirs)
+                held: list[socket.socket] = []
                 os.set_inheritable(fd, False)
                 connection = socket.socket(fileno=fd)
                 connection.setblocking(True)
-                self._run_worker(connection, number)
+                self._run_worker(
+                    connection, number, lambda: held.extend(_tie_lifelines(ours, theirs))
+                )
             except Exception:
                 traceback.print_exc()
             finally:

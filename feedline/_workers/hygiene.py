@@ -34,7 +34,10 @@ def thread_pools() -> Any:
 def _thread_pools(modules: int) -> Any:
     import warnings
 
-    import threadpoolctl
+    try:
+        import threadpoolctl
+    except ImportError:  # A checkout can be run without installing anything, as `make gpu` does.
+        return None
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About which libraries the user has mixed.
@@ -43,7 +46,8 @@ def _thread_pools(modules: int) -> Any:
 
 def cap_threads(pools: Any) -> None:
     os.environ.update(ENVIRONMENT)
-    pools.limit(limits=1)
+    if pools is not None:
+        pools.limit(limits=1)
     if (torch := sys.modules.get("torch")) is not None:
         torch.set_num_threads(1)
     if (cv2 := sys.modules.get("cv2")) is not None:

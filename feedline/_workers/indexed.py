@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline._autotune.measures import Kind
 from feedline._context import WorkerInfo, current
-from feedline._errors import name_samples, summary, user_errors
+from feedline._errors import is_out_of_descriptors, name_samples, summary, user_errors
 from feedline._seeding import batch_entropy
 from feedline._transport.sinks import Sink
 from feedline._workers.cells import NO_ROW, ROW, Cells
@@ -156,7 +156,7 @@ class IndexReader(Reader):
                     raise RuntimeError(fatal[row])
                 samples.append(read(key))
             except user_errors() as error:
-                if not self._job.skip_errors:
+                if not self._job.skip_errors or is_out_of_descriptors(error):
                     raise BatchFailed(error, f"while loading sample {key!r}") from None
                 skipped.append((row, key, summary(error)))
             now = perf_counter()

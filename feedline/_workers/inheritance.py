@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from feedline._attributes import reachable
+from feedline._errors import is_out_of_descriptors
 from feedline._workers.tasks import Job
 from feedline.datasets._traits import traits
 
@@ -36,11 +37,14 @@ class Inheritance:
     def take_over(self) -> None:
         # Forked processes share a file's offset, so that one's seek would move another's read.
         for fd, flags, offset in self._files:
-            with suppress(OSError):
+            try:
                 own = os.open(f"/proc/self/fd/{fd}", flags)
                 os.lseek(own, offset, os.SEEK_SET)
                 os.dup2(own, fd, os.get_inheritable(fd))
                 os.close(own)
+            except OSError as error:  # It has usually been closed since, by a hook of the fork.
+                if is_out_of_descriptors(error):
+                    raise
         # An executor would count on threads that stayed behind. Now it starts new ones.
         for executor in self._executors:
             executor._threads, executor._work_queue = set(), queue.SimpleQueue()

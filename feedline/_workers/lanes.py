@@ -16,7 +16,7 @@ from typing import Any
 from feedline._autotune.measures import Kind
 from feedline._context import WorkerInfo, current
 from feedline._digest import digest
-from feedline._errors import summary, user_errors
+from feedline._errors import is_out_of_descriptors, summary, user_errors
 from feedline._generators import HeldGenerators, States, set_states, swapped_in
 from feedline._seeding import batch_entropy, derive
 from feedline._transport.sinks import Sink
@@ -229,7 +229,7 @@ class LaneReader(Reader):
                 failure = error, f"at sample {number} of lane {lane.info.id}"
                 if lane.iterator is None or _ended_a_generator(error):
                     lane.ended = True
-                if lane.ended or not self._job.skip_errors:
+                if lane.ended or not self._job.skip_errors or is_out_of_descriptors(error):
                     break
                 note.skipped.append((NO_ROW, number, summary(error)))
                 continue

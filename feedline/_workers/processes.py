@@ -52,24 +52,24 @@ class ProcessPool(Pool[ProcessWorker]):
     kind = "process"
 
     def __init__(self, job: Job, arena: Arena | None, spawn: bool) -> None:
+        self._cleanup = ExitStack()
         cells = SharedCells()
+        self._cleanup.callback(cells.close)
         super().__init__(job, cells)
         self._arena, self._spawn = arena, spawn
         self._most_leases = _KEPT_SLOTS + (job.stream.lanes if job.stream else 0)
         self._selector: selectors.BaseSelector = _Selector()
         self._shipment = b""
         self._shipment_slots: list[Slot | None] = []  # The latest is last.
-        self._stacks, their_stacks = _forks.socket_pair()
-        self._cleanup = ExitStack()
-        for resource in (cells, self._stacks, their_stacks):
-            self._cleanup.callback(resource.close)
+        self._unconnected: list[ProcessWorker] = []
         self._cleanup.callback(self._free_shipments, keep=0)
-        self._handles = child.Handles(
-            None if arena is None else arena.file.fileno(),
-            cells.handle,
-            None if child.STACK_SIGNAL is None else their_stacks.fileno(),
-        )
         try:
+            self._stacks, their_stacks = map(self._cleanup.enter_context, _forks.socket_pair())
+            self._handles = child.Handles(
+                None if arena is None else arena.file.fileno(),
+                cells.handle,
+                None if child.STACK_SIGNAL is None else their_stacks.fileno(),
+            )
             self._launcher = self._make_launcher()
         except BaseException:
             self._cleanup.close()
@@ -105,6 +105,8 @@ class ProcessPool(Pool[ProcessWorker]):
                     self._greet(worker, message)
                 else:
                     raise message.error
+        if self._unconnected:
+            events += self._replace_unconnected()
         return events
 
     def end_workers(self) -> bool:
@@ -181,16 +183,19 @@ class ProcessPool(Pool[ProcessWorker]):
     def _start(self, number: int) -> ProcessWorker:
         self.cells.of(number)[TASK] = IDLE
         ours, theirs = _forks.socket_pair()
-        with theirs:
+        with theirs, ExitStack() as on_failure:
+            on_failure.enter_context(ours)
             try:
                 token = self._launcher.start(theirs, number)
             except ConnectionError:  # The template was killed.
                 self._launcher.close()
                 self._launcher = self._make_launcher()
                 token = self._launcher.start(theirs, number)
+            on_failure.pop_all()
         ours.setblocking(False)
         worker = ProcessWorker(number, Channel(ours), self._launcher, token)
         self._selector.register(ours, _READ, worker)
+        self._unconnected.append(worker)
         if self._shipment:
             self._post_shipment(worker)
         return worker
@@ -216,11 +221,27 @@ class ProcessPool(Pool[ProcessWorker]):
             ticket.parcel = SlotParcel(self._arena, ticket.slot, self._most_leases)
         return ticket
 
+    def _replace_unconnected(self) -> list[Death]:
+        """Look for workers that have ended before they said a word."""
+        self._unconnected = [
+            worker
+            for worker in self._unconnected
+            if worker.pid is None and self.workers.get(worker.number) is worker
+        ]
+        ended = [worker for worker in self._unconnected if worker.launcher.has_ended(worker.token)]
+        return list(map(self._replace, ended))
+
     def _replace(self, worker: ProcessWorker) -> Death:
         code = worker.launcher.reap(worker.token)
         if code > FORK_FAILED and self.forked:
             raise OSError(code - FORK_FAILED, f"Cannot fork: {os.strerror(code - FORK_FAILED)}")
         cell = self.cells.of(worker.number).tolist()
+        is_unconnected = worker.pid is None and cell[TASK] == IDLE  # Its Hello may be unread.
+        if is_unconnected and _signal_name(code) not in ("SIGKILL", "SIGTERM"):
+            raise RuntimeError(  # Nobody ended it from outside, so another would fare the same.
+                f"Worker {worker.number} {_describe_exit(code)} before it connected to the loader. "
+                f"It runs {sys.executable}, and any message of its own is on standard error."
+            )
         self._stop(worker)
         self._take_back(worker)
         del self.workers[worker.number]
@@ -240,7 +261,12 @@ class ProcessPool(Pool[ProcessWorker]):
 
 
 def _describe_exit(code: int) -> str:
-    with suppress(ValueError):
-        name = signal.Signals(-code if code < 0 else code - 128).name
+    if name := _signal_name(code):
         return f"was killed by {name}" + (", perhaps for lack of memory" * (name == "SIGKILL"))
     return f"exited with code {code}"
+
+
+def _signal_name(code: int) -> str | None:
+    with suppress(ValueError):
+        return signal.Signals(-code if code < 0 else code - 128).name
+    return None

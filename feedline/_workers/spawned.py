@@ -37,11 +37,12 @@ class SpawnLauncher:
             if process.poll() == 0:  # It was let go.
                 self.reap(pid)
         fds = [fd for fd in (connection.fileno(), *self._handles) if isinstance(fd, int)]
+        executable, environment = _interpreter()
         with _forks.lock:
             process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT],
+                [executable, "-c", _BOOT],
                 stdin=subprocess.PIPE,
-                env={**os.environ, **hygiene.ENVIRONMENT},
+                env={**os.environ, **hygiene.ENVIRONMENT, **environment},
                 pass_fds=() if sys.platform == "win32" else fds,
                 start_new_session=True,  # Ctrl-C is for the trainer.
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
@@ -49,11 +50,16 @@ class SpawnLauncher:
             assert process.stdin is not None
             _forks.private(process.stdin)
         self._processes[process.pid] = process
-        end = connection.share(process.pid) if hasattr(connection, "share") else connection.fileno()
-        with suppress(BrokenPipeError):  # Its socket will tell.
+        with suppress(OSError):  # It has died already, which the pool is about to notice.
+            share = getattr(connection, "share", None)  # Windows doesn't inherit it.
+            end = share(process.pid) if share else connection.fileno()
             process.stdin.write(pickle.dumps(sys.path) + pickle.dumps((end, number, self._handles)))
             process.stdin.flush()
         return process.pid
+
+    def has_ended(self, token: int) -> bool:
+        """On Windows, a socket that the worker never opened may not close when it dies."""
+        return token not in self._processes or self._processes[token].poll() is not None
 
     def reap(self, token: int) -> int:
         """Make sure that the worker is dead, and return its exit code."""
@@ -64,7 +70,7 @@ class SpawnLauncher:
                 os.killpg(token, signal.SIGKILL)
         process.kill()
         assert process.stdin is not None
-        with suppress(BrokenPipeError):
+        with suppress(OSError):
             process.stdin.close()
         return process.wait()
 
@@ -78,17 +84,29 @@ class SpawnLauncher:
             self.reap(pid)
 
 
+def _interpreter() -> tuple[str, dict[str, str]]:
+    """The program to start, and the environment variables that it needs.
+
+    In a Windows venv, `sys.executable` only launches the interpreter, as another process. We
+    share a socket with the process that we start, so we take the launcher's place (bpo-35797).
+    """
+    base = getattr(sys, "_base_executable", sys.executable)
+    if sys.platform == "win32" and os.path.normcase(base) != os.path.normcase(sys.executable):
+        return base, {"__PYVENV_LAUNCHER__": sys.executable}
+    return sys.executable, {}
+
+
 def main() -> NoReturn:
     end, number, handles = pickle.load(sys.stdin.buffer)
     connection = socket.socket(fileno=end) if isinstance(end, int) else socket.fromshare(end)  # type: ignore[attr-defined]
     connection.set_inheritable(False)
-    _die_with_the_trainer(os.dup(0))
+    child.main(connection, number, handles, None, _die_with_the_trainer)
+
+
+def _die_with_the_trainer() -> None:
+    """Only the trainer holds the other end of our standard input, and never writes to it again."""
+    lifeline = os.dup(0)
     hygiene.detach_stdin()
-    child.main(connection, number, handles, None)
-
-
-def _die_with_the_trainer(lifeline: int) -> None:
-    """Only the trainer holds the other end of this pipe, and never writes to it again."""
     if sys.platform == "linux":
         hygiene.kill_group_on_hangup(lifeline)
 

@@ -16,6 +16,7 @@ from feedline._facade.collate import StockCollator
 from feedline._facade.driver import seed_python_and_numpy
 from feedline._facade.plan import all_at_once, counting, cut
 from feedline._keyed import Indices
+from feedline._tensors import paddle_tensor
 
 
 def draw_seed() -> int:
@@ -60,17 +61,13 @@ def collation(collate_fn: Any, batched: bool) -> Callable[[Any], Any] | None:
 
 
 class AsTensors(Handover):
-    def __init__(self) -> None:
-        self._cpu = paddle.CPUPlace()
-
     def begin(self, batch: Any) -> Any:
         return map_fields(self._wrap, batch, (np.ndarray, paddle.Tensor))
 
     def _wrap(self, array: Any) -> Any:
         if not isinstance(array, np.ndarray):
             return array.detach()  # Paddle's reader passes on a tensor's data, and nothing else.
-        dense = array if array.flags.carray else array.copy()
-        return paddle.base.core.eager.Tensor(dense, self._cpu, False, True, "", True)
+        return paddle_tensor(array)
 
 
 def map_fields(function: Callable[[Any], Any], batch: Any, kind: Any = np.ndarray) -> Any:

@@ -149,7 +149,7 @@ class Gpu:
             backend._paddle = _Overlay(
                 backend._paddle,
                 empty=lambda shape, dtype: DeviceTensor(self, shape),
-                device=SimpleNamespace(**streams, stream_guard=self.on),
+                device=SimpleNamespace(current_stream=streams["current_stream"]),
             )
         backend.pin, backend.move = self.stage, self.move
         return backend

@@ -1,4 +1,5 @@
 import dataclasses
+import faulthandler
 
 import numpy as np
 import paddle
@@ -100,3 +101,46 @@ def test_pinning_copies_each_tensor_and_asks_each_object(monkeypatch):
         framework="torch", pin_memory=True, collate_fn=lambda _: [np.arange(2), Graph(), "text"]
     )
     assert (batch[0], batch[1].where, batch[2]) == (("pinned", [0, 1]), "pinned", "text")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_expanded_tensor_can_be_pinned(monkeypatch, workers):
+    def pin_memory(tensor):  # torch's own keeps the strides too.
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+
+    def collate(rows):
+        expanded = torch.arange(3).expand(len(rows), 3)
+        with_attribute = expanded.detach()
+        with_attribute.meaning = "positions"
+        return expanded, with_attribute
+
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    options = {"collate_fn": collate, "framework": "torch", "pin_memory": True}
+    batch = next(iter(DataLoader(ROWS, 2, num_workers=workers, **options)))
+    assert [field.tolist() for field in batch] == [[[0, 1, 2]] * 2] * 2
+
+
+@pytest.mark.parametrize(
+    "dtype", ["?", "i1", "u1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16", ">f4"]
+)
+def test_paddle_gets_every_type_and_layout(dtype):
+    whole = np.arange(12).reshape(3, 4).astype(dtype)
+    arrays = [whole, whole.T, whole[::-1, ::2], whole[:0], np.array(whole[0, 1])]
+    for array, tensor in zip(
+        arrays, first(framework="paddle", collate_fn=lambda _: arrays), strict=True
+    ):
+        np.testing.assert_array_equal(tensor.numpy(), array.astype(whole.dtype.name), strict=True)
+        assert tensor.stop_gradient
+
+
+def test_a_paddle_batch_can_go_through_dlpack_and_be_dropped():
+    faulthandler.dump_traceback_later(60, exit=True)  # The deadlock would hold the GIL.
+    try:
+        batch = first(framework="paddle")
+        again = paddle.from_dlpack(batch["x"])
+        del batch
+        assert again.tolist() == [[0] * 3, [1] * 3]
+        del again
+    finally:
+        faulthandler.cancel_dump_traceback_later()

@@ -1,5 +1,7 @@
 import itertools
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,3 +148,39 @@ def test_a_fork_waits_for_copies_before_it_swaps_their_pages():
     gpu.main.synchronize()
     assert seen == EXPECTED
     engine.close()
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "worker_mode": "thread"}], ids=str)
+def test_private_memory_is_never_pinned_across_a_fork(options):
+    gpu, tensors = Gpu(), []
+    engine = engine_on(gpu, **options)
+    host = engine.handover._host
+    host.finish = lambda batch: tensors.append(batch["x"]) or batch
+    assert train(gpu, engine) == EXPECTED
+    assert gpu.registered
+    assert set(gpu.registered) <= set(pages_left_out_of_forks(gpu.registered))
+
+    if (child := os.fork()) == 0:
+        os._exit(int(tensors[-1].numpy().max() != EXPECTED[-1][1]))
+    assert os.waitpid(child, 0)[1] == 0
+    assert not gpu.registered
+    assert train(gpu, engine) == EXPECTED
+    addresses = list(gpu.registered)
+    engine.close()
+    assert addresses
+    assert not list(pages_left_out_of_forks(addresses))
+
+
+def pages_left_out_of_forks(addresses):
+    smaps = Path("/proc/self/smaps").read_text()
+    for start, end, flags in re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", smaps, re.M | re.S):
+        if "dc" in flags.split():
+            yield from (each for each in addresses if int(start, 16) <= each < int(end, 16))
+
+
+def test_paddle_blocks_rather_than_change_the_place_of_every_thread():
+    gpu = Gpu()
+    engine = engine_on(gpu, "paddle")
+    engine.handover._backend._paddle.get_device = lambda: "gpu:1"
+    assert train(gpu, engine) == EXPECTED
+    assert gpu.blocking_copies == BATCHES

@@ -1,28 +1,16 @@
-"""Against a real GPU."""
+import os
 
-import numpy as np
-import paddle
 import pytest
 import torch
 
+import feedline.torch
 from feedline import DataLoader
+from tests.gpu.rows import BATCHES, EXPECTED, Rows
 
-pytestmark = pytest.mark.gpu
-needs_torch = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
-needs_paddle = pytest.mark.skipif(
-    not (paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count()),
-    reason="Paddle sees no GPU",
-)
-BATCHES = 40
-EXPECTED = [[4 * n, 4 * n + 3] for n in range(BATCHES)]
-
-
-class Rows:
-    def __len__(self):
-        return 4 * BATCHES
-
-    def __getitem__(self, index):
-        return {"x": np.full(1 << 20, index, np.float32), "label": index, "name": str(index)}
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU"),
+]
 
 
 class Contexts:
@@ -33,7 +21,6 @@ class Contexts:
         return torch.cuda.is_initialized()
 
 
-@needs_torch
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("own_stream", [False, True])
 def test_a_slow_gpu_reads_the_right_bytes(workers, own_stream):
@@ -50,14 +37,12 @@ def test_a_slow_gpu_reads_the_right_bytes(workers, own_stream):
             assert torch.stack(seen).tolist() == EXPECTED
 
 
-@needs_torch
 def test_kept_batches_outlive_the_loader():
     with DataLoader(Rows(), 4, num_workers=2, framework="torch", device="cuda") as loader:
         kept = [batch["x"] for batch in loader]
     assert [[x.min().item(), x.max().item()] for x in kept] == EXPECTED
 
 
-@needs_torch
 def test_slots_are_pinned_in_place_and_the_ring_stays_small(monkeypatch):
     pin = torch.Tensor.pin_memory
     staged = []
@@ -70,7 +55,6 @@ def test_slots_are_pinned_in_place_and_the_ring_stays_small(monkeypatch):
     assert torch.cuda.max_memory_allocated() - before < 7 * (16 << 20)
 
 
-@needs_torch
 def test_pinned_batches_survive_the_users_own_late_copy():
     seen = []
     for batch in DataLoader(Rows(), 4, num_workers=2, framework="torch", pin_memory=True):
@@ -80,7 +64,6 @@ def test_pinned_batches_survive_the_users_own_late_copy():
     assert torch.stack(seen).tolist() == EXPECTED
 
 
-@needs_torch
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_have_no_gpu_context(method, monkeypatch):
     monkeypatch.setenv("FEEDLINE_START_METHOD", method)
@@ -89,18 +72,43 @@ def test_workers_have_no_gpu_context(method, monkeypatch):
     assert torch.cat(list(loader)).tolist() == [False] * 8
 
 
-@needs_paddle
-@pytest.mark.parametrize("workers", [0, 2])
-def test_paddle_reads_the_right_bytes(workers):
-    seen, busy = [], paddle.ones([4096, 4096]).cuda()
-    for batch in DataLoader(Rows(), 4, num_workers=workers, framework="paddle", device="gpu:0"):
-        assert batch["x"].place.is_gpu_place()
-        busy @ busy
-        seen.append(paddle.stack([batch["x"].min(), batch["x"].max()]))
-    assert paddle.stack(seen).tolist() == EXPECTED
+def test_batches_stay_right_while_a_forked_child_lives():
+    with DataLoader(Rows(), 4, num_workers=0, framework="torch", device="cuda") as loader:
+        assert extremes(batch["x"] for batch in loader) == EXPECTED
+        reader, writer = os.pipe()
+        if (child := os.fork()) == 0:
+            os.close(writer)
+            os._exit(len(os.read(reader, 1)))
+        try:
+            assert extremes(batch["x"] for batch in loader) == EXPECTED
+        finally:
+            os.close(writer)
+            os.close(reader)
+            os.waitpid(child, 0)
 
 
-@needs_paddle
-def test_paddle_pins():
-    batch = next(iter(DataLoader(Rows(), 4, framework="paddle", pin_memory=True)))
-    assert batch["x"].place.is_cuda_pinned_place()
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"pin_memory": True}], ids=str)
+def test_an_expanded_tensor_arrives(workers, options):
+    def collate(rows):
+        return torch.arange(5).expand(len(rows), 5)
+
+    loader = DataLoader(
+        range(8), 4, collate_fn=collate, num_workers=workers, framework="torch", **options
+    )
+    assert [batch.tolist() for batch in loader] == [[[0, 1, 2, 3, 4]] * 4] * 2
+
+
+@pytest.mark.parametrize("workers", [0, 2, "auto"])
+@pytest.mark.parametrize("options", [{"device": "cuda"}, {"pin_memory": True}], ids=str)
+def test_the_drop_in_delivers_to_the_gpu(workers, options):
+    def on_gpu(x):
+        assert x.is_cuda if "device" in options else x.is_pinned()
+        return x.cuda(non_blocking=True)
+
+    loader = feedline.torch.DataLoader(Rows(), 4, num_workers=workers, **options)
+    assert extremes(on_gpu(batch["x"]) for batch in loader) == EXPECTED
+
+
+def extremes(tensors):
+    return torch.stack([torch.stack(torch.aminmax(x)) for x in tensors]).tolist()
