@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from time import perf_counter, thread_time
 
 _BRIEF = 1e-3  # seconds; timing a shorter task by itself would take a noticeable share of it
@@ -18,9 +19,11 @@ def runnable_clock() -> Iterator[Callable[[], float]]:
 
     It stands still where the kernel doesn't keep count.
     """
-    try:
-        fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-    except OSError:
+    fd = None
+    with suppress(OSError):
+        if sys.platform == "linux":
+            fd = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    if fd is None:
         yield float
         return
     try:
