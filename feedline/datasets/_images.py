@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _FORMATS = "avif bmp gif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
 _EXTENSIONS = tuple(f".{extension}" for extension in _FORMATS.split())
 _ORIENTATION = 0x0112
+_BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # two TIFF tags, and a value
 
 
 class ImageFolder(Builtin):
@@ -89,7 +91,7 @@ def decode_rgb(file: BinaryIO, name: str) -> Image:
             if image.getexif().get(_ORIENTATION, 1) != 1:
                 PIL.ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):  # Pillow would clip these rather than scale them
-            image = PIL.Image.fromarray(_to_8_bits(np.asarray(image)))
+            image = PIL.Image.fromarray(_to_8_bits(np.asarray(image), _white(image)))
         elif image.mode == "P" and "transparency" in image.info:
             image = image.convert("RGBA")  # straight to RGB, Pillow warns
         return image if image.mode == "RGB" else image.convert("RGB")
@@ -97,13 +99,35 @@ def decode_rgb(file: BinaryIO, name: str) -> Image:
         cause = "it is in no known image format" if file.seek(0, os.SEEK_END) else "it is empty"
         raise OSError(f"can't read the image {name}: {cause}") from None
     except (OSError, ValueError, SyntaxError, EOFError, PIL.Image.DecompressionBombError) as error:
+        if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+            raise  # Pillow had no descriptor to import a plugin with, and the image may be fine.
         raise OSError(f"can't read the image {name}: {error}") from error
 
 
-def _to_8_bits(grey: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    white = 1 if grey.dtype.kind == "f" else 65535
-    if not (grey.min() >= 0 and grey.max() <= white):
-        raise ValueError(f"its values run from {grey.min()} to {grey.max()}, not 0 to {white}")
+def _white(image: Image) -> int:
+    """The value that stands for white in a grey image of more than 8 bits."""
+    if image.mode == "F":
+        return 1
+    if image.format == "TIFF":
+        tags = image.tag_v2  # type: ignore[attr-defined]
+        is_unsigned_16_bit = image.mode.startswith("I;16") and tags[_BITS_PER_SAMPLE][0] == 16
+        if is_unsigned_16_bit and tags.get(_PHOTOMETRIC) != _WHITE_IS_ZERO:
+            return 65535
+    elif image.format in ("PNG", "PPM", "JPEG2000"):  # Pillow gives these the whole 16-bit range.
+        return 65535
+    return 255  # Other integers have no agreed range, so they keep their values, as in Pillow.
+
+
+def _to_8_bits(grey: np.ndarray[Any, Any], white: int) -> np.ndarray[Any, Any]:
+    low, high = grey.min(), grey.max()
+    remedy = "Convert it to 8 bits, or read its stored values with a decoder of your own"
+    if not (low >= 0 and high <= white):
+        raise ValueError(f"its values run from {low} to {high}, not 0 to {white}. {remedy}")
+    if white != 255 and 0 < high <= white / 255:  # such as a mask, or 8-bit values in 16 bits
+        raise ValueError(
+            f"its values run only from {low} to {high}, where white is {white}, so it would be "
+            f"black in 8 bits. {remedy}"
+        )
     scaled: np.ndarray[Any, Any] = np.rint(grey * (255 / white)).astype(np.uint8)
     return scaled
 

@@ -1,3 +1,4 @@
+import io
 import pickle
 import re
 import warnings
@@ -6,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from feedline.datasets import ImageFolder
+from feedline.datasets import ImageFolder, TarDataset
 from feedline.datasets._traits import traits
+from tests.datasets.tar.shards import write
 
 RED, GREY = (200, 30, 30), (128, 128, 128)
 
@@ -37,6 +39,8 @@ def grey(value, dtype):
         ("grey16.png", grey(128 * 257, "u2"), {}, GREY),
         ("grey16.pgm", grey(128 * 257, "u2"), {}, GREY),
         ("grey16.tif", grey(128 * 257, ">u2"), {}, GREY),
+        ("grey16.jp2", grey(128 * 257, "u2"), {}, GREY),
+        ("black16.png", grey(0, "u2"), {}, (0, 0, 0)),
         ("float.tiff", grey(0.5, "f4"), {}, GREY),
         ("bits.bmp", grey(True, bool), {}, (255, 255, 255)),
     ],
@@ -95,10 +99,58 @@ def test_an_unreadable_file_is_named_with_the_cause(tmp_path, keep, cause):
         ImageFolder(tmp_path)[0]
 
 
-def test_values_that_have_no_8_bit_meaning_are_refused(tmp_path):
-    save(tmp_path / "a/depth.tif", grey(-3.5, "f4"))
-    with pytest.raises(OSError, match=r"depth\.tif.*-3\.5"):
-        ImageFolder(tmp_path)[0]
+def tiff(values, dtype, tags=None):
+    """A row of pixels. Pillow writes few types, but lets tags say that the bytes are another."""
+    row, file = np.array([values], dtype), io.BytesIO()
+    Image.fromarray(row.view("u2") if dtype == "i2" else row).save(
+        file, "TIFF", tiffinfo=tags or {}
+    )
+    return file.getvalue()
+
+
+@pytest.fixture(params=["folder", "tar"])
+def decoded(request, tmp_path, monkeypatch):
+    """A function that reads a file's bytes through one of the datasets that decode images."""
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / ".cache"))
+
+    def decode(data):
+        if request.param == "tar":
+            return TarDataset(write(tmp_path / "s.tar", {"deep.tif": data}))[0]["tif"]
+        (tmp_path / "a").mkdir(exist_ok=True)
+        (tmp_path / "a/deep.tif").write_bytes(data)
+        return ImageFolder(tmp_path)[0][0]
+
+    return decode
+
+
+SIGNED, WHITE_IS_ZERO = {339: 2}, {262: 0}
+
+
+@pytest.mark.parametrize("kind", [("i4",), ("i2", SIGNED), ("u2", WHITE_IS_ZERO)], ids=str)
+def test_integers_with_no_agreed_range_give_pillows_pixels(decoded, kind):
+    data = tiff([0, 100, 255], *kind)
+    pillows = np.array(Image.open(io.BytesIO(data)).convert("RGB"))
+    assert decoded(data).tolist() == pillows.tolist() == [[[0] * 3, [100] * 3, [255] * 3]]
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (tiff([0, 256], "i4"), "from 0 to 256, not 0 to 255"),
+        (tiff([-1, 9], "i4"), "from -1 to 9"),
+        (tiff([0, 30000], "i2", SIGNED), "from 0 to 30000, not 0 to 255"),
+        (tiff([0, 65535], "u2", WHITE_IS_ZERO), "not 0 to 255"),
+        (tiff([0, 100, 255], "u2"), "would be black"),
+        (tiff([0, 0.001], "f4"), "would be black"),
+        (tiff([-3.5, 0], "f4"), "from -3.5"),
+        (tiff([0, 200], "f4"), "not 0 to 1"),
+        (tiff([0.5, np.nan], "f4"), "nan"),
+    ],
+    ids=range(9),
+)
+def test_values_that_have_no_8_bit_meaning_are_refused(decoded, data, cause):
+    with pytest.raises((OSError, ValueError), match=rf"deep\.tif.*{cause}"):
+        decoded(data)
 
 
 def test_a_folder_without_classes_explains_the_layout(tmp_path):
