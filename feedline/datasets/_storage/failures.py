@@ -7,6 +7,7 @@ import ssl
 from collections.abc import Iterator
 from typing import Any
 
+from feedline.datasets._storage import descriptors
 from feedline.datasets._storage.urls import redact
 
 _BUSY = (408, 429)
@@ -42,6 +43,8 @@ def reported(error: BaseException, doing: str, attempts: int, private: Any) -> E
     if isinstance(error, Refusal):
         return OSError(str(error))
     status, code = _reply(error)
+    if not status and (number := _shortage_behind(error)):
+        return descriptors.shortage(doing, number)
     if status:
         kind: type[Exception] = _BY_STATUS.get(status, OSError)
         why = f"HTTP {status} {code or http.client.responses.get(status, '')}"
@@ -51,6 +54,19 @@ def reported(error: BaseException, doing: str, attempts: int, private: Any) -> E
         why = f"{type(error).__name__}: {error}".removesuffix(": ")
     tries = f" in {attempts} attempts" if attempts > 1 else ""
     return kind(f"can't {doing}{tries}: {redact(why, private):.500}")
+
+
+def _shortage_behind(error: BaseException | None) -> int | None:
+    """The error number, if the client failed for want of a descriptor."""
+    while error is not None:
+        if isinstance(error, OSError) and descriptors.is_shortage(error):
+            return error.errno
+        error = error.__cause__ or error.__context__
+    try:
+        descriptors.check_one_is_free()  # A failure to look up a host's name doesn't say why.
+    except OSError as failure:
+        return failure.errno if descriptors.is_shortage(failure) else None
+    return None
 
 
 def _reply(error: BaseException) -> tuple[int, str]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import glob
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from feedline.datasets._storage import braces, names, urls
+from feedline.datasets._storage import braces, globs, names, urls
 from feedline.datasets._storage.file import File
 from feedline.datasets._storage.local import LocalFile
 
@@ -65,24 +64,35 @@ def _patterns(paths: Any, argument: str) -> list[str]:
 def _on_disk(pattern: str, suffixes: tuple[str, ...]) -> Iterator[File]:
     pattern = os.path.expanduser(pattern)
     literal = os.path.exists(pattern)  # whatever brackets and braces its name has
-    root = os.path.abspath(names.fixed_folder(pattern))
-    for name in [pattern] if literal else braces.expand(pattern):
-        if os.path.exists(name) or not names.GLOB.search(name):
+    folder, rest = (pattern, "") if literal else _split(pattern)
+    root = os.path.abspath(folder + names.fixed_folder(rest))
+    for choice in braces.expand(rest):
+        name, glob = folder + choice, ""
+        if os.path.exists(name) or not names.GLOB.search(choice):
             found = [name]
         else:
+            start, glob = _split(name)  # Braces may have led to more folders with brackets.
             found = [
                 match
-                for match in sorted(glob.glob(name, recursive=True))
+                for match in globs.matches(start, glob)
                 if names.is_wanted_match(os.path.relpath(match, root), name, suffixes)
             ]
         paths = dict.fromkeys(  # `**` matches a folder, and also what is in it
             path for match in found for path in _files(os.path.abspath(match), suffixes, ())
         )
         if not paths:
-            raise FileNotFoundError(names.nothing_at(name, suffixes))
+            raise FileNotFoundError(names.nothing_at(name, glob, suffixes))
         for path in paths:
-            relative = os.path.relpath(path, pattern if literal else root)
+            relative = os.path.relpath(path, root)
             yield LocalFile(path, None if relative == "." else relative.replace(os.sep, "/"))
+
+
+def _split(pattern: str) -> tuple[str, str]:
+    """The leading folders that are taken as they are written, and the rest of the pattern."""
+    slashed = pattern.replace(os.sep, "/")
+    folder = next(filter(os.path.isdir, names.folders_with_brackets(slashed)), "")
+    end = len(folder) + len(names.fixed_folder(slashed[len(folder) :]))
+    return pattern[:end], pattern[end:]
 
 
 def _files(path: str, suffixes: tuple[str, ...], above: tuple[str, ...]) -> Iterator[str]:
@@ -91,6 +101,6 @@ def _files(path: str, suffixes: tuple[str, ...], above: tuple[str, ...]) -> Iter
         if not above or names.has_suffix(path, suffixes):
             yield path
     elif (real := os.path.realpath(path)) not in above:
-        for name in sorted(os.listdir(path)):
+        for name in sorted(globs.listing(path)):
             if not names.is_hidden(name, suffixes):
                 yield from _files(os.path.join(path, name), suffixes, (*above, real))

@@ -6,6 +6,7 @@ import os
 import stat
 from contextlib import suppress
 
+from feedline.datasets._storage import descriptors
 from feedline.datasets._storage.file import File
 
 _MOST_OPEN = 64  # in a process, over all datasets
@@ -23,6 +24,8 @@ class _Descriptor:
 
 # Reads name their offset, so forked children may share these.
 _open: dict[tuple[str, str], _Descriptor] = {}
+descriptors.closers.append(_open.clear)
+readers = descriptors.ThreadLimit(descriptors.FILES_BEING_READ)
 
 
 class LocalFile(File):
@@ -36,12 +39,12 @@ class LocalFile(File):
 
     def read(self, offset: int, length: int) -> bytes:
         self._check_range(offset, length)
-        descriptor = self.descriptor()
-        data = self._read_some(descriptor, offset, length)
-        while len(data) < length:  # one call gives 2 GB at most
-            if not (more := self._read_some(descriptor, offset + len(data), length - len(data))):
-                raise self._changed()
-            data += more
+        with readers.semaphore:
+            data = self._read_some(offset, length)
+            while len(data) < length:  # one call gives 2 GB at most
+                if not (more := self._read_some(offset + len(data), length - len(data))):
+                    raise self._changed()
+                data += more
         return data
 
     def check_unchanged(self) -> None:
@@ -49,21 +52,26 @@ class LocalFile(File):
             raise self._changed()
 
     def descriptor(self) -> _Descriptor:
-        """The open file, which is still the version that was found."""
+        """The open file, which is still the version that was found. Hold `readers` for it."""
         key = self.name, self.stamp
         descriptor = _open.get(key)
         if descriptor is None:
-            descriptor = _Descriptor(os.open(self.name, os.O_RDONLY))
+            readers.update()
+            descriptor = descriptors.with_descriptor(
+                lambda: _Descriptor(os.open(self.name, os.O_RDONLY)), f"open {self.name}"
+            )
         if _stamp(os.fstat(descriptor.number)) != self.stamp:
             raise self._changed()
         if key not in _open:
-            with suppress(KeyError, RuntimeError, StopIteration):  # another thread got there first
-                while len(_open) >= _MOST_OPEN:
-                    del _open[next(iter(_open))]
             _open[key] = descriptor
+            most = min(_MOST_OPEN, descriptors.share(descriptors.KEPT_FILES))
+            while len(_open) > most:
+                with suppress(KeyError, RuntimeError, StopIteration):  # Another thread changed it.
+                    del _open[next(iter(_open))]
         return descriptor
 
-    def _read_some(self, descriptor: _Descriptor, offset: int, length: int) -> bytes:
+    def _read_some(self, offset: int, length: int) -> bytes:
+        descriptor = self.descriptor()
         try:
             if hasattr(os, "pread"):
                 return os.pread(descriptor.number, length, offset)

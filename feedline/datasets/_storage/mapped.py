@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.datasets._storage.local import LocalFile
+from feedline.datasets._storage.local import LocalFile, readers
 
 _MOST_MAPPED = 20_000  # Linux allows a process 65,530 mappings of all kinds.
 _MADV_POPULATE_READ = 22
@@ -83,6 +83,8 @@ def map_file(file: LocalFile) -> Mapped | None:
     """None where the system, the file system or the number of mappings rules it out."""
     if sys.platform != "linux" or _Pages.count >= _MOST_MAPPED:
         return None
-    descriptor = file.descriptor()
-    address = _libc().mmap(None, file.size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor.number, 0)
+    with readers.semaphore:
+        opened = file.descriptor()
+        address = _libc().mmap(None, file.size, mmap.PROT_READ, mmap.MAP_SHARED, opened.number, 0)
+        del opened  # It may close only now, and must before another thread takes our place.
     return None if address == -1 else Mapped(file, address)

@@ -6,6 +6,7 @@ import re
 
 GLOB = re.compile(r"[*?\[]")
 _WILD = re.compile(r"[*?\[{]")
+_NAME_WITH_BRACKETS = re.compile(r"[\[{][^/]*(?:/|$)")
 
 
 def is_hidden(name: str, suffixes: tuple[str, ...]) -> bool:
@@ -28,11 +29,23 @@ def fixed_folder(pattern: str) -> str:
     return fixed[: fixed.rfind("/") + 1]
 
 
+def folders_with_brackets(pattern: str) -> list[str]:
+    """The starts of the pattern, longest first, that end in a name with a bracket or a brace.
+
+    If one of them exists just as it is written, the user means it, and it is no pattern.
+    """
+    return [pattern[: name.end()] for name in _NAME_WITH_BRACKETS.finditer(pattern)][::-1]
+
+
 def is_wanted_match(relative: str, pattern: str, suffixes: tuple[str, ...]) -> bool:
     """A glob leaves out hidden names too, unless it spells out their first character."""
     spelt = {part[:1] for part in pattern.split("/")}
     return all(part[0] in spelt for part in relative.split("/") if is_hidden(part, suffixes))
 
 
-def nothing_at(name: str, suffixes: tuple[str, ...]) -> str:
-    return f"found no {', '.join(suffixes) or 'data'} files at {name}"
+def nothing_at(name: str, pattern: str, suffixes: tuple[str, ...]) -> str:
+    """`pattern` is the part of the name that was matched as a glob, if any."""
+    message = f"found no {', '.join(suffixes) or 'data'} files at {name}"
+    if "[" in pattern:
+        message += ". In a pattern, [ab] matches a or b. Write [[] to match the bracket itself"
+    return message

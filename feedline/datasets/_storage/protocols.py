@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 
 from feedline._checks import require
 from feedline.datasets._storage.failures import BadStatus, Refusal
-from feedline.datasets._storage.store import REQUESTS_AT_ONCE, Entry, Store
+from feedline.datasets._storage.store import MOST_REQUESTS, Entry, Store
 from feedline.datasets._storage.urls import Url
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+)")
@@ -32,7 +32,7 @@ class S3(Store):
             key, _, secret = url.login.partition(":")
             options |= {"key": unquote(key), "secret": unquote(secret)}
         # Retries are ours alone: s3fs's and botocore's would multiply them.
-        ours = {"max_pool_connections": REQUESTS_AT_ONCE, "retries": {"total_max_attempts": 1}}
+        ours = {"max_pool_connections": MOST_REQUESTS, "retries": {"total_max_attempts": 1}}
         options["config_kwargs"] = ours | (options.get("config_kwargs") or {})
         return super()._settings(url._replace(login=""), options)
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from feedline.datasets._storage import braces, names
-from feedline.datasets._storage.failures import Refusal
+from feedline.datasets._storage.failures import Refusal, may_pass
 from feedline.datasets._storage.file import File
 from feedline.datasets._storage.protocols import Http, store_for
 from feedline.datasets._storage.store import Entry, Store
@@ -67,29 +67,56 @@ def search(
     if is_web and (url.path.endswith("/") or "*" in url.path):
         raise ValueError(f"{url} can't be listed over HTTP: name the files, or use a brace range")
 
+    seconds = _SECONDS_TO_ANSWER if is_web else _SECONDS_TO_LIST
+    folder = ""
+    # A folder with braces in its name has to be found before the braces are expanded.
+    if not is_web and "{" in (above := url.path[: url.path.rfind("/") + 1]):
+        looking = store.submit(
+            lambda system: _literal(store, system, above), f"open {url}", seconds
+        )
+        folder = looking.result()
+
     def look_up(path: str) -> Future[list[File]]:
         async def attempt(system: Any) -> list[File]:
-            if not is_web and names.GLOB.search(path):
-                root, entries = names.fixed_folder(url.path), []
-                for match in sorted(await store.search(system, "glob", path), key=lambda e: e.path):
+            start = folder
+            if not is_web and "[" in path[len(folder) :]:
+                start = await _literal(store, system, path) or folder
+            fixed = start if url.path.startswith(start) else folder
+            root = fixed + names.fixed_folder(url.path[len(fixed) :])
+            glob = "" if is_web or not names.GLOB.search(path, len(start)) else path[len(start) :]
+            if glob:
+                entries = []
+                for match in sorted(await store.glob(system, start, glob), key=lambda e: e.path):
                     if names.is_wanted_match(_below(root, match.path), path, suffixes):
                         entries += await _files(store, system, match, suffixes)
             else:
                 found = await store.stat(system, path)
-                is_one_folder = found.size is None and path == url.path
-                root = path if is_one_folder else names.fixed_folder(url.path)
+                if path == url.path:
+                    root = path if found.size is None else path[: path.rfind("/") + 1]
                 entries = await _files(store, system, found, suffixes)
             if not entries:
-                raise FileNotFoundError(names.nothing_at(f"{url.protocol}://{path}", suffixes))
+                name = f"{url.protocol}://{path}"
+                raise FileNotFoundError(names.nothing_at(name, glob, suffixes))
             return [
                 RemoteFile(store, entry, _below(root, entry.path), url.query)
                 for entry in dict.fromkeys(entries)  # `**` matches a folder and what is in it
             ]
 
-        seconds = _SECONDS_TO_ANSWER if is_web else _SECONDS_TO_LIST
         return store.submit(attempt, f"open {url.protocol}://{path}", seconds)
 
-    return [look_up(path) for path in braces.expand(url.path)]
+    return [look_up(folder + rest) for rest in braces.expand(url.path[len(folder) :])]
+
+
+async def _literal(store: Store, system: Any, pattern: str) -> str:
+    """The longest start of the pattern that has brackets and exists just as it is written."""
+    for start in names.folders_with_brackets(pattern):
+        try:
+            await store.stat(system, start.rstrip("/"))
+            return start
+        except Exception as error:
+            if may_pass(error):  # Otherwise the name is missing, forbidden or not a valid one.
+                raise
+    return ""
 
 
 async def _files(store: Store, system: Any, top: Entry, suffixes: tuple[str, ...]) -> list[Entry]:
@@ -98,7 +125,7 @@ async def _files(store: Store, system: Any, top: Entry, suffixes: tuple[str, ...
         return [top]
     wanted = [
         entry
-        for entry in await store.search(system, "find", top.path)
+        for entry in await store.find(system, top.path)
         if entry.size is not None
         and names.has_suffix(entry.path, suffixes)
         and not any(

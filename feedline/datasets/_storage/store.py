@@ -5,18 +5,19 @@ from __future__ import annotations
 import asyncio
 import os
 import random
+import re
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from feedline._checks import require
-from feedline.datasets._storage import failures
+from feedline.datasets._storage import descriptors, failures, names
 from feedline.datasets._storage.urls import Url
 
 T = TypeVar("T")
 
-REQUESTS_AT_ONCE = 64  # to one store, from one process
+MOST_REQUESTS = 64  # at once, to one store, from one process
 _FIRST_PAUSE = 0.1  # seconds, doubling with each attempt
 _jitter = random.SystemRandom()  # The global generator's draws belong to the batch.
 
@@ -61,14 +62,36 @@ class Store:
         system.invalidate_cache()
         return self._entry(await _call(system, "info", path))
 
-    async def search(self, system: Any, how: str, path: str) -> list[Entry]:
-        """`how` is "find", for all that is under a folder, or "glob"."""
-        system.invalidate_cache()
-        return list(map(self._entry, (await _call(system, how, path, detail=True)).values()))
+    async def find(self, system: Any, folder: str) -> list[Entry]:
+        """All that is under the folder."""
+        return await self._list(system, "find", folder)
+
+    async def glob(self, system: Any, folder: str, pattern: str) -> list[Entry]:
+        """What matches `pattern` under `folder`, whose own name is no pattern."""
+        if not names.GLOB.search(folder):
+            return await self._list(system, "glob", folder + pattern)
+        # Given an escaped name, fsspec would list all that lies beside the folder too.
+        from fsspec.utils import glob_translate
+
+        fixed = names.fixed_folder(pattern)
+        folder, pattern = folder + fixed, pattern[len(fixed) :]
+        depth = None if "**" in pattern else pattern.rstrip("/").count("/") + 1
+        wanted = re.compile(glob_translate(pattern))
+        found = []
+        for entry in await self._list(system, "find", folder, maxdepth=depth, withdirs=True):
+            below = entry.path.strip("/")[len(folder.lstrip("/")) :]
+            if wanted.match(below + "/" if entry.size is None and pattern[-1] == "/" else below):
+                found.append(entry)
+        return found
 
     async def read(self, system: Any, path: str, start: int, end: int) -> tuple[bytes, str]:
         """The bytes, and the version that they came from if the store tells it."""
         return await _call(system, "cat_file", path, start=start, end=end), ""
+
+    async def _list(self, system: Any, method: str, path: str, **options: Any) -> list[Entry]:
+        system.invalidate_cache()
+        found = await _call(system, method, path, detail=True, **options)
+        return [self._entry(info) for info in found.values()]
 
     def _settings(self, url: Url, options: dict[str, Any]) -> dict[str, Any]:
         if url.login or url.query:
@@ -88,19 +111,21 @@ class Store:
         return Entry(path, None if is_folder else info["size"], version.strip('"'))
 
     def _client(self, doing: str) -> _Client:
-        import fsspec.asyn
-
         pid = os.getpid()
         with _locks.setdefault(pid, threading.Lock()):
             try:
                 if (pid, self._key) not in _clients:
-                    system = self._connect(**{**self._options, "skip_instance_cache": True})
-                    turns = asyncio.Semaphore(REQUESTS_AT_ONCE)
-                    _clients[pid, self._key] = _Client(system, fsspec.asyn.get_loop(), turns)
+                    _clients[pid, self._key] = descriptors.with_descriptor(self._new_client, doing)
                 return _clients[pid, self._key]
             except Exception as error:
                 failure = failures.reported(error, doing, 1, self._private)
         raise failure  # out here, so that the original is not even its context
+
+    def _new_client(self) -> _Client:
+        loop = _event_loop()
+        system = self._connect(**{**self._options, "skip_instance_cache": True})
+        requests = min(MOST_REQUESTS, descriptors.share(descriptors.CONNECTIONS))
+        return _Client(system, loop, asyncio.Semaphore(requests))
 
     async def _retry(
         self, client: _Client, action: Callable[[Any], Awaitable[T]], doing: str, seconds: float
@@ -111,10 +136,23 @@ class Store:
                     return await asyncio.wait_for(action(client.system), seconds)
             except Exception as error:
                 failure = failures.reported(error, doing, attempt, self._private)
+                if descriptors.is_shortage(failure):
+                    descriptors.close_unused()
                 if attempt == self.attempts or not failures.may_pass(error):
                     break
             await asyncio.sleep(_FIRST_PAUSE * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1.5))
         raise failure
+
+
+def _event_loop() -> asyncio.AbstractEventLoop:
+    import fsspec.asyn
+
+    # Before 2025.3.2, fsspec gives a forked child its parent's loop, which no thread runs there.
+    thread = fsspec.asyn.iothread[0]
+    if thread is not None and not thread.is_alive():
+        fsspec.asyn.reset_lock()  # This forgets the loop too.
+    loop: asyncio.AbstractEventLoop = fsspec.asyn.get_loop()
+    return loop
 
 
 async def _call(system: Any, method: str, path: str, **options: Any) -> Any:

@@ -1,11 +1,15 @@
+import glob
 import os
 import pickle
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from feedline.datasets._storage import braces, find
+from feedline import DataLoader
+from feedline.datasets import ParquetDataset
+from feedline.datasets._storage import braces, find, globs
 
 
 @pytest.fixture
@@ -29,6 +33,7 @@ def tree(tmp_path):
         ("_t*/*", "_temporary/b.tar"),
         ("odd[1]/{x,y}.tar", "{x,y}.tar"),
         ("odd[1]", "{x,y}.tar"),
+        ("odd[[]1]/*", "odd[1]/{x,y}.tar"),
     ],
 )
 def test_paths_name_the_files_that_people_mean(tree, pattern, expected):
@@ -39,6 +44,35 @@ def test_paths_name_the_files_that_people_mean(tree, pattern, expected):
 def test_naming_no_file_is_an_error(tree, pattern):
     with pytest.raises(FileNotFoundError, match=r"a-11\.tar|\*\.zip|gone"):
         find([tree / "a-09.tar", tree / pattern])
+
+
+@pytest.mark.parametrize("folder", ["[data]", "a[0-9]/[b", "{a,d}", "v{1..2} [x]", "what?"])
+@pytest.mark.parametrize("pattern", ["*/*.pq", "**/[ab].pq", "n=1/../n={1,2}/*", "n=[12]"])
+@pytest.mark.parametrize("prefix", ["", "file://"])
+def test_a_folders_own_name_is_no_pattern(tmp_path, folder, pattern, prefix):
+    for x, name in enumerate([f"{folder}/n=1/a.pq", f"{folder}/n=2/b.pq", "d/n=1/a.pq"]):
+        (tmp_path / name).parent.mkdir(parents=True)
+        pq.write_table(pa.table({"x": [x]}), tmp_path / name)
+    dataset = ParquetDataset(f"{prefix}{tmp_path}/{folder}/{pattern}")
+    (batch,) = DataLoader(dataset, 8, num_workers=0)
+    assert (batch["x"].tolist(), batch["n"].tolist()) == ([0, 1], [1, 2])
+
+
+def test_brackets_that_are_taken_for_a_pattern_are_explained(tree):
+    with pytest.raises(FileNotFoundError, match=r"Write \[\[\] to match the bracket"):
+        find(tree / "*/../odd[1]/*.tar")
+
+
+def test_patterns_match_what_the_glob_module_matches(tree, monkeypatch):
+    (tree / "odd[1]/.hidden/deep").mkdir(parents=True)
+    (tree / "_day=1/link").symlink_to(tree / "odd[1]")
+    (tree / "dangling.tar").symlink_to("nowhere")
+    monkeypatch.chdir(tree)
+    rng, parts = random.Random(0), ["*", "**", "*.tar", ".*", "_*", "[a-o]*", "a-?9.tar", "link"]
+    for _ in range(200):
+        pattern = "/".join(rng.choices(parts, k=rng.randint(1, 3))) + rng.choice(["", "", "/"])
+        expected = filter(os.path.lexists, glob.glob(pattern, recursive=True))
+        assert sorted(set(globs.matches("", pattern))) == sorted(set(expected)), pattern
 
 
 @pytest.mark.parametrize("paths", [[], "", None, [3]])
