@@ -38,18 +38,21 @@ def run(options: argparse.Namespace) -> None:
         raise CommandError(f"--jobs must be at least 1, got {options.jobs}")
     targets = _targets(options)
     jobs = min(options.jobs or max(1, int(cpu_budget())), len(targets))
-    samples, failures = 0, []
+    samples, hidden, failures = 0, 0, []
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
     try:
         tasks = [pool.submit(_write, shard, path) for path, shard in targets.items()]
         for task in tqdm(as_completed(tasks), total=len(tasks), unit="shard", disable=None):
             try:
-                samples += task.result()
-            except OSError as error:
+                listed, left_out = task.result()
+                samples, hidden = samples + listed, hidden + left_out
+            except (OSError, ImportError) as error:
                 failures.append(str(error))
     finally:
         pool.shutdown(cancel_futures=True)
     print(f"Indexed {samples:,} samples in {len(targets) - len(failures):,} shards.")
+    if hidden:
+        print(f"Left out {hidden:,} members in hidden folders.")
     if failures:
         heading = f"{len(failures)} of {len(targets)} shards got no index:"
         raise CommandError("\n  ".join([heading, *sorted(failures)]))
@@ -81,13 +84,17 @@ def _targets(options: argparse.Namespace) -> dict[Path, File]:
     return targets
 
 
-def _write(shard: File, path: Path) -> int:
+def _write(shard: File, path: Path) -> tuple[int, int]:
+    """The numbers of samples listed, and of members left out for being in hidden folders."""
+    from feedline.datasets._storage.descriptors import is_shortage
     from feedline.datasets._tar import cache, dali, index
 
-    found = index.scan(shard)
-    data = dali.dumps(found, shard.name)
+    found = index.visible(index.scan(shard))
+    data = dali.dumps(found.samples, shard.name)
     try:
         cache.write_whole(path, data)
     except OSError as error:
+        if is_shortage(error):
+            raise
         raise OSError(f"can't write {path} ({error.strerror}); try --out") from None
-    return len(found.counts)
+    return len(found.samples.counts), found.hidden

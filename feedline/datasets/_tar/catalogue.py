@@ -4,43 +4,65 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from feedline.datasets._storage import File
+from feedline.datasets._storage import File, descriptors
 from feedline.datasets._tar import cache, dali
 from feedline.datasets._tar.decoders import Decoding
 from feedline.datasets._tar.fields import Selection, select
+from feedline.datasets._tar.index import Visible, group_by_key, visible
+from feedline.datasets._tar.names import KeyFunction
+from feedline.datasets._tar.oddities import Oddities
 from feedline.datasets._tar.table import Part, Table, compact
 
-SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz", ".tar.zst")
+SUFFIXES = (
+    *(".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tbz2", ".tar.xz", ".txz"),
+    *(".tar.zst", ".tar.zstd", ".tzst"),
+)
 _THREADS = 8
 
 
 def build(
     shards: Sequence[File],
     indexes: Sequence[File] | None,
+    key: KeyFunction | None,
     fields: dict[str, list[str]] | None,
     missing: str,
     decoding: Decoding,
 ) -> Table:
-    def part(number: int) -> Part:
-        shard = shards[number]
-        index = dali.load(indexes[number], shard) if indexes else cache.index_of(shard)
-        selection = select(index, fields, missing, shard.name)
+    oddities = Oddities(has_key_function=key is not None)
+
+    def part(shard: File, found: Visible) -> Part:
+        oddities.note(shard.name, found)
+        selection = select(found.samples, fields, missing, shard.name)
         _check_sizes(selection, decoding, shard.name)
         return compact(selection)
 
-    # Ranks that start at once begin at different shards, and find the rest in the cache.
-    first = int.from_bytes(os.urandom(4), "big") % len(shards)
-    order = [*range(first, len(shards)), *range(first)]
+    def indexed_part(number: int) -> Part:
+        shard = shards[number]
+        index = dali.load(indexes[number], shard) if indexes else cache.index_of(shard)
+        return part(shard, visible(index))
+
     # Threads overlap waiting and decompressing. On plain local files they'd only fight for the GIL.
     waits = any(shard.remote or not shard.name.endswith(".tar") for shard in shards)
-    with ThreadPoolExecutor(_THREADS if waits else 1) as pool:
-        parts = dict(zip(order, pool.map(part, order), strict=True))
-    table = Table([parts[number] for number in range(len(shards))])
+    threads = min(_THREADS, descriptors.share(descriptors.FILES_BEING_READ)) if waits else 1
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            if key is not None:
+                parts = [part(shard, found) for shard, found in _by_key(shards, key, pool)]
+            else:
+                # Ranks that start at once begin at different shards, and find the rest cached.
+                first = int.from_bytes(os.urandom(4), "big") % len(shards)
+                order = [*range(first, len(shards)), *range(first)]
+                by_number = dict(zip(order, pool.map(indexed_part, order), strict=True))
+                parts = [by_number[number] for number in range(len(shards))]
+    finally:  # A repeated name or a hidden folder may be the cause of an error.
+        for message in oddities.messages():
+            warnings.warn(message, stacklevel=3)
+    table = Table(parts)
     if table.ends[-1]:
         decoding.check_dtypes_apply(table.kinds)
     elif fields and missing == "skip":
@@ -53,6 +75,16 @@ def build(
             stacklevel=3,
         )
     return table
+
+
+def _by_key(
+    shards: Sequence[File], key: KeyFunction, pool: ThreadPoolExecutor
+) -> Iterator[tuple[File, Visible]]:
+    """Calls `key` in order and on this thread, as the user's function may keep state."""
+    for start in range(0, len(shards), _THREADS):  # Listings are large, so few are held at once.
+        some = shards[start : start + _THREADS]
+        for shard, listing in zip(some, pool.map(cache.listing_of, some), strict=True):
+            yield shard, group_by_key(listing, key, shard.name)
 
 
 def _check_sizes(selection: Selection, decoding: Decoding, shard: str) -> None:

@@ -14,7 +14,8 @@ from feedline.datasets._storage import File
 from feedline.datasets._storage.sequential import Forward
 from feedline.datasets._tar import cache, compression
 from feedline.datasets._tar.headers import BLOCK, Member, ShardError, padded, shown, size_in, walk
-from feedline.datasets._tar.index import ShardIndex, group, raw, split_name
+from feedline.datasets._tar.index import ShardIndex, group, visible
+from feedline.datasets._tar.names import is_hidden, normal, raw, shared_folders, split_name
 
 SUFFIXES = (".idx", ".index")
 _FIRST_LINE = re.compile(rb"\s*v1\.([12])[ \t]+(\d{1,18})\s*")
@@ -100,16 +101,24 @@ def load(source: File, shard: File) -> ShardIndex:
     if compression.detect(forward.read_at(0, BLOCK), shard.name):
         raise ShardError(f"{shard.name} is compressed, so it can't be read with index=")
     offsets = {member.offset for member in members}
+    root = shared_folders(normal(member.name) for member in members)
+
+    def belongs_in_index(member: Member) -> bool:
+        """DALI lists the members in hidden folders, and `feedline index` doesn't."""
+        if member.link is not None or not split_name(member.name):
+            return False
+        return member.offset in offsets or not is_hidden(normal(member.name), root)
+
     starts = [0]
     if last := max(members, key=lambda member: member.offset, default=None):
         check(source, shard, last, forward.read_at(last.offset - BLOCK, BLOCK))
         starts.append(last.offset + padded(last.size))
     for start in starts:
         found = walk(forward.read_at, shard.name, start)
-        first = next((m for m in found if m.link is None and split_name(m.name)), None)
+        first = next(filter(belongs_in_index, found), None)
         if first and first.offset not in offsets:
             raise stale(source, shard, first, "is not listed")
-    return group(members)
+    return group(members, shard.name)
 
 
 def check(source: File, shard: File, member: Member, header: bytes) -> None:
@@ -147,8 +156,12 @@ def _compare_with_headers(source: File, shard: File, members: list[Member]) -> S
     """An index without names has no keys to give, so the headers are needed after all."""
     index = cache.index_of(shard)
     listed = {(member.offset, member.size) for member in members}
-    found = set(zip(index.offsets.tolist(), index.sizes.tolist(), strict=True))
-    if place := min(listed ^ found, default=None):
+    found, needed = _places(index), _places(visible(index).samples)
+    if place := min((listed - found) | (needed - listed), default=None):
         problem = "is not there" if place in listed else "is not listed"
         raise stale(source, shard, Member(b"", *place), problem)
     return index
+
+
+def _places(index: ShardIndex) -> set[tuple[int, int]]:
+    return set(zip(index.offsets.tolist(), index.sizes.tolist(), strict=True))

@@ -14,6 +14,7 @@ from feedline.datasets._storage import Paths, find
 from feedline.datasets._tar import catalogue, dali
 from feedline.datasets._tar.decoders import Decoding
 from feedline.datasets._tar.fields import parse_fields
+from feedline.datasets._tar.names import KeyFunction
 from feedline.datasets._tar.reader import Reader, Sample
 from feedline.datasets._tar.spools import default_window
 from feedline.datasets._traits import Builtin, Traits, running
@@ -37,6 +38,8 @@ class TarDataset(Builtin):
             bytes. A dict adds or replaces decoders by extension. False gives read-only views.
         dtypes: NumPy types by extension, for members that hold raw numbers.
         transform: is called with each sample, and returns what the dataset gives instead.
+        key: replaces the split of a member's name at its first dot. It is called with each name,
+            and returns the sample's key, a pair (key, extension), or None to leave the member out.
         shuffle_window: makes a loader shuffle the shards, and then this many samples at a time.
         shuffle_run: how many neighbouring samples a shuffle keeps together, to be read at once.
             The default is 1 on a disk, and up to a quarter of a batch in object storage.
@@ -53,6 +56,7 @@ class TarDataset(Builtin):
         dtypes: Mapping[str, Any] | Sequence[Any] | None = None,
         transform: Callable[[Sample], Any] | None = None,
         *,
+        key: KeyFunction | None = None,
         shuffle_window: int | None = None,
         shuffle_run: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -61,6 +65,13 @@ class TarDataset(Builtin):
         choice("missing", missing, ("error", "skip", "empty"))
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function, got {transform!r}")
+        if key is not None and not callable(key):
+            raise TypeError(f"key must be a function of a member's name, got {key!r}")
+        if key is not None and index is not None:
+            raise ValueError(
+                "key= can't be used with index=, because index files hold the samples that the "
+                "split at the first dot makes. Leave out index=."
+            )
         self.transform = transform
         self._window = optional_integer("shuffle_window", shuffle_window, 1)
         self._run = optional_integer("shuffle_run", shuffle_run, 1)
@@ -70,7 +81,9 @@ class TarDataset(Builtin):
         if index is not None:
             found = find(index, dali.SUFFIXES, storage_options, "index")
             self._indexes = dali.pair(self._files, found)
-        self._table = catalogue.build(self._files, self._indexes, wanted, missing, self._decoding)
+        self._table = catalogue.build(
+            self._files, self._indexes, key, wanted, missing, self._decoding
+        )
         if self._window is None and any(self._table.compression):
             self._window = default_window(self._files, self._table.ends[-1])
         self._reader: Reader | None = self._new_reader()

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline._keyed import Indices
-from feedline.datasets._tar.index import ShardIndex
+from feedline.datasets._tar.headers import shown
+from feedline.datasets._tar.index import ShardIndex, first_repeat
 
 ABSENT = 0  # as an offset: a header lies there, so no member's data can
 
@@ -78,10 +79,12 @@ def select(
         sample = int(whole.argmin())
         wanted = ";".join(list(fields.values())[members[sample].argmin()])
         own = np.flatnonzero(sample_of == sample)
+        remedy = "Pass missing='skip' or missing='empty' to allow that."
+        if repeat := first_repeat(index):
+            remedy = f"{shown(repeat.name)} comes twice, which starts another sample. {remedy}"
         raise ValueError(
             f"sample {index.key(sample)} of {shard} (at offset {index.offsets[own[0]]}) has no "
-            f"{wanted!r}, only {[present[kind] for kind in index.kinds[own]]!r:.200}. "
-            "Pass missing='skip' or missing='empty' to allow that."
+            f"{wanted!r}, only {[present[kind] for kind in index.kinds[own]]!r:.200}. {remedy}"
         )
     kept = whole if missing == "skip" else np.ones_like(whole)
     chosen: Indices = members[kept].ravel()

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline._keyed import Indices
 from feedline.datasets._storage import File
-from feedline.datasets._storage.sequential import Forward
-from feedline.datasets._tar import compression
-from feedline.datasets._tar.headers import BLOCK, Member, ShardError, shown, walk
-
-_MOST_LINKS_IN_A_CHAIN = 40
+from feedline.datasets._tar import names
+from feedline.datasets._tar.headers import BLOCK, Member, ShardError, shown
+from feedline.datasets._tar.members import Listing, list_members
 
 
 class ShardIndex(NamedTuple):
@@ -42,40 +41,111 @@ class ShardIndex(NamedTuple):
         start = int(self.key_sizes[:sample].sum())
         return shown(self.keys[start : start + self.key_sizes[sample]])
 
+    def all_keys(self) -> list[bytes]:
+        keys = self.keys
+        return [keys[start:end] for start, end in pairwise([0, *self.key_sizes.cumsum().tolist()])]
 
-def text(name: bytes) -> str:
-    return name.decode("utf-8", "surrogateescape")
+    def first_member(self, sample: int) -> Member:
+        start, member = int(self.key_sizes[:sample].sum()), int(self.counts[:sample].sum())
+        key = self.keys[start : start + self.key_sizes[sample]]
+        name = key + b"." + names.raw(self.extensions[self.kinds[member]])
+        return Member(name, int(self.offsets[member]), int(self.sizes[member]))
+
+    def only(self, kept: NDArray[np.bool_]) -> ShardIndex:
+        """The index of the samples for which `kept` is true."""
+        members = np.repeat(kept, self.counts)
+        used, kinds = np.unique(self.kinds[members], return_inverse=True)
+        return ShardIndex(
+            self.compression,
+            [self.extensions[kind] for kind in used],
+            b"".join(compress(self.all_keys(), kept)),
+            self.key_sizes[kept],
+            self.counts[kept],
+            kinds,
+            self.offsets[members],
+            self.sizes[members],
+        )
 
 
-def raw(name: str) -> bytes:
-    return name.encode("utf-8", "surrogateescape")
+class Visible(NamedTuple):
+    """A shard's samples, less the members in hidden folders."""
 
-
-def split_name(name: bytes) -> tuple[bytes, bytes] | None:
-    """A member's key and extension, or None if it is no part of a sample."""
-    folder, slash, base = _normal(name).rpartition(b"/")
-    stem, _, extension = base.partition(b".")
-    top = folder.partition(b"/")[0]
-    is_metadata = top == b"__MACOSX" or (len(top) >= 4 and top[:2] == top[-2:] == b"__")
-    return (folder + slash + stem, extension) if stem and extension and not is_metadata else None
+    samples: ShardIndex
+    hidden: int = 0  # how many members were left out
+    first_hidden: bytes = b""
+    has_hidden_root: bool = False  # All samples lie under one hidden folder, and so are kept.
 
 
 def scan(file: File) -> ShardIndex:
-    """Read the shard's headers."""
-    forward = Forward(file)
-    module = compression.detect(forward.read_at(0, BLOCK), file.name)
-    members = walk(forward.read_at, file.name) if module is None else _unpack(file, module)
-    return group(_follow_links(list(members), file.name), module)
+    """Samples in hidden folders are included, as they are in the cache and in DALI's files."""
+    module, members = list_members(file)
+    if any(member.link is not None for member in members):
+        root = _root(members)
+        members = [
+            member
+            for member in members
+            if member.link is None or not names.is_hidden(names.normal(member.name), root)
+        ]
+    return group(members, file.name, module)
 
 
-def group(members: Iterable[Member], module: str | None = None) -> ShardIndex:
+def visible(index: ShardIndex) -> Visible:
+    """The folders that all samples share are the root of the data, so they may be hidden."""
+    if not names.may_be_hidden(index.keys):
+        return Visible(index)
+    keys = index.all_keys()
+    root = names.shared_folders(keys)
+    folders = [key[: key.rfind(b"/") + 1] for key in keys]
+    if not (hidden := {folder for folder in set(folders) if names.is_hidden(folder, root)}):
+        return Visible(index, has_hidden_root=_is_hidden(root))
+    kept = np.array([folder not in hidden for folder in folders])
+    first = index.first_member(int(kept.argmin()))
+    return Visible(index.only(kept), int(index.counts[~kept].sum()), first.name, _is_hidden(root))
+
+
+def group_by_key(listing: Listing, key: names.KeyFunction, shard: str) -> Visible:
+    """The user's function is not asked about hidden members, so it can't bring them back."""
+    members = [member for member in listing.members if names.may_hold_data(member.name)]
+    root = _root(members)
+    kept, hidden = [], []
+    for member in members:
+        name = names.normal(member.name)
+        if names.may_be_hidden(name.rpartition(b"/")[0]) and names.is_hidden(name, root):
+            hidden.append(name)
+        else:
+            kept.append(member)
+    index = group(kept, shard, listing.compression, lambda name: names.split_with(key, name, shard))
+    return Visible(index, len(hidden), hidden[0] if hidden else b"", _is_hidden(root))
+
+
+def first_repeat(index: ShardIndex) -> Member | None:
+    """The first member whose key and extension have come before, so that it began a new sample."""
+    keys = index.all_keys()
+    if len(set(keys)) == len(keys):
+        return None
+    first: dict[bytes, int] = {}
+    return index.first_member(next(n for n, key in enumerate(keys) if first.setdefault(key, n) < n))
+
+
+def group(
+    members: Iterable[Member],
+    shard: str,
+    module: str | None = None,
+    split: Callable[[bytes], names.KeyAndExtension | None] = names.split_name,
+) -> ShardIndex:
     """Members with one key are a sample, adjacent or not. A repeated name starts another."""
     samples: list[tuple[bytes, dict[str, tuple[int, int, int]]]] = []
     latest: dict[bytes, dict[str, tuple[int, int, int]]] = {}
     extensions: dict[str, int] = {}
     for member in members:
-        if parts := split_name(member.name):
-            key, extension = parts[0], text(parts[1])
+        if parts := split(member.name):
+            if member.link is not None:
+                raise ShardError(
+                    f"{shard} holds {shown(member.name)} (at offset {member.offset - BLOCK}), a "
+                    f"link to {shown(member.link)}, which is no file in it: pack it with "
+                    "tar --dereference"
+                )
+            key, extension = parts[0], names.text(parts[1])
             sample, field = latest.get(key), extension.lower()
             if sample is None or field in sample:
                 sample = latest[key] = {}
@@ -96,36 +166,11 @@ def group(members: Iterable[Member], module: str | None = None) -> ShardIndex:
     )
 
 
-def _unpack(file: File, module: str) -> Iterator[Member]:
-    stream = compression.Stream(file, module)
-    for member in walk(stream.read_at, file.name):
-        stream.context = f", after the header of {shown(member.name)}"
-        yield member
+def _is_hidden(root: list[bytes]) -> bool:
+    return names.is_hidden(b"/".join([*root, b""]))
 
 
-def _normal(name: bytes) -> bytes:
-    if name[:1] in b"./" or b"/." in name or b"//" in name:
-        return posixpath.normpath(name).lstrip(b"/")
-    return name
-
-
-def _follow_links(members: list[Member], shard: str) -> Iterator[Member]:
-    if all(member.link is None for member in members):
-        yield from members
-        return
-    # A name means the latest member so far that has it, or else the first one to come.
-    named = {_normal(member.name): member for member in reversed(members)}
-    for member in members:
-        target: Member | None = member
-        for _ in range(_MOST_LINKS_IN_A_CHAIN):
-            if target is not None and target.link is not None:
-                target = named.get(_normal(target.link))
-        if target is not None and target.link is None:
-            named[_normal(member.name)] = member = target._replace(name=member.name)
-            yield member
-        elif split_name(member.name):
-            raise ShardError(
-                f"{shard} holds {shown(member.name)} (at offset {member.offset - BLOCK}), a link "
-                f"to {shown(member.link or b'')}, which is no file in it: pack it "
-                "with tar --dereference"
-            )
+def _root(members: list[Member]) -> list[bytes]:
+    """The folders that the samples share. A README beside those doesn't change them."""
+    with_extensions = [member for member in members if names.split_name(member.name)]
+    return names.shared_folders(names.normal(m.name) for m in with_extensions or members)

@@ -9,11 +9,12 @@ from typing import Any
 
 from feedline._errors import summary
 from feedline.datasets._storage import File
+from feedline.datasets._storage.descriptors import is_shortage
 from feedline.datasets._tar import dali
 from feedline.datasets._tar.decoders import Decoding
 from feedline.datasets._tar.fields import ABSENT
 from feedline.datasets._tar.headers import BLOCK, Member
-from feedline.datasets._tar.index import raw
+from feedline.datasets._tar.names import raw
 from feedline.datasets._tar.shards import Data, Request, Shards
 from feedline.datasets._tar.spools import Spools
 from feedline.datasets._tar.table import Table
@@ -52,7 +53,8 @@ class Reader:
         try:
             contents = iter(self._shards.read(requests, ahead))
         except OSError as error:
-            if len(located) != 1 or not requests:  # the loader asks again, one by one
+            # The loader asks again, one by one. A shortage of descriptors is no sample's fault.
+            if len(located) != 1 or not requests or is_shortage(error):
                 raise
             where = f"reading sample {located[0][1]!r} at offset {requests[0][1] + self._lead}"
             raise type(error)(f"{error} ({where})") from None
@@ -72,6 +74,8 @@ class Reader:
                 try:
                     sample[field] = memoryview(data) if decoder is None else decoder(bytes(data))
                 except Exception as error:
+                    if is_shortage(error):
+                        raise
                     raise ValueError(
                         f"can't decode {self._name(key, member)!r} in {self._files[shard].name} "
                         f"(at offset {blocks[member] * BLOCK}): {summary(error)}"

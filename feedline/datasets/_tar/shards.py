@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from feedline.datasets._storage import File, fetch
 from feedline.datasets._storage.local import LocalFile
 from feedline.datasets._storage.mapped import Mapped, Warmth, map_file
-from feedline.datasets._tar.compression import Spool
 from feedline.datasets._tar.spools import Spools
 
 Request = tuple[int, int, int]  # shard, offset, length
@@ -32,7 +31,11 @@ class Shards:
         results: list[Data] = [b""] * len(requests)
         far, warm = [], self._map and self._warmth.is_warm()
         for shard, numbers in by_shard.items():  # one at a time, so few are open at once
-            if (reader := self._reader(shard, len(numbers))) is None:
+            if module := self._compression[shard]:
+                found = self._spools.read(shard, module, [requests[n][1:] for n in numbers])
+                for number, data in zip(numbers, found, strict=True):
+                    results[number] = data
+            elif (reader := self._reader(shard)) is None:
                 far += numbers
             elif warm and isinstance(reader, Mapped):
                 view = reader.view
@@ -59,10 +62,8 @@ class Shards:
         self._early = {request: fetched[request] for request in later}
         return early | fetched
 
-    def _reader(self, shard: int, members: int) -> File | Mapped | Spool | None:
+    def _reader(self, shard: int) -> File | Mapped | None:
         file = self._files[shard]
-        if module := self._compression[shard]:
-            return self._spools.get(shard, module, members)
         if not isinstance(file, LocalFile):
             return None
         if not self._map:

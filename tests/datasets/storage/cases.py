@@ -1,6 +1,7 @@
 """Files and tar shards in object storage. test_remote.py runs these in a network namespace."""
 
 import base64
+import errno
 import itertools
 import json
 import os
@@ -11,6 +12,7 @@ import zlib
 from pathlib import Path
 
 import aiohttp
+import fsspec.asyn
 import pytest
 
 from feedline import DataLoader
@@ -19,6 +21,7 @@ from feedline.datasets import TarDataset
 from feedline.datasets._storage import fetch, find
 from feedline.datasets._storage.sequential import Forward
 from tests.datasets.storage.stores import KEY, SCHEMES, SECRET
+from tests.datasets.storage.test_descriptors import no_descriptors
 from tests.datasets.tar.shards import archive, labels, numbered, read, write_numbered
 
 DATA = random.Random(0).randbytes(300_000)
@@ -58,6 +61,26 @@ def test_urls_name_the_same_files_as_paths_on_a_disk(store, scheme, tmp_path):
         there = find(store.url("d" + pattern, scheme), (".tar",), store.options(scheme))
         here = find(f"{tmp_path}{pattern}", (".tar",))
         assert [(f.relative, f.size) for f in there] == [(f.relative, f.size) for f in here]
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+@pytest.mark.parametrize("folder", ["[data]", "{a,d} [1]"])
+def test_a_folder_with_brackets_is_found_as_on_a_disk(store, scheme, folder, tmp_path):
+    for name in (f"{folder}/a.tar", f"{folder}/b[1].tar", f"{folder}/c/d.tar", "d/a.tar"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    store.put_folder(tmp_path)
+    for pattern, expected in [
+        ("/", "a.tar b[1].tar c/d.tar"),
+        ("/*.tar", "a.tar b[1].tar"),
+        ("/**/[ad].tar", "a.tar c/d.tar"),
+        ("/{c,a*}", "c/d.tar a.tar"),
+        ("/b[1].tar", "b[1].tar"),
+    ]:
+        there = find(store.url(folder + pattern, scheme), (".tar",), store.options(scheme))
+        here = find(f"{tmp_path}/{folder}{pattern}", (".tar",))
+        assert [(f.relative, f.size) for f in there] == [(f.relative, f.size) for f in here]
+        assert [file.relative for file in there] == expected.split()
 
 
 @every_scheme
@@ -241,6 +264,32 @@ def test_forked_workers_leave_the_trainers_connections_alone(store, scheme, tmp_
     assert labels(shuffled(dataset)) == expected
 
 
+def test_forked_workers_read_though_fsspec_keeps_its_parents_event_loop(store, tmp_path):
+    """fsspec did that before 2025.3.2. Here each worker puts the loop back."""
+    dataset = shards(store, "http", tmp_path, (12,))
+    inherited = fsspec.asyn.loop[0], fsspec.asyn.iothread[0]
+
+    def as_old_fsspec(_):
+        fsspec.asyn.loop[0], fsspec.asyn.iothread[0] = inherited
+
+    options = {"num_workers": 1, "worker_mode": "process", "worker_init_fn": as_old_fsspec}
+    assert labels(shuffled(dataset, timeout=30, **options)) == labels(shuffled(dataset))
+
+
+@retried_by_us
+def test_a_shortage_of_descriptors_is_reported_as_that(store, scheme):
+    file = one_file(store, scheme)
+    if not (child := os.fork()):  # The proxy runs in this process, and needs descriptors too.
+        try:
+            file.read(0, 0)  # This makes a client, but no connection.
+            with no_descriptors(), pytest.raises(OSError, match=r"\.bin.*ulimit -n") as caught:
+                file.read(0, 1)
+            os._exit(caught.value.errno)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == errno.EMFILE
+
+
 @pytest.mark.parametrize("order", [{}, {"shuffle_window": 64}], ids=str)
 def test_ranks_fetch_each_byte_once_in_few_requests(store, tmp_path, order):
     dataset = shards(store, "gs", tmp_path, (100, 92), 20_000, **order)
@@ -279,6 +328,7 @@ def test_an_index_or_the_cache_spares_the_scan(store, tmp_path):
 
 
 def test_compressed_and_truncated_shards_are_as_on_a_disk(store, tmp_path):
+    write_numbered(tmp_path, [3], ".tar.zst", mode="w:zst")
     store.put_folder(write_numbered(tmp_path, [5, 7], ".tgz", mode="w:gz"))
     assert read(store.url(), storage_options=store.options()) == read(tmp_path)
     store.put("cut.tar", archive(numbered(range(3)))[:3300])

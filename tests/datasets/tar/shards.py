@@ -1,13 +1,21 @@
 """Writes shards for tests, and reads datasets back as plain values."""
 
 import io
+import sys
 import tarfile
 
 from feedline.datasets import TarDataset
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 
 def archive(members, mode="w", **options):
     """`members` maps names to contents, or is a list of such pairs."""
+    if mode == "w:zst":  # which tarfile knows only from Python 3.14 on
+        return zstd.compress(archive(members, **options))
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode=mode, **options) as tar:
         for name, data in members.items() if isinstance(members, dict) else members:

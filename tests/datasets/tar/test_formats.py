@@ -63,6 +63,7 @@ def test_samples_come_in_order_though_members_are_not_adjacent(tree, form, mode)
     assert read(tree.parent / "s.tar") == SAMPLES
 
 
+@pytest.mark.filterwarnings("ignore:The name .* comes more than once")
 def test_samples_are_those_that_webdataset_writes_and_reads(tmp_path):
     with webdataset.ShardWriter(str(tmp_path / "s-%03d.tar"), maxcount=7, verbose=0) as writer:
         for n in range(20):
@@ -136,7 +137,7 @@ WHOLE = archive(numbered(range(3)))  # a sample every 2,560 bytes
         (WHOLE[:2560] + bytes(2 << 20), "not completely written"),
         (b"<html>Not found</html>" * 50, "not a tar archive"),
         (b"version https://git-lfs.test/spec/v1", "not a tar archive.*starts 'version https"),
-        (b"\x28\xb5\x2f\xfd" + bytes(600), "zstd"),
+        (b"\x04\x22\x4d\x18" + bytes(600), "lz4"),
         (gzip.compress(WHOLE)[:-30], "can't be decompressed.*offset"),
         (gzip.compress(WHOLE)[:-8] + bytes(8), "CRC.*'000002.cls'"),
     ],

@@ -1,7 +1,9 @@
 """Index files and the cache.
 
 In frozen/, `shard.tar` is by GNU tar, `dali.idx` by DALI 2.4's wds2idx, and `dali.json` is what
-DALI's reader gave for the two. `cache-1` is that shard's index in the cache's first format.
+DALI's reader gave for the two. `cache-1` is that shard's index in the cache's first format, and
+`listing-1` is its listing. feedline 0.1.0 wrote `hidden-cache-1` and `hidden.idx` for `hidden.tar`,
+and the checkpoints in `checkpoints-1.json` for both shards.
 """
 
 import json
@@ -9,10 +11,13 @@ import os
 import pickle
 import subprocess
 import sys
+import tarfile
+import zlib
 from pathlib import Path
 
 import pytest
 
+from feedline import DataLoader
 from feedline._cli import main
 from feedline.datasets import TarDataset
 from feedline.datasets._storage import find
@@ -21,6 +26,8 @@ from tests.datasets.tar.shards import numbered, read, write, write_numbered
 
 FROZEN = Path(__file__).parent / "frozen"
 SHARD, DALI = FROZEN / "shard.tar", (FROZEN / "dali.idx").read_text(encoding="utf-8")
+HIDDEN = FROZEN / "hidden.tar"  # Its first and last members lie in hidden folders.
+VISIBLE = [{"__key__": key, "cls": b"1"} for key in "abcd"]
 
 
 def forbid_scans(monkeypatch):
@@ -66,9 +73,11 @@ def test_the_command_indexes_good_shards_and_names_the_others(tmp_path, capsys):
     write(tmp_path / "spaces.tar", {"a b.txt": b""})
     write(tmp_path / "zipped.tgz", {"a.txt": b""}, mode="w:gz")
     (tmp_path / "cut.tar").write_bytes((tmp_path / "s-000.tar").read_bytes()[:3000])
+    write(tmp_path / "zstd.tar.zst", {"a.txt": b""}, mode="w:zst")
     assert main(["index", str(tmp_path), "--jobs", "2"]) == 2
     problems = capsys.readouterr().err.splitlines()[1:]
-    for line, word in zip(problems, ["truncated", "spaces in names", "compressed"], strict=True):
+    causes = ["truncated", "spaces in names", "is compressed", "is compressed"]
+    for line, word in zip(problems, causes, strict=True):
         assert word in line
     shards = tmp_path / "s-{002..000}.tar"  # paired by name, not by order
     assert read(shards, index=tmp_path) == read(shards)
@@ -147,6 +156,59 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_scan(cache_folder, monkeypat
 def test_the_caches_first_format_still_reads():
     frozen = cache.loads((FROZEN / "cache-1").read_bytes(), "stamp", SHARD.stat().st_size)
     assert list(frozen.samples()) == list(index.scan(find(SHARD)[0]).samples())
+
+
+def test_the_first_format_of_listings_still_reads():
+    frozen = cache.load_listing((FROZEN / "listing-1").read_bytes(), "stamp", SHARD.stat().st_size)
+    with tarfile.open(SHARD) as tar:
+        assert frozen.members == [(m.name.encode(), m.offset_data, m.size, None) for m in tar]
+
+
+def test_a_released_cache_is_used_and_brings_no_hidden_member_back(cache_folder, monkeypatch):
+    with pytest.warns(UserWarning, match="hidden folders"):
+        TarDataset(HIDDEN)
+    (entry,) = cache_folder.iterdir()
+    stamp = zlib.decompress(entry.read_bytes().partition(b"\n")[2]).split(b'"')[1]
+    version, _, data = (FROZEN / "hidden-cache-1").read_bytes().partition(b"\n")
+    entry.write_bytes(
+        version + b"\n" + zlib.compress(zlib.decompress(data).replace(b"stamp", stamp))
+    )
+    forbid_scans(monkeypatch)
+    with pytest.warns(UserWarning, match="hidden folders"):
+        assert read(HIDDEN) == VISIBLE
+
+
+@pytest.mark.parametrize("version", [str, without_names])
+def test_an_index_that_lists_hidden_members_does_not_bring_them_back(tmp_path, version):
+    (tmp_path / "hidden.idx").write_text(version((FROZEN / "hidden.idx").read_text()))
+    with pytest.warns(UserWarning, match="hidden folders"):
+        assert read(HIDDEN, index=tmp_path) == VISIBLE
+
+
+@pytest.mark.filterwarnings("ignore:Members in hidden folders")
+def test_the_command_leaves_out_hidden_members_and_says_so(tmp_path, capsys):
+    assert main(["index", str(HIDDEN), "--out", str(tmp_path)]) == 0
+    printed = "Indexed 4 samples in 1 shards.\nLeft out 2 members in hidden folders.\n"
+    assert capsys.readouterr().out == printed
+    assert read(HIDDEN, index=tmp_path) == VISIBLE
+    written = (tmp_path / "hidden.idx").read_text()
+    assert "checkpoint" not in written
+    (tmp_path / "hidden.idx").write_text(without_names(written))
+    assert read(HIDDEN, index=tmp_path) == VISIBLE
+
+
+@pytest.mark.filterwarnings("ignore:Members in hidden folders")
+@pytest.mark.parametrize("case", ["no hidden members", "hidden members skipped", "hidden samples"])
+def test_a_released_checkpoint_resumes_unless_it_counted_hidden_samples(case):
+    saved = json.loads((FROZEN / "checkpoints-1.json").read_text())[case]
+    dataset = TarDataset(FROZEN / saved["shard"], **saved["options"], decode=False)
+    loader = DataLoader(dataset, 1, shuffle=True, num_workers=0)
+    if case == "hidden samples":
+        with pytest.raises(ValueError, match=r"other data.*dataset_length was 6 and is now 4"):
+            loader.load_state_dict(saved["state"])
+    else:
+        loader.load_state_dict(saved["state"])
+        assert [batch["__key__"][0] for batch in loader] == saved["rest"]
 
 
 def test_ranks_that_start_at_once_agree(tmp_path, cache_folder):

@@ -24,7 +24,7 @@ def loader(dataset, **options):
     return DataLoader(dataset, 8, shuffle=True, **{"seed": 1, "num_workers": 0, **options})
 
 
-@pytest.mark.parametrize(("suffix", "mode"), [(".tar", "w"), (".tgz", "w:gz")])
+@pytest.mark.parametrize(("suffix", "mode"), [(".tar", "w"), (".tgz", "w:gz"), (".tzst", "w:zst")])
 def test_every_kind_of_worker_gives_the_same_batches(tmp_path, workers, suffix, mode):
     dataset = TarDataset(write_numbered(tmp_path, LENGTHS, suffix, mode=mode))
     expected = labels(loader(dataset))  # which also leaves files open for a fork to inherit

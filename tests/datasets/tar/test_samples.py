@@ -159,6 +159,8 @@ def test_a_subclass_and_a_transform_both_shape_a_loaders_samples(tmp_path):
         {"dtypes": {"cls": "nonsense"}},
         {"dtypes": {"typo": "u1"}},
         {"transform": 3},
+        {"key": "stem"},
+        {"key": str, "index": "s.idx"},
         {"shuffle_window": 0},
         {"shuffle_run": 1.5},
         {"index": []},

@@ -1,0 +1,57 @@
+"""Warnings about shards that can be read, but may not give the samples that the user expects."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from feedline.datasets._tar.headers import Member, shown
+from feedline.datasets._tar.index import Visible, first_repeat
+
+
+class Oddities:
+    """Collects them by shard, from any thread, to give one warning of each kind for a dataset."""
+
+    def __init__(self, has_key_function: bool) -> None:
+        self._has_key_function = has_key_function
+        self._repeats: dict[str, Member] = {}
+        self._hidden: dict[str, tuple[int, bytes]] = {}  # how many members, and the first
+        self._is_all_hidden: dict[str, bool] = {}
+
+    def note(self, shard: str, found: Visible) -> None:
+        if repeat := first_repeat(found.samples):
+            self._repeats[shard] = repeat
+        if found.hidden:
+            self._hidden[shard] = found.hidden, found.first_hidden
+        if len(found.samples.counts):
+            self._is_all_hidden[shard] = found.has_hidden_root
+
+    def messages(self) -> Iterator[str]:
+        if self._repeats:
+            shard, member = min(self._repeats.items())
+            if self._has_key_function:
+                remedy = "Have key= return a different pair (key, extension) for each member."
+            else:
+                remedy = "If it was meant to replace the first, unpack and pack the shard again."
+            yield (
+                f"The name {shown(member.name)} comes more than once in {shard} (again at offset "
+                f"{member.offset}), and each repeat starts another sample.{_others(self._repeats)} "
+                + remedy
+            )
+        if self._hidden:
+            shard, (_, name) = min(self._hidden.items())
+            yield (
+                f"Members in hidden folders are no samples, so {shown(name)} of {shard} is left "
+                f"out ({sum(count for count, _ in self._hidden.values()):,} in all). A checkpoint "
+                "from a feedline that took them for samples doesn't fit this dataset."
+            )
+        all_hidden = {shard: True for shard, hidden in self._is_all_hidden.items() if hidden}
+        if 0 < len(all_hidden) < len(self._is_all_hidden):
+            yield (
+                f"All of {min(all_hidden)} lies under a hidden folder, so that folder is taken for "
+                f"the root of its data, and its samples are read.{_others(all_hidden)} If they "
+                "are not data, leave the shard out of paths."
+            )
+
+
+def _others(shards: Mapping[str, object]) -> str:
+    return f" That happens in {len(shards):,} shards." if len(shards) > 1 else ""
