@@ -88,7 +88,8 @@ def decode_rgb(file: BinaryIO, name: str) -> Image:
         image: Image = PIL.Image.open(file)
         image.load()
         with suppress(Exception):  # broken metadata doesn't spoil the pixels
-            if image.getexif().get(_ORIENTATION, 1) != 1:
+            # Pillow turns a TIFF upright as it loads it, and version 10.0 leaves the tag there.
+            if image.format != "TIFF" and image.getexif().get(_ORIENTATION, 1) != 1:
                 PIL.ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):  # Pillow would clip these rather than scale them
             image = PIL.Image.fromarray(_to_8_bits(np.asarray(image), _white(image)))

@@ -37,7 +37,7 @@ def grey(value, dtype):
         ("grey.Png", grey(128, "u1"), {}, GREY),
         ("grey-alpha.png", grey(128, "u1").convert("LA"), {}, GREY),
         ("grey16.png", grey(128 * 257, "u2"), {}, GREY),
-        ("grey16.pgm", grey(128 * 257, "u2"), {}, GREY),
+        ("grey16.pgm", grey(128 * 257, "i4"), {}, GREY),
         ("grey16.tif", grey(128 * 257, ">u2"), {}, GREY),
         ("grey16.jp2", grey(128 * 257, "u2"), {}, GREY),
         ("black16.png", grey(0, "u2"), {}, (0, 0, 0)),

@@ -82,6 +82,8 @@ def select(
         remedy = "Pass missing='skip' or missing='empty' to allow that."
         if repeat := first_repeat(index):
             remedy = f"{shown(repeat.name)} comes twice, which starts another sample. {remedy}"
+        elif any("." in present[kind] for kind in index.kinds[own]):
+            remedy += " If the names have dots before their extensions, pass key= instead."
         raise ValueError(
             f"sample {index.key(sample)} of {shard} (at offset {index.offsets[own[0]]}) has no "
             f"{wanted!r}, only {[present[kind] for kind in index.kinds[own]]!r:.200}. {remedy}"

@@ -122,6 +122,11 @@ def test_key_may_join_folders_name_fields_and_leave_members_out(tmp_path, names,
     assert [sample.pop("__key__"), *sample] == expected.split()
 
 
+def test_a_field_that_is_missing_for_dots_in_names_points_to_key(tmp_path):
+    with pytest.raises(ValueError, match=r"has no 'cls', only \['0\.txt'.*pass key="):
+        TarDataset(write(tmp_path / "s.tar", DOTTED), "cls")
+
+
 def test_the_cache_spares_the_scan_but_never_keeps_a_grouping(tmp_path, monkeypatch):
     write(tmp_path / "s.tar", DOTTED)
     assert (len(TarDataset(tmp_path)), len(TarDataset(tmp_path, key=at_last_dot))) == (1, 5)
