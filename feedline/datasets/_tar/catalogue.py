@@ -32,7 +32,9 @@ def build(
     fields: dict[str, list[str]] | None,
     missing: str,
     decoding: Decoding,
-) -> Table:
+) -> tuple[Table, int]:
+    """The table, and how many more samples it would have if hidden folders counted."""
+    hidden_samples: list[int] = []
     oddities = Oddities(has_key_function=key is not None)
 
     def part(shard: File, found: Visible) -> Part:
@@ -44,7 +46,12 @@ def build(
     def indexed_part(number: int) -> Part:
         shard = shards[number]
         index = dali.load(indexes[number], shard) if indexes else cache.index_of(shard)
-        return part(shard, visible(index))
+        found = visible(index)
+        made = part(shard, found)
+        if found.hidden:
+            every = select(index, fields, "empty" if missing == "empty" else "skip", shard.name)
+            hidden_samples.append(len(every.members.counts) - len(made.counts))
+        return made
 
     # Threads overlap waiting and decompressing. On plain local files they'd only fight for the GIL.
     waits = any(shard.remote or not shard.name.endswith(".tar") for shard in shards)
@@ -74,7 +81,7 @@ def build(
             "key and extension, such as 0001.jpg and 0001.cls.",
             stacklevel=3,
         )
-    return table
+    return table, sum(hidden_samples)
 
 
 def _by_key(

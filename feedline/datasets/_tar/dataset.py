@@ -81,7 +81,8 @@ class TarDataset(Builtin):
         if index is not None:
             found = find(index, dali.SUFFIXES, storage_options, "index")
             self._indexes = dali.pair(self._files, found)
-        self._table = catalogue.build(
+        # Version 0.1.0 read the hidden samples, so its checkpoints don't fit if there are any.
+        self._table, self._hidden_samples = catalogue.build(
             self._files, self._indexes, key, wanted, missing, self._decoding
         )
         if self._window is None and any(self._table.compression):

@@ -106,15 +106,16 @@ def visible(index: ShardIndex) -> Visible:
 def group_by_key(listing: Listing, key: names.KeyFunction, shard: str) -> Visible:
     """The user's function is not asked about hidden members, so it can't bring them back."""
     members = [member for member in listing.members if names.may_hold_data(member.name)]
-    root = _root(members)
-    kept, hidden = [], []
-    for member in members:
-        name = names.normal(member.name)
-        if names.may_be_hidden(name.rpartition(b"/")[0]) and names.is_hidden(name, root):
-            hidden.append(name)
-        else:
-            kept.append(member)
-    index = group(kept, shard, listing.compression, lambda name: names.split_with(key, name, shard))
+    root, hidden = [], []
+    if names.may_be_hidden(b"".join(member.name.rpartition(b"/")[0] for member in members)):
+        root = _root(members)
+        normal = [names.normal(member.name) for member in members]
+        is_kept = [not names.is_hidden(name, root) for name in normal]
+        hidden = [name for name, kept in zip(normal, is_kept, strict=True) if not kept]
+        members = list(compress(members, is_kept))
+    index = group(
+        members, shard, listing.compression, lambda name: names.split_with(key, name, shard)
+    )
     return Visible(index, len(hidden), hidden[0] if hidden else b"", _is_hidden(root))
 
 
@@ -172,5 +173,5 @@ def _is_hidden(root: list[bytes]) -> bool:
 
 def _root(members: list[Member]) -> list[bytes]:
     """The folders that the samples share. A README beside those doesn't change them."""
-    with_extensions = [member for member in members if names.split_name(member.name)]
-    return names.shared_folders(names.normal(m.name) for m in with_extensions or members)
+    keys = [parts[0] for member in members if (parts := names.split_name(member.name))]
+    return names.shared_folders(keys or (names.normal(member.name) for member in members))

@@ -88,9 +88,9 @@ def is_hidden(name: bytes, root: Sequence[bytes] = ()) -> bool:
     )
 
 
-def may_be_hidden(keys: bytes) -> bool:
-    """A quick test of many keys, joined together. If it is False, none of them is hidden."""
-    return any(mark in keys for mark in (b".", *_HIDDEN_FOLDERS))
+def may_be_hidden(joined: bytes) -> bool:
+    """A quick test of many keys or folders, joined. If it is False, none of them is hidden."""
+    return any(mark in joined for mark in (b".", *_HIDDEN_FOLDERS))
 
 
 def _extension(name: str, key: str) -> str:
