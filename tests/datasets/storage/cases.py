@@ -23,6 +23,7 @@ from feedline.datasets._storage.sequential import Forward
 from tests.datasets.storage.stores import KEY, SCHEMES, SECRET
 from tests.datasets.storage.test_descriptors import no_descriptors
 from tests.datasets.tar.shards import archive, labels, numbered, read, write_numbered
+from tests.support import output_of
 
 DATA = random.Random(0).randbytes(300_000)
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
@@ -288,6 +289,20 @@ def test_a_shortage_of_descriptors_is_reported_as_that(store, scheme):
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == errno.EMFILE
+
+
+def test_connections_keep_to_a_share_of_the_descriptor_limit(store):
+    store.put("a.bin", DATA * 4)
+    store.proxy.delay = 0.02
+    output_of(f"""
+        import resource
+        from feedline.datasets._storage import find
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        (file,) = find({store.url("a.bin", "http")!r})
+        file.read_ranges([(at, 1) for at in range(0, 1_000_000, 25_000)])
+    """)
+    assert len({port for _, _, port in store.proxy.requests}) <= 8
 
 
 @pytest.mark.parametrize("order", [{}, {"shuffle_window": 64}], ids=str)

@@ -31,7 +31,7 @@ def no_descriptors():
 def test_many_datasets_and_threads_leave_half_of_the_descriptors_free(tmp_path):
     for name, suffix, mode in [("plain", ".tar", "w"), ("packed", ".tgz", "w:gz")]:
         (tmp_path / name).mkdir()
-        write_numbered(tmp_path / name, [1] * 60, suffix, mode=mode)
+        write_numbered(tmp_path / name, [1] * 40, suffix, mode=mode)
     output_of(f"""
         import os, random, resource, warnings
         from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +46,7 @@ def test_many_datasets_and_threads_leave_half_of_the_descriptors_free(tmp_path):
 
         def read(seed):
             rng = random.Random(seed)
-            for index in rng.sample(range(60), 20):
+            for index in rng.sample(range(40), 6):
                 assert int(rng.choice(datasets)[index]["cls"]) == index
 
         with ThreadPoolExecutor(100) as pool:

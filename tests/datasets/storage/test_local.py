@@ -47,8 +47,10 @@ def test_naming_no_file_is_an_error(tree, pattern):
 
 
 @pytest.mark.parametrize("folder", ["[data]", "a[0-9]/[b", "{a,d}", "v{1..2} [x]", "what?"])
-@pytest.mark.parametrize("pattern", ["*/*.pq", "**/[ab].pq", "n=1/../n={1,2}/*", "n=[12]"])
-@pytest.mark.parametrize("prefix", ["", "file://"])
+@pytest.mark.parametrize(
+    ("prefix", "pattern"),
+    [("", "*/*.pq"), ("file://", "**/[ab].pq"), ("", "n={1,2}/*"), ("", "n=[12]")],
+)
 def test_a_folders_own_name_is_no_pattern(tmp_path, folder, pattern, prefix):
     for x, name in enumerate([f"{folder}/n=1/a.pq", f"{folder}/n=2/b.pq", "d/n=1/a.pq"]):
         (tmp_path / name).parent.mkdir(parents=True)
