@@ -81,7 +81,7 @@ def private_memory(pid: int, root: Path = _ROOT) -> int | None:
         process = psutil.Process(pid)
         try:
             return int(process.memory_full_info().uss) or None
-        except psutil.AccessDenied:  # macOS shows only the resident size without privileges
+        except (psutil.AccessDenied, OSError):  # macOS and Wine may show only the resident size.
             return int(process.memory_info().rss) or None
     except psutil.Error:
         return None

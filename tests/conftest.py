@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: bool(re.search("torch|paddle|hugging|bfloat|tensor", item.name)))
     if sys.platform != "linux":
         items[:] = [item for item in items if not item.get_closest_marker("linux")]
+    if sys.platform == "win32":
+        items[:] = [item for item in items if not item.get_closest_marker("posix")]
     if config.getoption("--portable"):
         items[:] = [
             item

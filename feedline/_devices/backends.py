@@ -174,12 +174,13 @@ class PaddleBackend(Backend):
     def __init__(self, device: Any) -> None:
         self._paddle = paddle = sys.modules["paddle"]
         core = paddle.base.core
+        device = "cpu" if device is None else device
         name = device.lower().replace("cuda", "gpu") if isinstance(device, str) else ""
         if (number := name.removeprefix("gpu:")).isdecimal() or name == "gpu":
             # Paddle ends the process when asked for a place that doesn't exist.
             _check_index(device, 0 if name == "gpu" else int(number), self._gpus())
         try:
-            place = paddle.device._convert_to_place("cpu" if device is None else name or device)
+            place = paddle.device._convert_to_place(name) if name else device
         except ValueError as error:
             raise ValueError(f"device={device!r} is not a Paddle device: {error}") from None
         if not isinstance(place, (core.Place, core.CPUPlace, *_other_places(core))):

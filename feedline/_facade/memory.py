@@ -95,7 +95,8 @@ def _set_global_states(states: States) -> None:
         paddle = sys.modules["paddle"]
         kind = paddle.base.core.GeneratorState
         (state := kind.__new__(kind)).__setstate__(states["paddle"])
-        paddle.set_rng_state([state], "cpu")
+        # `paddle.set_rng_state` does the same, but fails in Paddle 3.0.
+        paddle.base.core.default_cpu_generator().set_state(state)
 
 
 def _epoch_of(sampler: Any) -> int | None:

@@ -79,6 +79,10 @@ class Combined(Builtin):
     def _fork_safe(self) -> bool:
         return all(map(is_fork_safe, self.datasets))
 
+    @property
+    def _hidden_samples(self) -> int:
+        return sum(part._hidden_samples for part in self.datasets if isinstance(part, Builtin))
+
     def _traits(self) -> Traits:
         return of_parts(self.datasets)
 

@@ -96,6 +96,9 @@ class Builtin(Dataset[Any]):
     """One of our datasets. Its traits are void in a subclass that reads samples its own way."""
 
     thread_safe: Any = _Deduced()
+    # How many samples of tar shards were left out for being in hidden folders. An older checkpoint
+    # counted them, so its indices mean other samples and it has to be refused.
+    _hidden_samples: Any = 0
 
     @abstractmethod
     def _traits(self) -> Traits: ...

@@ -81,4 +81,6 @@ class Plan(ABC):
 def describe_dataset(dataset: Any) -> dict[str, Any]:
     """A dataset's part of a fingerprint. Ours add whatever else decides what an index means."""
     own = dataset._fingerprint() if callable(getattr(type(dataset), "_fingerprint", None)) else {}
+    if hasattr(type(dataset), "_hidden_samples") and dataset._hidden_samples:
+        own = {**own, "samples_left_out_for_being_in_hidden_folders": dataset._hidden_samples}
     return {"dataset_length": len(dataset) if hasattr(dataset, "__len__") else None, **own}

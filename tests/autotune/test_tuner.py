@@ -68,7 +68,8 @@ def test_restricted_choices_hold_from_then_on(choices, pool):
 
 
 def test_local_ranks_split_the_cores_and_the_memory(monkeypatch):
-    monkeypatch.setattr(host._machine, "cpu_budget", lambda: 12)
+    monkeypatch.setattr(host._machine, "affinity", lambda: 12)
+    monkeypatch.setattr(host._machine, "cpu_quota", lambda: 96)
     monkeypatch.setattr(host._machine, "memory_limit", lambda: 10_000 * MB)
     monkeypatch.setattr(host._machine, "available_memory", lambda: 9000 * MB)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")

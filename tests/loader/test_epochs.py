@@ -125,11 +125,15 @@ def test_lanes_in_threads_each_have_their_own_dataset():
     assert list(loader) == list(range(8))
 
 
-def test_a_generator_is_never_repeated_or_silently_empty():
+@pytest.mark.linux
+def test_a_forked_generator_is_never_repeated():
     loader = DataLoader((i for i in range(3)), None, num_workers=1)
     assert list(loader) == [0, 1, 2]
     with pytest.raises(RuntimeError, match="another pass would repeat it"):
         iter(loader)
+
+
+def test_a_generator_is_never_silently_empty():
     loader = DataLoader((i for i in range(3)), None)
     assert list(loader) == [0, 1, 2]
     with pytest.raises(ValueError, match="Can't resume in epoch 1"):

@@ -39,7 +39,7 @@ def segfault():
 
 
 def kill():
-    os.kill(os.getpid(), signal.SIGKILL)
+    psutil.Process().kill()
 
 
 def leave():
@@ -56,7 +56,12 @@ def doomed(index, act, flag=None):
 
 
 @pytest.mark.parametrize(
-    ("act", "cause"), [(kill, "SIGKILL"), (segfault, "SIGSEGV"), (leave, "code 0")]
+    ("act", "cause"),
+    [
+        pytest.param(kill, "SIGKILL", marks=pytest.mark.posix),
+        pytest.param(segfault, "SIGSEGV", marks=pytest.mark.posix),
+        (leave, "code 0"),
+    ],
 )
 def test_a_dead_worker_is_replaced_and_its_batches_redone(processes, act, cause, tmp_path):
     loader = DataLoader(Calls(30, doomed(13, act, tmp_path / "once")), 3, True, seed=7, **processes)
@@ -93,6 +98,7 @@ def test_killing_idle_workers_or_their_template_changes_nothing(kind, victims, l
     assert [batches] == epochs(kind(90, augmented), 3, count=1, num_workers=0, **options)
 
 
+@pytest.mark.posix
 def test_a_worker_killed_half_way_through_sending_is_replaced(processes, tmp_path):
     def die_in_the_next_reply():
         def send(connection, data):
@@ -107,6 +113,7 @@ def test_a_worker_killed_half_way_through_sending_is_replaced(processes, tmp_pat
 
 
 @pytest.mark.parametrize("obstacle", ["process", "unwinding"])
+@pytest.mark.posix
 def test_a_terminated_worker_does_not_wait_for_what_the_dataset_started(obstacle, tmp_path):
     def terminate():
         multiprocessing.get_context("fork").Process(target=time.sleep, args=[600]).start()
@@ -125,6 +132,7 @@ def test_a_terminated_worker_does_not_wait_for_what_the_dataset_started(obstacle
     [("spawn", "worker"), ("fork", "worker"), ("fork", "template")]
     + [("fork", "template, worker")] * 20,  # Their exits race.
 )
+@pytest.mark.posix
 def test_a_dead_workers_subprocesses_die_with_it(method, victims, monkeypatch):
     def load(_):
         return os.getppid(), os.getpid(), subprocess.Popen(["sleep", "600"]).pid
@@ -196,6 +204,7 @@ class Batched(Calls):
 
 
 @pytest.mark.parametrize("kind", [Calls, Batched, Stream])
+@pytest.mark.posix
 def test_a_sample_that_kills_every_worker_is_named_at_its_batch(kind):
     batches = iter(DataLoader(kind(12, doomed(7, segfault)), 3, num_workers=2))
     assert [next(batches)[0].tolist() for _ in range(2)] == [[0, 1, 2], [3, 4, 5]]
@@ -203,21 +212,25 @@ def test_a_sample_that_kills_every_worker_is_named_at_its_batch(kind):
         next(batches)
 
 
+@pytest.mark.posix
 def test_a_stream_cannot_skip_a_sample_that_kills():
     with pytest.raises(RuntimeError, match=r"SIGSEGV.*sample 4\b"):
         list(DataLoader(Stream(6, doomed(4, segfault)), 3, num_workers=1, on_error="skip"))
 
 
+@pytest.mark.posix
 def test_a_sample_that_kills_can_be_skipped():
     loader = DataLoader(Calls(6, doomed(4, segfault)), 3, num_workers=1, on_error="skip")
     assert [batch[0].tolist() for batch in loader] == [[0, 1, 2], [3, 5]]
 
 
+@pytest.mark.posix
 def test_workers_that_die_as_they_start_end_in_an_error():
     with pytest.raises(RuntimeError, match="SIGKILL"):
         list(DataLoader(Calls(4), num_workers=1, worker_init_fn=lambda _: kill()))
 
 
+@pytest.mark.linux
 def test_an_iterator_is_not_replayed(monkeypatch):
     monkeypatch.setenv("FEEDLINE_START_METHOD", "fork")
     with pytest.raises(RuntimeError, match="can't be replayed"):
@@ -235,6 +248,7 @@ def never_return():
 @pytest.mark.parametrize(
     ("mode", "hang"), [("process", never_return), ("thread", wait_for_storage)]
 )
+@pytest.mark.posix
 def test_timeout_names_the_worker_the_sample_and_the_stack(mode, hang, tmp_path):
     dataset = Calls(8, doomed(5, hang, tmp_path / "once"))
     loader = DataLoader(dataset, 2, num_workers=2, worker_mode=mode, timeout=2)
@@ -246,6 +260,7 @@ def test_timeout_names_the_worker_the_sample_and_the_stack(mode, hang, tmp_path)
     assert len(list(loader)) == 4
 
 
+@pytest.mark.posix
 def test_a_long_stall_is_logged_once_and_waited_out(monkeypatch, caplog):
     monkeypatch.setattr(scheduler, "STALL", 0.8)
     dataset = Calls(4, lambda i: (wait_for_storage() if i == 2 else None) or i)

@@ -19,7 +19,7 @@ import pytest
 
 from feedline import DataLoader
 from feedline._cli import main
-from feedline.datasets import TarDataset
+from feedline.datasets import Subset, TarDataset
 from feedline.datasets._storage import find
 from feedline.datasets._tar import cache, dali, index
 from tests.datasets.tar.shards import numbered, read, write, write_numbered
@@ -209,6 +209,13 @@ def test_a_released_checkpoint_resumes_unless_it_counted_hidden_samples(case):
     else:
         loader.load_state_dict(saved["state"])
         assert [batch["__key__"][0] for batch in loader] == saved["rest"]
+
+
+def test_a_released_checkpoint_of_a_subset_is_refused_if_hidden_samples_moved_its_indices():
+    dataset = Subset(TarDataset(FROZEN / "hidden.tar", decode=False), [0, 1, 2])
+    state = json.loads((FROZEN / "subset-checkpoint-1.json").read_text())
+    with pytest.raises(ValueError, match="hidden_folders"):
+        DataLoader(dataset, 1, shuffle=True, num_workers=0).load_state_dict(state)
 
 
 def test_ranks_that_start_at_once_agree(tmp_path, cache_folder):
