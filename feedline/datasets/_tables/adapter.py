@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 
@@ -25,6 +26,10 @@ class TableAdapter(ABC):
     read_ahead: int = 0
     _storage_options: Mapping[str, Any] | None = None  # Their secrets are kept out of errors.
     _window_splits = 0  # The least that a window should hold, where `head` saves no work.
+    # Names the schema in checkpoints, for a format that can change it without a new snapshot.
+    _schema_id: int | None = None
+    # The partition columns that the filter sees as another type than the batches have.
+    _filter_types: Mapping[str, Any] = MappingProxyType({})
 
     @abstractmethod
     def splits(self, filter: Any) -> Iterable[Any]:
@@ -53,3 +58,11 @@ class TableAdapter(ABC):
     def name(self, split: Any) -> str | None:
         """What error messages call the split. None calls it by its number."""
         return None
+
+    def _with_schema(self, schema_id: int | None) -> TableAdapter:
+        """The same rows, with the columns that a checkpoint saw. Older checkpoints name no id."""
+        return self
+
+    def _filter_values(self, split: Any) -> Mapping[str, Any]:
+        """The split's value for each of the `_filter_types`."""
+        return {}

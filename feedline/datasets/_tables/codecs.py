@@ -14,7 +14,7 @@ import pyarrow as pa
 from feedline._checks import choice, require
 from feedline._collate import Allocate
 from feedline._errors import located
-from feedline.datasets._tables import convert, schemas
+from feedline.datasets._tables import schemas
 from feedline.datasets._tables.nesting import Array, Rule
 
 _LARGEST_ARRAY = 4 << 30
@@ -26,14 +26,15 @@ class Codec(NamedTuple):
     dtype: str | None = None
     shape: tuple[int | None, ...] | None = None
 
-    def value(self, data: bytes | None, name: str) -> Any:
+    def value(self, data: Any, name: str) -> Any:
         try:
+            if isinstance(data, dict):
+                data = _embedded_bytes(data)
             return None if data is None else self.decode(data)
         except Exception as error:
             raise located(error, f"while decoding column {name!r}") from None
 
     def column(self, array: Any, name: str, rule: Rule, allocate: Allocate) -> dict[str, Any]:
-        valid = convert.validity(array, rule, name)
         values = [self.value(data, name) for data in array.to_pylist()]
         values = [value if value is None else np.asarray(value) for value in values]
         entries = {name: self._stacked(values, name, rule, allocate)}
@@ -41,7 +42,7 @@ class Codec(NamedTuple):
             lengths = [len(value) if np.ndim(value) else 0 for value in values]
             entries[f"{name}_lengths"] = np.array(lengths, np.int64)
         if rule.mask:
-            entries[f"{name}_mask"] = convert.mask_of(array, valid)
+            entries[f"{name}_mask"] = np.array([value is not None for value in values], bool)
         return entries
 
     def _stacked(self, values: list[Any], name: str, rule: Rule, allocate: Allocate) -> Any:
@@ -49,6 +50,8 @@ class Codec(NamedTuple):
         dtypes, shapes = {value.dtype for value in present}, {value.shape for value in present}
         if not present and self.dtype is not None and self.shape is not None:
             dtypes, shapes = {np.dtype(self.dtype)}, {tuple(size or 0 for size in self.shape)}
+        if not dtypes and values and rule.lists != "ragged":
+            rule.allow_nulls(name)  # Other batches may well come as arrays.
         if not dtypes or any(dtype.kind in "SUO" for dtype in dtypes):
             return values
         if len(dtypes) > 1:
@@ -57,7 +60,10 @@ class Codec(NamedTuple):
         if len(shapes) > 1 and (rule.lists == "dense" or (pad and len({*map(len, shapes)}) > 1)):
             raise ValueError(f"Column {name!r} can't be dense: it has shapes {sorted(shapes)[:4]}")
         if rule.lists == "ragged" or (len(shapes) > 1 and not pad):
-            return [np.empty(0, dtype) if value is None else value for value in values]
+            null = np.empty(0, dtype) if rule.replaces_nulls else None
+            return [null if value is None else value for value in values]
+        if len(present) < len(values):
+            rule.allow_nulls(name)
         out = allocate((len(values), *map(max, zip(*shapes, strict=True))), dtype)
         if len(shapes) > 1:
             out[...] = rule.padding(dtype, name)
@@ -68,6 +74,16 @@ class Codec(NamedTuple):
                 corner: Any = (row, *map(slice, value.shape))
                 out[corner] = value
         return out
+
+
+def _embedded_bytes(file: dict[str, Any]) -> Any:
+    """Hugging Face stores a file as its bytes and its path, either of which may be null."""
+    if file["bytes"] is None and file["path"] is not None:
+        raise ValueError(
+            f"The row holds only the path {file['path']!r}, and not the file's bytes. Leave out "
+            "the codec, and open the file in a transform"
+        )
+    return file["bytes"]
 
 
 def ndarray(data: bytes) -> Array:
@@ -84,23 +100,31 @@ def compressed_ndarray(data: bytes) -> Array:
         return ndarray(archive.read(members[0]))
 
 
-def image(data: bytes) -> Array:
-    """Grey, RGB or RGBA, at the depth that it was saved with."""
+def image(data: bytes, upright: bool = False) -> Array:
+    """Grey, RGB or RGBA, at the depth that it was saved with. `upright` obeys the EXIF tag."""
     pillow = require("PIL.Image", "images")
     # Others, such as EPS, are programs.
     formats = ["PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM"]
     open_it = functools.partial(pillow.open, formats=formats)
     picture = open_it(io.BytesIO(data))
-    if picture.format == "PNG" and picture.tile[0][3] in ("RGB;16B", "RGBA;16B"):
+    is_png = picture.format == "PNG"
+
+    def turned(picture: Any) -> Any:
+        if upright:
+            require("PIL.ImageOps", "images").exif_transpose(picture, in_place=True)
+        return picture
+
+    if is_png and picture.tile[0][3] in ("RGB;16B", "RGBA;16B"):
         # Pillow keeps only each sample's high byte. Told the opposite byte order, it gives the low.
         again = open_it(io.BytesIO(data))
         again.tile = [(*tile[:3], f"{picture.mode};16L") for tile in again.tile]
-        return np.asarray(np.asarray(picture, np.uint16) << 8 | np.asarray(again))
+        return np.asarray(np.asarray(turned(picture), np.uint16) << 8 | np.asarray(turned(again)))
+    picture = turned(picture)
     if picture.mode == "1":
         picture = picture.convert("L")
     elif picture.mode in ("P", "CMYK", "YCbCr"):
         picture = picture.convert("RGBA" if "transparency" in picture.info else "RGB")
-    sixteen_bits = picture.format == "PNG" and picture.mode.startswith("I")
+    sixteen_bits = is_png and picture.mode.startswith("I")
     return np.array(picture, np.uint16 if sixteen_bits else None)
 
 
@@ -117,8 +141,23 @@ def chosen_codecs(schema: Any, stored: Mapping[str, Codec], given: Any) -> dict[
         if codec is None:
             continue
         kind = schema.field(name).type
-        if kind not in (pa.binary(), pa.large_binary()) and not pa.types.is_fixed_size_binary(kind):
-            raise TypeError(f"codecs decode bytes, but column {name!r} is {kind}")
+        if not (_is_binary(kind) or _is_hugging_face_file(kind)):
+            raise TypeError(
+                f"codecs decode bytes, or a struct of bytes and path, but column {name!r} is {kind}"
+            )
         named = None if callable(codec) else choice(f"codecs[{name!r}]", codec, DECODERS)
-        codecs[name] = Codec(DECODERS[named] if named else codec)
+        if named == "image" and _is_hugging_face_file(kind):  # as its own library decodes them
+            codecs[name] = Codec(functools.partial(image, upright=True))
+        else:
+            codecs[name] = Codec(DECODERS[named] if named else codec)
     return codecs
+
+
+def _is_binary(kind: Any) -> bool:
+    return kind in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(kind)
+
+
+def _is_hugging_face_file(kind: Any) -> bool:
+    if not pa.types.is_struct(kind) or sorted(f.name for f in kind) != ["bytes", "path"]:
+        return False
+    return _is_binary(kind.field("bytes").type)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from feedline._collate import Allocate
 from feedline.datasets._tables import nesting
-from feedline.datasets._tables.nesting import Array, Level, Rule
+from feedline.datasets._tables.nesting import Array, Level, NullError, Rule
 from feedline.datasets._tables.schemas import is_list, lengths_of
 
 types = pa.types
@@ -31,7 +32,21 @@ def dense_view(array: Any) -> Array | None:
 
 def column(array: Any, name: str, rule: Rule, allocate: Allocate) -> dict[str, Any]:
     """The column under its name, and any masks and lengths under theirs."""
-    return _Converter(rule, allocate).entries(array, name, name, ())
+    try:
+        return _Converter(rule, allocate).entries(array, name, name, ())
+    except NullError as error:
+        raise ValueError(f"{error}{_other_fields(array, name, rule)}") from None
+
+
+def _other_fields(array: Any, name: str, rule: Rule) -> str:
+    """Advice for a struct of which some fields can be read, such as one of Spark's vectors."""
+    readable = []
+    if types.is_struct(array.type):
+        for field, child in zip(array.type, array.flatten(), strict=True):
+            with suppress(ValueError):
+                _Converter(rule, np.empty).entries(child, name, name, ())
+                readable.append(f"{name}.{field.name}")
+    return f". Or choose only the fields that you need: columns={readable}" if readable else ""
 
 
 def merge(batch: dict[str, Any], entries: dict[str, Any]) -> None:
@@ -41,11 +56,10 @@ def merge(batch: dict[str, Any], entries: dict[str, Any]) -> None:
     batch.update(entries)
 
 
-def validity(array: Any, rule: Rule, path: str) -> Array | None:
+def validity(array: Any) -> Array | None:
     """None if there is no null."""
     if not array.null_count:
         return None
-    rule.allow_nulls(path)
     valid: Array = array.is_valid().to_numpy(zero_copy_only=False)
     return valid
 
@@ -62,7 +76,7 @@ class _Converter:
         rule, kind = self._rule, array.type
         while isinstance(array, pa.ExtensionArray):
             array = array.storage
-        valid = validity(array, rule, path)
+        valid = validity(array)
         if isinstance(kind, pa.FixedShapeTensorType) and kind.shape:
             entries = self._tensors(array, kind, name, path, above, valid)
         elif is_list(array.type):
@@ -102,8 +116,11 @@ class _Converter:
     def _leaves(self, array: Any, path: str, above: tuple[Level, ...], valid: Array | None) -> Any:
         rule, values = self._rule, _values(array)
         if values is None:
-            return nesting.ragged(self._objects(array, path), above)
+            return nesting.ragged(self._objects(array, path), above, rule)
         dtype = values.dtype
+        has_null_lists = any(level.valid is not None for level in above)
+        if valid is not None or (has_null_lists and nesting.is_dense(above, rule, path)):
+            rule.allow_nulls(path)
         if valid is not None:
             values = np.where(valid, values, rule.stand_in(dtype, path))
         gap = rule.padding if rule.lists == "pad" else rule.stand_in
@@ -127,7 +144,7 @@ class _Converter:
     def _arrange(self, values: Array, above: tuple[Level, ...], path: str, gap: Any) -> Any:
         if nesting.is_dense(above, self._rule, path):
             return nesting.dense(values, above, gap, self._allocate)
-        return nesting.ragged(values.copy(), above)  # Arrow's memory is read-only.
+        return nesting.ragged(values.copy(), above, self._rule)  # Arrow's memory is read-only.
 
 
 def _values(array: Any) -> Array | None:

@@ -11,7 +11,7 @@ import numpy as np
 from feedline._checks import optional_integer, require
 from feedline._errors import located
 from feedline._keyed import Indices
-from feedline.datasets._blocks import Batcher, BlockDataset, Piece
+from feedline.datasets._blocks import Batcher, BlockDataset, Piece, in_blocks
 from feedline.datasets._storage import Paths
 from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.stores import discreet
@@ -38,6 +38,7 @@ class _Tabular(BlockDataset):
         self._query = columns, filter, optional_integer("limit", limit)
         self._output_options = {"stored_codecs": stored_codecs, **output}
         self._open(adapter)
+        self._schema_id = adapter._schema_id  # as checkpoints name it
 
     @property
     def schema(self) -> Any:
@@ -67,10 +68,11 @@ class _Tabular(BlockDataset):
 
     def _open(self, adapter: TableAdapter) -> None:
         from feedline.datasets._tables.output import Output
-        from feedline.datasets._tables.scan import Scan, chosen_columns
+        from feedline.datasets._tables.scan import Scan
+        from feedline.datasets._tables.selection import Selection
 
         # Counting may take long, so the other options are checked first.
-        output = Output(chosen_columns(adapter.schema, self._query[0]), **self._output_options)
+        output = Output(Selection(adapter.schema, self._query[0]).schema, **self._output_options)
         self._scan, self._output = Scan(adapter, *self._query), output
         self._counts, self._fork_safe = self._scan.counts, adapter.fork_safe
         self._read_ahead = adapter.read_ahead
@@ -89,20 +91,37 @@ class _Tabular(BlockDataset):
         return self._scan.window_rows
 
     def _fingerprint(self) -> dict[str, Any]:
-        return self._scan.fingerprint()
+        fingerprint = self._scan.fingerprint()
+        if self._schema_id is not None and in_blocks(self):  # Otherwise nothing calls `_rewind`.
+            fingerprint["schema_id"] = self._schema_id
+        return fingerprint
 
     def _rewind(self, fingerprint: Mapping[str, Any]) -> bool:
-        adapter, snapshot = self._scan.adapter, fingerprint.get("snapshot")
-        if snapshot in (None, adapter.snapshot):
+        adapter = self._scan.adapter
+        snapshot, schema_id = fingerprint.get("snapshot"), fingerprint.get("schema_id")
+        has_its_rows = snapshot in (None, adapter.snapshot)
+        if has_its_rows and schema_id in (None, adapter._schema_id):
+            self._schema_id = schema_id
             return False
         try:
             with discreet(adapter._storage_options):
-                self._open(adapter.at(snapshot))
+                self._reopen(adapter if has_its_rows else adapter.at(snapshot), schema_id)
         except Exception as error:
             raise ValueError(
                 f"The checkpoint is for snapshot {snapshot!r}, which this table can't open: {error}"
             ) from error
+        self._schema_id = schema_id
         return True
+
+    def _reopen(self, adapter: TableAdapter, schema_id: int | None) -> None:
+        """With the columns that the checkpoint saw, unless the arguments name newer ones."""
+        earlier = adapter
+        try:
+            self._open(earlier := adapter._with_schema(schema_id))
+        except ValueError:
+            if earlier is adapter:
+                raise
+            self._open(adapter)
 
     def _traits(self) -> Traits:
         return running(self._output.users_functions)
@@ -113,7 +132,7 @@ class ParquetDataset(_Tabular):
 
     Args:
         paths: A file, folder, glob or URL, or a list of those. Hive partitions become columns.
-        columns: The columns to read, in this order.
+        columns: The columns to read, in this order. "a.b" names the field b of the struct a.
         filter: A pyarrow expression, or tuples such as `[("year", ">=", 2020)]`.
         limit: Use only the first so many rows that pass the filter, over all ranks.
         transform: Takes a whole batch, and returns what the loop gets.
@@ -126,7 +145,8 @@ class ParquetDataset(_Tabular):
         mask_nulls: True, or the columns that get a `<name>_mask`, which is false at nulls.
         fill_nulls: What stands in for nulls: a value, or a dict by column.
         codecs: By binary column: "ndarray", "compressed_ndarray", "image", or a function from
-            bytes to an array. A Petastorm dataset brings its own, and None switches one off.
+            bytes to an array. A Hugging Face column of `bytes` and `path` counts as binary. A
+            Petastorm dataset brings its own codecs, and None switches one off.
         storage_options: For s3://, gs:// and http(s):// URLs, as fsspec takes them.
     """
 
@@ -148,8 +168,8 @@ class ParquetDataset(_Tabular):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         require("pyarrow", "parquet")
+        from feedline.datasets._tables.filters import expression
         from feedline.datasets._tables.parquet import ParquetFiles
-        from feedline.datasets._tables.scan import expression
 
         files = ParquetFiles(paths, columns, expression(filter), storage_options)
         super().__init__(
@@ -174,7 +194,8 @@ class TableDataset(_Tabular):
 
     Args:
         table: A Paimon, Lance, Delta or Iceberg table, as its own library opens it, or its
-            folder or URL; an Arrow table; a pandas, Polars or Dask frame; or a `TableAdapter`.
+            folder or URL; a `pyarrow.dataset.Dataset`, which reads CSV, JSON, ORC and Arrow
+            files; an Arrow table; a pandas, Polars or Dask frame; or a `TableAdapter`.
     """
 
     def __init__(

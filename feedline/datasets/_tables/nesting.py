@@ -16,6 +16,10 @@ from feedline._keyed import Indices
 Array = np.ndarray[Any, Any]
 
 
+class NullError(ValueError):
+    """A null would have to go into an array, and the user hasn't said what it becomes."""
+
+
 @dataclass(frozen=True)
 class Rule:
     """What the user has said about one column."""
@@ -25,10 +29,17 @@ class Rule:
     mask: bool = False
     fill: Any = None
 
+    @property
+    def replaces_nulls(self) -> bool:
+        """Otherwise a null is None in a Python list, and an error in an array."""
+        return self.mask or self.fill is not None
+
     def allow_nulls(self, path: str) -> None:
-        if not self.mask and self.fill is None:
-            raise ValueError(
-                f"Column {path!r} has nulls. Say what they become, with mask_nulls= or fill_nulls="
+        """Call this before a null goes into an array."""
+        if not self.replaces_nulls:
+            raise NullError(
+                f"Column {path!r} has nulls, which an array can't hold. Say what they become, "
+                "with mask_nulls= or fill_nulls="
             )
 
     def stand_in(self, dtype: np.dtype[Any], path: str) -> Any:
@@ -108,12 +119,15 @@ def dense(values: Array, levels: Sequence[Level], gap: Any, allocate: Allocate) 
     return out
 
 
-def ragged(values: Any, levels: Sequence[Level]) -> Any:
-    """Python lists, of slices of `values`."""
+def ragged(values: Any, levels: Sequence[Level], rule: Rule) -> Any:
+    """Python lists, of slices of `values`. A null list is None, or empty if the rule covers it."""
     for level in reversed(levels):
         if isinstance(values, np.ndarray) and level.size is not None and level.valid is None:
             values = values.reshape(len(level.lengths), level.size, *values.shape[1:])
             continue
         edges = [0, *np.cumsum(level.lengths).tolist()]
         values = [values[start:stop] for start, stop in itertools.pairwise(edges)]
+        if level.valid is not None and not rule.replaces_nulls:
+            for place in np.flatnonzero(~level.valid):
+                values[place] = None
     return values

@@ -19,6 +19,7 @@ from feedline.datasets._tables.codecs import Codec, chosen_codecs
 from feedline.datasets._tables.nesting import Array, Rule
 
 _CACHE_LINE = 64
+_MOST_JOINED_BYTES = (1 << 31) - 1  # Arrow's usual offsets have 32 bits.
 _NOT_DENSE = ("pad", "ragged")
 
 
@@ -68,15 +69,17 @@ class Output:
         pending = dict(zip(table.column_names, table.columns, strict=True))
         rows = np.arange(len(table)) if order is None else order
         del table, chunks[:]  # Each column is freed as soon as it has been copied.
-        arrays = ((name, schemas.joined(pending.pop(name))) for name in list(pending))
+        arrays = ((name, _for_taking(pending.pop(name))) for name in list(pending))
         if self._format != "numpy":
-            make = functools.partial(self._records, pa.record_batch(dict(arrays)), rows)
+            make = functools.partial(self._records, _as_records(dict(arrays)), rows)
         else:
             columns = [(name, self._fastest_form(name, array, order)) for name, array in arrays]
             make = functools.partial(self._columns, columns, rows)
         return functools.partial(self._transformed, make) if self._steps else make
 
     def _fastest_form(self, name: str, array: Any, order: Indices | None) -> Any:
+        if type(array) is _Chunks:
+            return array
         rule = self._rules[name]
         adds_or_splits = rule.mask or (schemas.is_list(array.type) and rule.lists in _NOT_DENSE)
         view = None if adds_or_splits or name in self._codecs else convert.dense_view(array)
@@ -132,6 +135,42 @@ class _Shuffled(NamedTuple):
     """A column that is already in the window's order."""
 
     values: Array
+
+
+class _Chunks:
+    """A column that is too large to join. pyarrow's own `take` would join it for every batch."""
+
+    def __init__(self, column: Any) -> None:
+        self._chunks = column.chunks
+        self._starts = np.cumsum([0, *map(len, self._chunks)])
+
+    def take(self, rows: Indices) -> Any:
+        owners = np.searchsorted(self._starts, rows, "right") - 1
+        parts = [
+            self._chunks[n].take(rows[owners == n] - self._starts[n]) for n in np.unique(owners)
+        ]
+        places = np.argsort(np.argsort(owners, kind="stable"))
+        return schemas.joined(pa.chunked_array(parts, self._chunks[0].type)).take(places)
+
+
+class _Records(NamedTuple):
+    """Takes rows as a RecordBatch does, from columns of which some are `_Chunks`."""
+
+    columns: dict[str, Any]
+
+    def take(self, rows: Indices) -> Any:
+        return pa.record_batch({name: column.take(rows) for name, column in self.columns.items()})
+
+
+def _as_records(columns: dict[str, Any]) -> Any:
+    has_chunks = any(type(column) is _Chunks for column in columns.values())
+    return _Records(columns) if has_chunks else pa.record_batch(columns)
+
+
+def _for_taking(column: Any) -> Any:
+    has_offsets = schemas.width(column.type) is None
+    is_too_large = column.num_chunks > 1 and has_offsets and column.nbytes > _MOST_JOINED_BYTES
+    return _Chunks(column) if is_too_large else schemas.joined(column)
 
 
 def _applied(function: Callable[[Any], Any], value: Any) -> Any:

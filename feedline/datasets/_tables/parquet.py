@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from feedline.datasets._storage import File, Paths, find
-from feedline.datasets._tables import hive, petastorm, rowgroups, schemas
+from feedline.datasets._tables import filters, footers, hive, petastorm, rowgroups, schemas
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.footer_layout import FooterLayout
 from feedline.datasets._tables.pandas_index import UNNAMED, RangeIndex, range_index
 from feedline.datasets._tables.pruning import Pruner, possible
-from feedline.datasets._tables.scan import binds, may_need
+from feedline.datasets._tables.selection import Selection
 from feedline.datasets._tables.stores import StorageOptions, files_at
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
@@ -30,6 +31,7 @@ class _Described(NamedTuple):
     schema: Any
     counts: list[int]  # by row group
     range_index: RangeIndex | None
+    layout: FooterLayout | None
 
 
 class ParquetFiles(TableAdapter):
@@ -42,35 +44,42 @@ class ParquetFiles(TableAdapter):
     ) -> None:
         files = _parquet_files(paths, storage_options)
         stored = _petastorm_schema(files[0], storage_options)
-        values = hive.partitions(files, stored.scalars)
-        folders = pa.schema([(key, value.type) for key, value in values[0].items()])
-        kept = _matching(values, folders, filter) or [0]  # One is needed for its schema.
-        if len(kept) < len(files) and _coarser(folders, rowgroups.footer(files[kept[0]])[1]):
-            kept = list(range(len(files)))
-        self._files, self._values = [files[at] for at in kept], [values[at] for at in kept]
+        partitions = hive.partitions(files, stored.scalars)
+        kept = _files_to_open(files, partitions, filter)
+        self._files, self._partitions = [files[at] for at in kept], partitions.of_files(kept)
         self.codecs, self._filtered = stored.codecs, filter is not None
         self.read_ahead = rowgroups.READ_AHEAD if files[0].remote else 0
 
         described = _describe(self._files)
         self._counts = [entry.counts for entry in described]
         self._indexes = [entry.range_index for entry in described]
+        self._layouts = [entry.layout for entry in described]
         # An empty part's types are often its writer's guess.
         filled = [entry for entry in described if any(entry.counts)] or described[:1]
         schema = schemas.unify(
-            [(entry.name, entry.schema) for entry in filled], may_need(columns, filter)
+            [(entry.name, entry.schema) for entry in filled], filters.may_need(columns, filter)
         )
+        folders = partitions.schema
         fields = [*schema, *(field for field in folders if field.name not in schema.names)]
         self.schema = pa.schema([(f.name, stored.scalars.get(f.name, f.type)) for f in fields])
+        self._chosen_fields = _chosen_fields(self.schema, columns, filter)
+        if filter is not None:
+            self._filter_types = partitions.filter_types(filter, self.schema) or {}
+        # The statistics of a stored column say nothing about its values as another type.
+        self._has_statistics = self._filter_types.keys().isdisjoint(schema.names)
 
     def splits(self, filter: Any) -> Iterator[Split]:
-        pruner = None if filter is None else Pruner(filter, self.schema)
+        pruner = None
+        if filter is not None and self._has_statistics:
+            pruner = Pruner(filter, filters.retyped(self.schema, self._filter_types))
 
         def groups_of(number: int) -> Sequence[int]:
             if pruner is None or not any(self._counts[number]):
                 return range(len(self._counts[number]))
-            return pruner.groups(self._files[number], self._values[number])
+            values = self._partitions.for_filter(number, self._filter_types)
+            return pruner.groups(self._files[number], values)
 
-        for number, groups in enumerate(rowgroups.for_each(self._files, groups_of)):
+        for number, groups in enumerate(footers.for_each(self._files, groups_of)):
             yield from ((number, group, self._counts[number][group]) for group in groups)
 
     def count(self, split: Split) -> int:
@@ -85,13 +94,46 @@ class ParquetFiles(TableAdapter):
     def name(self, split: Split) -> str:
         return f"row group {split[1]} of {self._files[split[0]].name}"
 
+    def _filter_values(self, split: Split) -> dict[str, Any]:
+        values = self._partitions.as_in_pyarrow[split[0]]
+        return {key: values[key] for key in self._filter_types}
+
     def _read(self, split: Split, columns: Sequence[str], step: int, head: bool) -> Iterator[Any]:
         number, group, _ = split
-        file, index = self._files[number], self._indexes[number]
-        tables = rowgroups.read(file, group, columns, self._values[number], step, head)
+        index, constants = self._indexes[number], self._partitions.values[number]
+        stored = rowgroups.RowGroup(self._files[number], self._layouts[number], group)
+        present = set(stored.schema.names)
+        names = [name for name in columns if name in present]
+        paths = [path for name in names for path in self._paths_to_read(name, stored.schema)]
+        tables = (
+            rowgroups.completed({n: chunk[n] for n in names}, len(chunk), columns, constants)
+            for chunk in stored.read(paths, step, head)
+        )
         if index is None or index.name not in columns:
             return tables
         return index.filled_in(tables, sum(self._counts[number][:group]))
+
+    def _paths_to_read(self, name: str, schema: Any) -> list[str]:
+        """Only the chosen fields of a struct, if this file has them all."""
+        fields = self._chosen_fields.get(name)
+        if not fields or not pa.types.is_struct(kind := schema.field(name).type):
+            return [name]
+        has_all = fields <= {field.name for field in kind}
+        return [f"{name}.{field}" for field in sorted(fields)] if has_all else [name]
+
+
+def _chosen_fields(schema: Any, columns: Sequence[str] | None, filter: Any) -> dict[str, set[str]]:
+    """For each column of which only some fields are used, the names of those."""
+    paths = Selection(schema, columns).paths.values()
+    whole, tested = (
+        {path[0] for path in paths if len(path) == 1},
+        "" if filter is None else str(filter),
+    )
+    fields: dict[str, set[str]] = {}
+    for name, *inner in paths:
+        if name not in whole and name not in tested:
+            fields.setdefault(name, set()).add(inner[0])
+    return fields
 
 
 def _describe(files: list[File]) -> list[_Described]:
@@ -99,15 +141,18 @@ def _describe(files: list[File]) -> list[_Described]:
 
     def look(number: int) -> _Described:
         file = files[number]
-        schema, counts = rowgroups.footer(file)[1], rowgroups.row_counts(file)
+        footer = footers.whole(file)
+        schema, counts = footer.schema, footer.row_counts()
         index = range_index(schema, sum(counts))
         # An unnamed range is no data. It is read only beside files that have it as a column.
         if index is not None and index.name != UNNAMED:
             schema = schema.append(pa.field(index.name, pa.int64()))
-        return _Described(file.name, schema, counts, index)
+        return _Described(
+            file.name, schema, counts, index, footers.layout_of(file, footer, len(files))
+        )
 
     entries: list[_Described] = []
-    for entry in rowgroups.for_each(files, look):
+    for entry in footers.for_each(files, look):
         same = entries and entry.schema.equals(entries[-1].schema)
         entries.append(entry._replace(schema=entries[-1].schema) if same else entry)
     return entries
@@ -128,7 +173,7 @@ def _parquet_files(paths: Paths, options: StorageOptions) -> list[File]:
             return file.size > 0
         return file.read(0, min(4, file.size)) in (b"PAR1", b"PARE")
 
-    if not (files := list(compress(found, rowgroups.for_each(found, holds_data)))):
+    if not (files := list(compress(found, footers.for_each(found, holds_data)))):
         raise FileNotFoundError(f"found no Parquet data, only files such as {found[0].name}")
     return files
 
@@ -152,23 +197,28 @@ def _petastorm_schema(file: File, options: StorageOptions) -> petastorm.Unischem
     while len(folders) > 1 and "=" in folders[-1]:
         folders.pop()
     for common in files_at("/".join([*folders, "_common_metadata"]), options):
-        metadata = common.size and rowgroups.footer(common)[1].metadata
+        metadata = common.size and footers.whole(common).schema.metadata
         if metadata and petastorm.KEY in metadata:
             return petastorm.parse(metadata[petastorm.KEY], common.name)
     return petastorm.Unischema({}, {})
 
 
-def _coarser(folders: Any, stored: Any) -> bool:
-    """Whether a folder's name only rounds a column that the files hold: its day, say."""
-    kinds = ((f.type, stored.field(f.name).type) for f in folders if f.name in stored.names)
-    return any(
-        own != named and (pa.types.is_timestamp(own) or pa.types.is_floating(own))
-        for named, own in kinds
-    )
-
-
-def _matching(values: list[dict[str, Any]], folders: Any, filter: Any) -> list[int]:
-    """The files to open at all, when the filter is about their folders alone."""
-    if filter is None or not len(folders) or not binds(filter, folders):
-        return list(range(len(values)))
-    return possible(map(hive.guarantee, values), filter, folders)
+def _files_to_open(files: list[File], partitions: hive.Partitions, filter: Any) -> list[int]:
+    """A filter that is about the folders alone rules files out before they are opened."""
+    folders, every = partitions.schema, list(range(len(files)))
+    if filter is None or not len(folders):
+        return every
+    if (types := partitions.filter_types(filter, folders)) is None:
+        return every
+    guarantees = (hive.guarantee(partitions.for_filter(number, types)) for number in every)
+    # One file is needed for its schema.
+    kept = possible(guarantees, filter, filters.retyped(folders, types)) or [0]
+    if len(kept) < len(files):
+        stored = footers.whole(files[kept[0]]).schema
+        for field in folders:
+            own = stored.field(field.name).type if field.name in stored.names else field.type
+            # The folder may only round a column that the files hold: to its day, say.
+            may_round = pa.types.is_timestamp(own) or pa.types.is_floating(own)
+            if own != field.type and (may_round or field.name in types):
+                return every
+    return kept

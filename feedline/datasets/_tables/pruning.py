@@ -12,8 +12,9 @@ import pyarrow.dataset as ds
 from pyarrow.fs import LocalFileSystem
 
 from feedline.datasets._storage import File
-from feedline.datasets._tables import hive, rowgroups
-from feedline.datasets._tables.scan import chosen_columns, tested_by
+from feedline.datasets._tables import footers, hive
+from feedline.datasets._tables.filters import tested_by
+from feedline.datasets._tables.selection import Selection
 
 _MOST_FLOATS = 8  # in a filter; each one doubles the cases
 
@@ -33,7 +34,7 @@ class Pruner:
 
     def groups(self, file: File, constants: Mapping[str, Any]) -> list[int]:
         """The row groups that the file's partition and statistics don't rule out."""
-        metadata, own = rowgroups.footer(file)
+        metadata, own, _ = footers.whole(file)
         every = list(range(metadata.num_row_groups))
         if self._cases is None:
             return every
@@ -54,7 +55,7 @@ def _nan_cases(filter: Any, schema: Any) -> list[Any] | None:
 
     None if there are too many to ask.
     """
-    floats = list(_floats(tested_by(filter, chosen_columns(schema, None)), ()))
+    floats = list(_floats(tested_by(filter, Selection(schema, None).schema), ()))
     if len(floats) > _MOST_FLOATS:
         return None
     cases = [pc.scalar(True)]

@@ -1,100 +1,100 @@
-"""Reads one Parquet file's footer and row groups."""
+"""Reads one row group of a Parquet file."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feedline.datasets._storage import File, Range
-
-T = TypeVar("T")
+from feedline.datasets._tables import footers
+from feedline.datasets._tables.footer_layout import FooterLayout
 
 READ_AHEAD = 7  # row groups, in a store
-_FOOTERS_AT_ONCE = 32
-_KEPT_FOOTERS = 64
-_HEAD_BUFFER = 1 << 16
+_BUFFER = 1 << 16
 _HEAD_BYTES = 9 << 18  # of a column: a dictionary and a page, which writers keep to about 1 MiB
+_CHUNK_BYTES = 128 << 20
+# What pyarrow says when a nested column's bytes, or a list's items, outgrow 32-bit offsets.
+_OVERFLOWS = ("not implemented for chunked array outputs", "List index overflow")
 
 
-@contextmanager
-def _opened(file: File, preload: Iterable[Range] = (), **options: Any) -> Iterator[Any]:
-    with file.open(preload) as stream:
-        # Nanoseconds, the default, silently overflow outside the years 1677 to 2262.
-        yield pq.ParquetFile(stream, pre_buffer=False, coerce_int96_timestamp_unit="us", **options)
+class RowGroup:
+    def __init__(self, file: File, layout: FooterLayout | None, group: int) -> None:
+        self._file = file
+        self._metadata, self._number = footers.of_row_group(file, layout, group)
+        self._description = self._metadata.row_group(self._number)
+        self.schema = self._open(pa.BufferReader(b"")).schema_arrow
+
+    def read(self, paths: Sequence[str], step: int, just_the_head: bool = False) -> Iterator[Any]:
+        """Tables of at most `step` rows. A path is the name of a column, or `column.field`."""
+        rows = self._description.num_rows
+        if not paths:
+            yield pa.table({"": pa.nulls(rows)}).select([])
+            return
+        lazily = just_the_head and step < rows
+        preload = self._ranges(paths, lazily) if self._file.remote else []
+        most = rows_per_chunk(self._description)
+        with self._file.open(preload) as stream:
+            parquet = self._open(stream, _BUFFER if lazily or most < rows else 0)
+
+            def chunks(size: int) -> Any:
+                if size < rows:
+                    return parquet.iter_batches(size, [self._number], paths, use_threads=False)
+                return [parquet.read_row_group(self._number, paths, use_threads=False)]
+
+            yield from in_chunks_that_fit(chunks, min(step, most))
+
+    def _open(self, stream: Any, buffer_size: int = 0) -> Any:
+        options = footers.READER_OPTIONS
+        return pq.ParquetFile(stream, metadata=self._metadata, buffer_size=buffer_size, **options)
+
+    def _ranges(self, paths: Sequence[str], just_the_head: bool) -> Iterator[Range]:
+        """Where the columns' bytes lie. A nested column has a chunk for each of its leaves."""
+        prefixes = tuple(f"{path}." for path in paths)
+        for chunk in map(self._description.column, range(self._description.num_columns)):
+            if f"{chunk.path_in_schema}.".startswith(prefixes):
+                starts = filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset))
+                size = chunk.total_compressed_size
+                yield min(starts, default=0), min(size, _HEAD_BYTES) if just_the_head else size
 
 
-@functools.lru_cache(maxsize=_KEPT_FOOTERS)
-def footer(file: File) -> tuple[Any, Any]:
-    """The file's metadata and its Arrow schema."""
-    try:
-        with _opened(file) as parquet:
-            return parquet.metadata, parquet.schema_arrow
-    except (pa.ArrowException, OSError) as error:
-        if getattr(error, "errno", None) or file.name in str(error):
-            raise
-        raise ValueError(f"{file.name} is not a whole, readable Parquet file: {error}") from None
+def rows_per_chunk(description: Any) -> int:
+    """How many of a row group's rows to decode at once, going by its recorded size."""
+    rows, size = description.num_rows, description.total_byte_size
+    return int(max(1, min(rows, rows * _CHUNK_BYTES // max(size, 1))))
 
 
-def for_each(files: Sequence[File], look: Callable[[int], T]) -> Iterator[T]:
-    """`look` at each file's number. In a store that is mostly waiting, so many wait at once."""
-    if not any(file.remote for file in files):
-        yield from map(look, range(len(files)))
-        return
-    with ThreadPoolExecutor(_FOOTERS_AT_ONCE) as pool:
-        yield from pool.map(look, range(len(files)))
+def in_chunks_that_fit(read: Callable[[int], Iterable[Any]], size: int) -> Iterator[Any]:
+    """The rows of `read(size)`, which is begun again with a smaller size if a chunk overflows.
+
+    The recorded size can't rule that out, since a value that repeats is stored only once.
+    """
+    given = 0
+    while True:
+        seen = 0
+        try:
+            for chunk in read(size):
+                seen += len(chunk)
+                if seen > given:
+                    new, given = seen - given, seen
+                    yield chunk if new == len(chunk) else chunk.slice(len(chunk) - new)
+            return
+        except (pa.ArrowException, OSError) as error:
+            if size <= 1 or not any(words in str(error) for words in _OVERFLOWS):
+                raise
+        size = max(1, size // 8)
 
 
-def row_counts(file: File) -> list[int]:
-    """By row group. Some writers leave the file's own total at 0."""
-    metadata = footer(file)[0]
-    return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
-
-
-def read(
-    file: File,
-    group: int,
-    columns: Sequence[str],
-    constants: Mapping[str, Any],
-    step: int,
-    just_the_head: bool = False,
-) -> Iterator[Any]:
-    """The row group, `step` rows at a time. Columns that the file lacks are constant or null."""
-    metadata, schema = footer(file)
-    present, rows = set(schema.names), metadata.row_group(group).num_rows
-    if not (stored := [name for name in columns if name in present]):
-        yield _completed({}, rows, columns, constants)
-        return
-    lazily = just_the_head and step < rows
-    preload = _ranges(metadata.row_group(group), stored, lazily) if file.remote else []
-    with _opened(file, preload, metadata=metadata, buffer_size=lazily * _HEAD_BUFFER) as parquet:
-        if step < rows:
-            chunks = parquet.iter_batches(step, [group], stored, use_threads=False)
-        else:
-            chunks = [parquet.read_row_group(group, stored, use_threads=False)]
-        for chunk in chunks:
-            yield _completed({name: chunk[name] for name in stored}, len(chunk), columns, constants)
-
-
-def _completed(
-    arrays: dict[str, Any], rows: int, columns: Sequence[str], constants: Mapping[str, Any]
+def completed(
+    arrays: Mapping[str, Any], rows: int, columns: Sequence[str], constants: Mapping[str, Any]
 ) -> Any:
-    for name in columns:
-        if name not in arrays:
-            arrays[name] = pa.repeat(constants[name], rows) if name in constants else pa.nulls(rows)
-    return pa.table({name: arrays[name] for name in columns})
+    """A table of these columns. Those that the file lacks are constant or null."""
 
+    def column(name: str) -> Any:
+        if name in arrays:
+            return arrays[name]
+        return pa.repeat(constants[name], rows) if name in constants else pa.nulls(rows)
 
-def _ranges(group: Any, columns: Sequence[str], just_the_head: bool) -> Iterator[Range]:
-    """Where the columns' bytes lie. A nested column has a chunk for each of its leaves."""
-    prefixes = tuple(f"{name}." for name in columns)
-    for chunk in map(group.column, range(group.num_columns)):
-        if f"{chunk.path_in_schema}.".startswith(prefixes):
-            starts = filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset))
-            size = chunk.total_compressed_size
-            yield min(starts, default=0), min(size, _HEAD_BYTES) if just_the_head else size
+    return pa.table({name: column(name) for name in columns})

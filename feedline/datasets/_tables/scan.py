@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-from pyarrow import acero
 
 from feedline._checks import integer
 from feedline._errors import located
 from feedline.datasets._blocks import Piece
-from feedline.datasets._tables import schemas
+from feedline.datasets._tables import filters, schemas
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.selection import Selection
 from feedline.datasets._tables.stores import discreet
 
 _WINDOW_BYTES = 64 << 20
@@ -32,11 +30,13 @@ class Scan:
     def __init__(
         self, adapter: TableAdapter, columns: Sequence[str] | None, filter: Any, limit: int | None
     ) -> None:
-        self.adapter, self._filter = adapter, expression(filter)
-        self.schema = chosen_columns(adapter.schema, columns)
-        whole = chosen_columns(adapter.schema, None) if filter is not None else self.schema
-        tested = tested_by(self._filter, whole)
-        self._to_read = pa.schema([*self.schema, *(f for f in tested if f not in self.schema)])
+        self.adapter, self._filter = adapter, filters.expression(filter)
+        self._selection = Selection(adapter.schema, columns)
+        self.schema, sources = self._selection.schema, self._selection.sources
+        whole = sources if filter is None else Selection(adapter.schema, None).schema
+        names = filters.tested_by(self._filter, filters.retyped(whole, adapter._filter_types)).names
+        tested = pa.schema(map(whole.field, names))
+        self._to_read = pa.schema([*sources, *(f for f in tested if f not in sources)])
         self._to_count = tested if len(tested) else _cheapest_column(whole)
 
         self._splits: list[tuple[int, Any, int]] = []  # number, split, rows before the limit
@@ -71,7 +71,7 @@ class Scan:
             for table in tables:
                 start, stop = max(piece.start - seen, 0), min(piece.stop - seen, len(table))
                 if start < stop:
-                    yield table.select(self.schema.names).slice(start, stop - start)
+                    yield self._selection.take(table.slice(start, stop - start))
                 seen += len(table)
                 if seen >= piece.stop and not whole:
                     return
@@ -124,7 +124,9 @@ class Scan:
             try:
                 for chunk in _one_or_many(chunks):
                     table = schemas.conform(chunk, schema)
-                    yield table if self._filter is None else _filtered(table, self._filter)
+                    if self._filter is not None:
+                        table = filters.passing(table, self._filter, adapter._filter_values(split))
+                    yield table
             finally:
                 if hasattr(chunks, "close"):
                     chunks.close()
@@ -132,77 +134,6 @@ class Scan:
 
 def _one_or_many(chunks: Any) -> Iterator[Any]:
     return iter([chunks] if isinstance(chunks, (pa.Table, pa.RecordBatch)) else chunks)
-
-
-def expression(filter: Any) -> Any:
-    if filter is None or isinstance(filter, pc.Expression):
-        return filter
-    if isinstance(filter, tuple) and filter and isinstance(filter[0], str):
-        filter = [filter]
-    try:
-        if isinstance(filter, (str, bytes)):
-            raise TypeError("text isn't parsed")
-        return pq.filters_to_expression(filter)
-    except (TypeError, ValueError, IndexError) as error:
-        raise TypeError(
-            'filter must be a pyarrow expression, or tuples such as [("year", ">=", 2020)], '
-            f"got {filter!r:.80}: {error}"
-        ) from None
-
-
-def chosen_columns(schema: Any, columns: Sequence[str] | None) -> Any:
-    names = schema.names if columns is None else [columns] if isinstance(columns, str) else columns
-    if not (names := list(names)):
-        raise ValueError("there are no columns to read")
-    schemas.require_columns("columns", names, schema)
-    if len(set(names)) < len(names):
-        raise ValueError(f"column {max(names, key=names.count)!r} appears more than once")
-    return pa.schema([(name, schemas.plain(schema.field(name).type)) for name in names])
-
-
-def may_need(columns: Sequence[str] | None, filter: Any) -> Callable[[str], bool]:
-    """Tells, before there is a schema, whether a column is chosen or may be in the filter."""
-    chosen = None if columns is None else {columns} if isinstance(columns, str) else set(columns)
-    tested = "" if filter is None else str(expression(filter))
-    return lambda name: chosen is None or name in chosen or name in tested
-
-
-def binds(filter: Any, schema: Any) -> bool:
-    """Whether these columns are enough to evaluate the filter."""
-    try:
-        _filtered(schema.empty_table(), filter)
-    except pa.ArrowException:
-        return False
-    return True
-
-
-def tested_by(filter: Any, schema: Any) -> Any:
-    """The columns that the filter needs, which pyarrow has no way to list."""
-    if filter is None:
-        return pa.schema([])
-    try:
-        _filtered(schema.empty_table(), filter)
-    except pa.ArrowException as error:
-        why = str(error).partition("\n")[0]
-        raise ValueError(
-            f"filter {filter} doesn't suit the columns {schema.names}: {why}"
-        ) from None
-    text = str(filter)
-    named = [field for field in schema if field.name in text]
-    if not binds(filter, pa.schema(named)):
-        return schema
-    return pa.schema(
-        [f for f in named if not binds(filter, pa.schema([g for g in named if g is not f]))]
-    )
-
-
-def _filtered(table: Any, filter: Any) -> Any:
-    """On this thread alone, which also keeps the rows in order."""
-    steps = [
-        acero.Declaration("table_source", acero.TableSourceNodeOptions(table)),
-        acero.Declaration("filter", acero.FilterNodeOptions(filter)),
-    ]
-    return acero.Declaration.from_sequence(steps).to_table(use_threads=False)
 
 
 def _cheapest_column(schema: Any) -> Any:

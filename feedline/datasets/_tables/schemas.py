@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -43,11 +44,21 @@ def plain(kind: Any, large: bool = False) -> Any:
     return pa.list_(item) if types.is_list(kind) and not large else pa.large_list(item)
 
 
+def list_like(kind: Any, item: Any) -> Any:
+    """The same kind of list, with another type of item."""
+    if types.is_fixed_size_list(kind):
+        return pa.list_(item, kind.list_size)
+    return pa.list_(item) if types.is_list(kind) else pa.large_list(item)
+
+
 def require_columns(argument: str, names: Iterable[Any], schema: Any) -> None:
     present = set(schema.names)
     for name in names:
-        if name not in present:
-            raise ValueError(f"{argument} names {name!r}, but the columns are {schema.names}")
+        if name in present:
+            continue
+        is_field = any(str(name).startswith(f"{column}.") for column in present)
+        advice = ". A field is a column of its own only if columns= names it" if is_field else ""
+        raise ValueError(f"{argument} names {name!r}, but the columns are {schema.names}{advice}")
 
 
 def unify(
@@ -83,11 +94,22 @@ def unify(
 def _wider(one: Any, other: Any) -> Any:
     if one == other:
         return one
-    try:
-        pair = [pa.schema([("", one)]), pa.schema([("", other)])]
-        return pa.unify_schemas(pair, promote_options="permissive").field(0).type
-    except pa.ArrowException:
-        return None
+    for pair in ((one, other), (_in_utc(one), _in_utc(other))):
+        with suppress(pa.ArrowException):
+            both = [pa.schema([("", kind)]) for kind in pair]
+            return pa.unify_schemas(both, promote_options="permissive").field(0).type
+    return None
+
+
+def _in_utc(kind: Any) -> Any:
+    """A timestamp with a zone is stored in UTC, so this changes no value."""
+    if types.is_timestamp(kind) and kind.tz is not None:
+        return pa.timestamp(kind.unit, "UTC")
+    if types.is_struct(kind):
+        return pa.struct([field.with_type(_in_utc(field.type)) for field in kind])
+    if types.is_map(kind):
+        return pa.map_(_in_utc(kind.key_type), _in_utc(kind.item_type))
+    return list_like(kind, _in_utc(kind.value_type)) if is_list(kind) else kind
 
 
 def conform(chunk: Any, schema: Any) -> Any:
@@ -122,14 +144,31 @@ def _cast(array: Any, kind: Any) -> Any:
         fields = [_cast(found.get(f.name, pa.nulls(len(array))), f.type) for f in kind]
         return pa.StructArray.from_arrays(fields, fields=list(kind), mask=nulls)
     if is_list(array.type) and (types.is_list(kind) or types.is_large_list(kind)):
-        ends = np.cumsum(lengths_of(array))
-        large = types.is_large_list(kind)
-        offsets = pa.array(np.r_[0, ends], pa.int64() if large else pa.int32())
         items = _cast(array.flatten(), kind.value_type)
-        return (pa.LargeListArray if large else pa.ListArray).from_arrays(
-            offsets, items, mask=nulls
-        )
+        return lists_like(array, items, types.is_large_list(kind))
+    if types.is_map(array.type) and types.is_map(kind):
+        entries = array.cast(pa.list_(array.type.field(0)))
+        lists = _cast(entries, pa.list_(_entry_type(array.type, kind)))
+        offsets = pa.array(lists.offsets.to_numpy(), mask=_null_offsets(array))
+        return pa.MapArray.from_arrays(offsets, *lists.values.flatten(), type=kind)
     return array.cast(kind)
+
+
+def _entry_type(source: Any, kind: Any) -> Any:
+    """The key and item of the map type `kind`, under the names that `source` has for them."""
+    names = source.key_field.name, source.item_field.name
+    return pa.struct(zip(names, (kind.key_type, kind.item_type), strict=True))
+
+
+def _null_offsets(array: Any) -> np.ndarray[Any, Any]:
+    return np.append(array.is_null().to_numpy(zero_copy_only=False), False)
+
+
+def lists_like(lists: Any, items: Any, large: bool) -> Any:
+    """Lists of these items, with the same lengths and nulls as `lists`."""
+    offsets = pa.array(np.r_[0, np.cumsum(lengths_of(lists))], pa.int64() if large else pa.int32())
+    nulls = lists.is_null() if lists.null_count else None
+    return (pa.LargeListArray if large else pa.ListArray).from_arrays(offsets, items, mask=nulls)
 
 
 def lengths_of(lists: Any) -> np.ndarray[Any, Any]:

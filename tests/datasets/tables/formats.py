@@ -1,12 +1,14 @@
 """The checks that every table format has to pass."""
 
 import json
+import zlib
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline import DataLoader
 from feedline.datasets import TableDataset
-from tests.datasets.tables.files import flat, ids, load
+from tests.datasets.tables.files import flat, ids, load, plain
 
 
 def by_id(rows):
@@ -49,3 +51,36 @@ def check_pinning(open_table, change):
     after.load_state_dict(state)
     assert after.dataset.snapshot == before.dataset.snapshot
     assert ids([*had, *after]) == expected
+
+
+def as_first_released(state):
+    """The checkpoint as feedline wrote it before it recorded a table's schema."""
+    state = json.loads(json.dumps(state))
+    del state["checksum"], state["fingerprint"]["schema_id"]
+    return {**state, "checksum": zlib.crc32(json.dumps(state, sort_keys=True).encode())}
+
+
+def check_resumed_columns(open_table, append, rename, add):
+    """For an empty table of `id` and `a`, whose schema can change without a new snapshot."""
+
+    def make(columns=None):
+        return DataLoader(TableDataset(open_table(), columns), 2, num_workers=0)
+
+    def resumed(state, columns=None):
+        (loader := make(columns)).load_state_dict(state)
+        return plain(list(loader))
+
+    append(pa.table({"id": [0, 1, 2], "a": [5, 6, 7]}))
+    rename("a", "label")
+    next(iter(first := make()))
+    state, rest = first.state_dict(), [{"id": [2], "label": [7]}]
+    assert resumed(state) == resumed(as_first_released(state)) == rest
+    append(pa.table({"id": [3], "label": [8]}))
+    assert resumed(state) == resumed(state, ["id", "label"]) == rest
+    assert resumed(as_first_released(state)) == rest
+
+    rename("label", "target")
+    add("extra")
+    assert resumed(state) == rest
+    assert resumed(state, ["target"]) == [{"target": [7]}]
+    assert [batch["id"] for batch in resumed(as_first_released(state))] == [[2]]

@@ -54,11 +54,43 @@ def test_each_codec_gives_back_what_was_saved():
 def test_arrays_of_different_shapes_stay_apart_or_are_padded():
     values = [saved(np.save, np.ones(size, np.int8)) for size in (1, 2)]
     assert plain(decode(values, "ndarray")) == {"c": [[1], [1, 1]]}
+    assert plain(decode([*values, None], "ndarray")) == {"c": [[1], [1, 1], None]}
     assert plain(decode([*values, None], "ndarray", lists="pad", mask_nulls=True)) == {
         "c": [[1, 0], [1, 1], [0, 0]],
         "c_lengths": [1, 2, 0],
         "c_mask": [True, True, False],
     }
+
+
+def test_hugging_face_images_are_read_and_decoded_upright(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (2, 3, 3), np.uint8)
+    (exif := Image.Exif())[0x0112] = 6  # A viewer turns it clockwise.
+    files = [
+        saved(Image.fromarray(pixels).save, "png"),
+        saved(Image.fromarray(np.rot90(pixels)).save, "png", exif=exif),
+    ]
+    images = [{"bytes": files[0], "path": None}, {"bytes": files[1], "path": "b.png"}]
+    pq.write_table(pa.table({"image": images}), path := tmp_path / "t.parquet")
+    assert list(ParquetDataset(path)) == [{"image": {"bytes": files, "path": [None, "b.png"]}}]
+    (batch,) = ParquetDataset(path, codecs={"image": "image"})
+    np.testing.assert_array_equal(batch["image"], [pixels] * 2, strict=True)
+    for row in ParquetDataset(path, codecs={"image": "image"}, batch_format="row"):
+        np.testing.assert_array_equal(row["image"], pixels)
+    (batch,) = ParquetDataset(path, ["image.bytes"], codecs={"image.bytes": len})
+    assert plain(batch) == {"image.bytes": list(map(len, files))}
+    with pytest.raises(ValueError, match="only if columns= names it"):
+        ParquetDataset(path, codecs={"image.bytes": "image"})
+
+
+def test_a_hugging_face_file_without_its_bytes_is_not_taken_for_a_null():
+    values = [{"bytes": b"ab", "path": None}, {"bytes": None, "path": None}, None]
+    masked = {"c": [2, 0, 0], "c_mask": [True, False, False]}
+    kind = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+    assert plain(decode(pa.array(values, kind), len, mask_nulls=True)) == masked
+    with pytest.raises(ValueError, match="'c' has nulls"):
+        decode(pa.array(values, kind), len)
+    with pytest.raises(ValueError, match=r"only the path 'a\.png'.*column 'c'"):
+        decode(pa.array([{"bytes": None, "path": "a.png"}], kind), "image", mask_nulls=True)
 
 
 def test_an_array_of_objects_is_not_unpickled():

@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -9,9 +8,9 @@ import lance
 import pandas as pd
 import polars as pl
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from pyiceberg.catalog.sql import SqlCatalog
+from pyiceberg.types import LongType
 
 from feedline.datasets import ParquetDataset, TableDataset
 from tests.datasets.tables.files import (
@@ -25,7 +24,7 @@ from tests.datasets.tables.files import (
     pyarrow19_path,
     write_parts,
 )
-from tests.datasets.tables.formats import check_against_scan, check_pinning
+from tests.datasets.tables.formats import check_against_scan, check_pinning, check_resumed_columns
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -106,43 +105,14 @@ def test_delta_deletion_vectors():
     assert len(TableDataset(table, limit=9)) == 8
 
 
-def test_delta_column_mapping(tmp_path):
-    def field(number, name, kind):
-        mapping = {"id": number, "physicalName": f"col-{number}"}
-        metadata = {f"delta.columnMapping.{key}": value for key, value in mapping.items()}
-        return {"name": name, "type": kind, "nullable": True, "metadata": metadata}
-
-    inner = {"type": "struct", "fields": [field(3, "inner", "long")]}
-    fields = [field(1, "id", "long"), field(2, "s", inner), field(4, "p", "long")]
-    pq.write_table(
-        pa.table({"col-1": [5], "col-2": [{"col-3": 6}]}), path := tmp_path / "f.parquet"
-    )
-    metadata = {
-        "id": "t",
-        "format": {"provider": "parquet", "options": {}},
-        "schemaString": json.dumps({"type": "struct", "fields": fields}),
-        "partitionColumns": ["p"],
-        "configuration": {
-            "delta.columnMapping.mode": "name",
-            "delta.columnMapping.maxColumnId": "4",
-        },
-    }
-    add = {"path": path.name, "partitionValues": {"col-4": "7"}, "size": path.stat().st_size}
-    log = [
-        {"protocol": {"minReaderVersion": 2, "minWriterVersion": 5}},
-        {"metaData": metadata},
-        {"add": {**add, "modificationTime": 0, "dataChange": True}},
-    ]
-    (tmp_path / "_delta_log").mkdir()
-    (tmp_path / "_delta_log" / f"{0:020}.json").write_text("\n".join(map(json.dumps, log)))
-    scanned = pa.table(deltalake.DeltaTable(tmp_path).scan()).to_pylist()
-    expected = [{"id": 5, "s": {"inner": 6}, "p": 7}]
-    assert list(TableDataset(tmp_path, batch_format="row")) == scanned == expected
-
-
-def test_iceberg(tmp_path):
+@pytest.fixture
+def catalog(tmp_path):
     catalog = SqlCatalog("c", uri=f"sqlite:///{tmp_path}/c.db", warehouse=tmp_path.as_uri())
     catalog.create_namespace("n")
+    return catalog
+
+
+def test_iceberg(catalog):
     table = catalog.create_table("n.t", numbered(0, 1).schema)
     assert load(TableDataset(table)) == []
     for start in (0, 20, 40):
@@ -164,10 +134,26 @@ def test_iceberg(tmp_path):
     check_pinning(lambda: catalog.load_table("n.t"), lambda: table.delete("id < 10"))
 
 
+def test_iceberg_resumes_with_the_columns_that_the_checkpoint_saw(catalog):
+    table = catalog.create_table("n.t", pa.schema({"id": pa.int64(), "a": pa.int64()}))
+
+    def rename(old, new):
+        with table.update_schema() as update:
+            update.rename_column(old, new)
+
+    def add(name):
+        with table.update_schema() as update:
+            update.add_column(name, LongType())
+
+    check_resumed_columns(lambda: table, table.append, rename, add)
+
+
 def test_paimon_and_everything_else_with_pyarrow_19():
     files = ["with_pyarrow19.py", "test_types.py", "test_parquet.py", "test_codecs.py"]
+    files.append("test_arrow_datasets.py")
+    left_out = "not framework and not all_workers"
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not framework"]
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", left_out]
         + [str(Path(__file__).with_name(name)) for name in files],
         cwd=ROOT,
         env={**os.environ, "PYTHONPATH": pyarrow19_path()},

@@ -108,6 +108,44 @@ def test_partitions_as_pandas_and_polars_write_them(tmp_path):
         assert plain(load(ParquetDataset(paths))) == [data]
 
 
+@pytest.mark.parametrize(
+    ("texts", "kind", "tests"),
+    [
+        (["2020-01-01", "2020-01-02"], pa.date32(), [(">=", "2020-01-02"), ("in", ["2020-01-01"])]),
+        (["01", "02", "10"], pa.string(), [("=", 1), (">", 2), ("not in", [2, 10])]),
+        (["True", "False"], pa.bool_(), [("=", "True")]),
+        (["1.0", "0.5"], pa.float64(), [("!=", "1.0")]),
+        (["20200101120000", "20200102120000"], pa.int64(), [("<", "20200102")]),
+    ],
+)
+def test_a_partition_filter_takes_the_values_that_pyarrow_takes(tmp_path, texts, kind, tests):
+    for number, text in enumerate(texts):
+        for month in (1, 2):
+            (folder := tmp_path / f"p={text}" / f"m=0{month}").mkdir(parents=True)
+            pq.write_table(pa.table({"id": [number * 10 + month, -1]}), folder / "part.parquet")
+    every = rows(tmp_path)
+    for test in tests:
+        for filter in (
+            [("p", *test)],
+            [("p", *test), ("m", "=", 2), ("id", ">", 0)],
+            pq.filters_to_expression([[("p", *test)], [("id", "=", 12)]]),
+        ):
+            expected = pq.read_table(tmp_path, filters=filter)["id"].to_pylist()
+            found = rows(tmp_path, filter=filter)
+            assert [row["id"] for row in found] == expected
+            assert all(row in every for row in found)
+            assert ParquetDataset(tmp_path, filter=filter).schema.field("p").type == kind
+    assert len(ParquetDataset(tmp_path, filter=[("p", "=", every[0]["p"]), ("m", "=", "01")])) == 2
+
+
+def test_a_date_as_text_also_filters_a_partition_that_the_files_store(tmp_path):
+    data = {"id": [0, 1], "day": [datetime.date(2024, 1, day) for day in (1, 2)]}
+    pl.DataFrame(data).write_parquet(tmp_path, partition_by="day")
+    for more in ([], [("id", ">=", 0)]):
+        found = rows(tmp_path, filter=[("day", ">", "2024-01-01"), *more])
+        assert found == [{"id": 1, "day": data["day"][1]}]
+
+
 def test_a_filter_goes_by_a_stored_time_and_not_by_its_folders_day(tmp_path):
     for day in (1, 2):
         (folder := tmp_path / f"at=2024-01-0{day}").mkdir()
@@ -143,6 +181,60 @@ def test_schemas_are_widened_or_their_files_named(tmp_path):
     pq.write_table(pa.table({"n": ["text"]}), tmp_path / "c.parquet")
     with pytest.raises(ValueError, match=r"'n' is int64 in .*b.pq, but string in .*c.parquet"):
         ParquetDataset(tmp_path)
+
+
+def test_timestamps_in_different_zones_make_one_column_in_utc(tmp_path):
+    def write(name, hour, unit, zone):
+        times = pa.array([datetime.datetime(2024, 1, 1, hour)], pa.timestamp(unit, zone))
+        nested = pa.ListArray.from_arrays([0, 1], pa.StructArray.from_arrays([times], ["t"]))
+        pq.write_table(pa.table({"id": [hour], "t": times, "l": nested}), tmp_path / name)
+
+    write("a.parquet", 1, "ms", "Asia/Tokyo")
+    write("b.parquet", 2, "us", "Europe/Paris")
+    expected = np.array(["2024-01-01T01", "2024-01-01T02"], "M8[us]")
+    (batch,) = load(dataset := ParquetDataset(tmp_path))
+    assert dataset.schema.field("t").type == pa.timestamp("us", "UTC")
+    np.testing.assert_array_equal(batch["t"], expected, strict=True)
+    np.testing.assert_array_equal(batch["l"]["t"][:, 0], expected, strict=True)
+    between = datetime.datetime(2024, 1, 1, 1, 30, tzinfo=datetime.timezone.utc)
+    assert flat(ParquetDataset(tmp_path, filter=[("t", "<", between)])) == [1]
+    write("c.parquet", 3, "us", None)  # Without a zone it names no instant.
+    with pytest.raises(ValueError, match=r"Column 't' is .* in .*c\.parquet"):
+        ParquetDataset(tmp_path)
+
+
+def test_columns_may_name_fields_at_any_depth(tmp_path):
+    first = {"a": {"b": {"c": 1}, "x.y": 2, "z": 3}, "a.z": 4, "l": [{"v": 5}, {"v": 6}]}
+    second = {"a": None, "a.z": 7, "l": None}
+    pq.write_table(pa.Table.from_pylist([first, second]), tmp_path / "1.parquet")
+    pq.write_table(pa.table({"a": [{"z": 8}]}), tmp_path / "2.parquet")
+    names = ["l.v", "a.b.c", "a.x.y", "a.z"]
+    expected = [[[5, 6], 1, 2, 4], [None, None, None, 7], [None] * 4]
+    assert rows(tmp_path, names) == [dict(zip(names, row, strict=True)) for row in expected]
+    assert rows(tmp_path, ["a.b"], pc.field("a", "z") == 3) == [{"a.b": {"c": 1}}]
+    (batch,) = load(ParquetDataset(tmp_path, ["a.b.c"], fill_nulls={"a.b.c": -1}))
+    assert plain(batch) == {"a.b.c": [1, -1, -1]}
+    with pytest.raises(ValueError, match=r"columns names 'a\.q', but column 'a' is struct"):
+        ParquetDataset(tmp_path, ["a.q"])
+
+
+def test_only_the_chosen_fields_of_a_struct_are_read(tmp_path, bytes_read):
+    noise = np.random.default_rng(0).random(200_000)
+    fields = pa.StructArray.from_arrays([noise, noise > 0.5], ["large", "small"])
+    pq.write_table(pa.table({"s": fields}), path := tmp_path / "t.parquet")
+    (batch,) = ParquetDataset(path, ["s.small"])
+    np.testing.assert_array_equal(batch["s.small"], noise > 0.5)
+    assert sum(bytes_read) < path.stat().st_size * 0.1
+
+
+def test_sparks_vectors_are_read_by_naming_their_values(tmp_path):
+    lists = {"indices": pa.list_(pa.int32()), "values": pa.list_(pa.float64())}
+    kind = pa.struct({"type": pa.int8(), "size": pa.int32(), **lists})
+    features = pa.array([{"type": 1, "values": [1.0, 2.0]}], kind)
+    pq.write_table(pa.table({"features": features}), path := tmp_path / "t.parquet")
+    with pytest.raises(ValueError, match=r"'features\.size' has nulls.*columns=.*features\.values"):
+        list(ParquetDataset(path))
+    assert plain(list(ParquetDataset(path, ["features.values"]))) == [{"features.values": [[1, 2]]}]
 
 
 def test_types_that_clash_matter_only_in_columns_that_are_used(tmp_path):

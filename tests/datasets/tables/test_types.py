@@ -108,16 +108,35 @@ def test_lists_can_be_held_to_one_form():
     ("values", "path"),
     [
         ([1, None], "c"),
-        (["a", None], "c"),
-        ([None], "c"),
         ([[1], None], "c"),
         ([[1.0, None]], "c"),
         ([{"a": 1}, {"a": None}], "c.a"),
     ],
 )
-def test_a_null_is_an_error_that_names_the_column(values, path):
+def test_a_null_in_an_array_is_an_error_that_names_the_column(values, path):
     with pytest.raises(ValueError, match=f"Column '{path}' has nulls"):
         convert(pa.array(values))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["a", None],
+        [b"a", None],
+        [Decimal(1), None],
+        [None],
+        [["a", None], None, []],
+        [[["a"], None], None],
+        [[1], [2, 3], None],
+    ],
+)
+def test_a_null_in_a_python_list_is_none(values):
+    assert plain(convert(pa.array(values))) == {"c": values}
+
+
+def test_a_null_struct_or_ragged_list_is_none():
+    assert convert(pa.array([{"s": "a"}, {"s": None}, None])) == {"c": {"s": ["a", None, None]}}
+    assert plain(convert(pa.array([[1], None]), lists="ragged")) == {"c": [[1], None]}
 
 
 def test_nulls_change_neither_dtype_nor_keys_between_batches():

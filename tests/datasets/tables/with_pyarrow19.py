@@ -5,10 +5,12 @@ import os
 import pyarrow as pa
 import pytest
 from pypaimon import CatalogFactory, Schema
+from pypaimon.schema.data_types import AtomicType
+from pypaimon.schema.schema_change import SchemaChange
 
 from feedline.datasets import ParquetDataset, TableDataset
 from tests.datasets.tables.files import flat, load, numbered
-from tests.datasets.tables.formats import check_against_scan, check_pinning
+from tests.datasets.tables.formats import check_against_scan, check_pinning, check_resumed_columns
 
 
 @pytest.fixture
@@ -54,6 +56,17 @@ def test_a_keyed_table_is_merged(create):
     assert len(TableDataset(table.table_path)) == 50
     with pytest.raises(ValueError, match="a table in Paimon format"):
         ParquetDataset(table.table_path)
+
+
+def test_resuming_gives_the_columns_that_the_checkpoint_saw(create, tmp_path):
+    create(pa.schema({"id": pa.int64(), "a": pa.int64()}))
+    catalog = CatalogFactory.create({"warehouse": str(tmp_path)})
+    check_resumed_columns(
+        lambda: catalog.get_table("d.t"),
+        lambda data: write(catalog.get_table("d.t"), data),
+        lambda old, new: catalog.alter_table("d.t", [SchemaChange.rename_column(old, new)]),
+        lambda name: catalog.alter_table("d.t", [SchemaChange.add_column(name, AtomicType("INT"))]),
+    )
 
 
 def test_deleted_rows_are_left_out(create):

@@ -14,8 +14,8 @@ import pyarrow as pa
 from feedline._checks import require
 from feedline.datasets._storage import find, redact
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.filters import may_need
 from feedline.datasets._tables.formats.memory import ArrowTable
-from feedline.datasets._tables.scan import may_need
 from feedline.datasets._tables.stores import StorageOptions, discreet, files_at
 
 # Its library, and a folder by which one of its tables is known.
@@ -31,6 +31,14 @@ _CLASSES = {
     ("pypaimon.table.file_store_table", "FileStoreTable"): "paimon",
     ("pyiceberg.table", "Table"): "iceberg",
     ("pyiceberg.table", "DataScan"): "iceberg",
+}
+# What pyarrow calls the format of a file with each suffix.
+_FILE_FORMATS = {
+    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
+    **dict.fromkeys(("json", "jsonl", "ndjson"), "json"),
+    **dict.fromkeys(("arrow", "feather", "ipc"), "arrow"),
+    **dict.fromkeys(("csv", "tsv"), "csv"),
+    "orc": "orc",
 }
 
 
@@ -50,6 +58,10 @@ def adapter_for(
             with discreet(_module(name).options_of(table)):
                 adapter: TableAdapter = _module(name).Adapter(table)
             return adapter
+    if _is(table, "pyarrow.dataset", "Dataset"):
+        from feedline.datasets._tables.formats import arrow_dataset
+
+        return arrow_dataset.Adapter(table, may_need(columns, filter))
     if _is(table, "dask.dataframe", "DataFrame"):
         from feedline.datasets._tables.formats import dask
 
@@ -60,8 +72,8 @@ def adapter_for(
     if hasattr(table, "__arrow_c_stream__"):
         return ArrowTable(table if isinstance(table, pa.Table) else pa.table(table))
     raise TypeError(
-        "table must be a Paimon, Lance, Delta, Iceberg or Arrow table, a pandas, Polars or "
-        f"Dask frame, or a TableAdapter, not a {type(table).__name__}"
+        "table must be a Paimon, Lance, Delta, Iceberg or Arrow table, a pyarrow dataset, a "
+        f"pandas, Polars or Dask frame, or a TableAdapter, not a {type(table).__name__}"
     )
 
 
@@ -96,7 +108,10 @@ def _open(path: str, options: StorageOptions) -> Any:
 def _format_at(path: str, options: StorageOptions) -> str:
     if redact(path).endswith(".metadata.json"):
         return "iceberg"
-    if path.startswith(("http://", "https://")):
+    is_http = path.startswith(("http://", "https://"))
+    if os.path.isfile(path) or (is_http and _file_format(path)):
+        raise ValueError(f"{redact(path)} is a file, not a table. {_advice([path])}")
+    if is_http:
         raise ValueError(
             "A table's folder can't be listed over HTTP. Give its s3:// or gs:// URL, or the URL "
             "of an Iceberg table's .metadata.json file"
@@ -106,5 +121,26 @@ def _format_at(path: str, options: StorageOptions) -> str:
     for name, (_, folder) in _FORMATS.items():
         if files_at(f"{path}/{folder}", options):
             return name
-    find(path, (), options, "table")  # It tells a missing folder from a refusal.
-    raise ValueError(f"{path} is no {', '.join(_FORMATS)} table. Plain files need ParquetDataset")
+    files = find(path, (), options, "table")  # It tells a missing folder from a refusal.
+    advice = _advice([file.name for file in files])
+    raise ValueError(f"{path} is not a Delta, Lance, Paimon or Iceberg table. {advice}")
+
+
+def _file_format(name: str) -> str | None:
+    stem = re.sub(r"\.(gz|bz2|zst|lz4)$", "", name.partition("?")[0].lower())
+    return _FILE_FORMATS.get(stem.rpartition(".")[2])
+
+
+def _advice(names: list[str]) -> str:
+    """Names the call that reads these files."""
+    kinds = set(map(_file_format, names)) - {None}
+    if "parquet" in kinds:
+        return "Read Parquet with ParquetDataset(path)"
+    call = "TableDataset(pyarrow.dataset.dataset(path, format={}))"
+    if len(kinds) != 1:
+        others = call.format("...")
+        return f"Read Parquet with ParquetDataset(path), and CSV, JSON, ORC or Arrow with {others}"
+    kind = f'"{kinds.pop()}"'
+    if any(re.search(r"\.tsv\b", name, re.IGNORECASE) for name in names):
+        kind = r'pyarrow.dataset.CsvFileFormat(pyarrow.csv.ParseOptions(delimiter="\t"))'
+    return f"Read it with {call.format(kind)}"

@@ -1,11 +1,15 @@
-"""Delta Lake. Its own scan has no fixed order, so it lists the files and we read them."""
+"""Delta Lake. deltalake reads the log and the deletion vectors, and we read the files it lists.
+
+Its own scan can't be used for the rows: it has no fixed order, and can't read just one file.
+"""
 
 from __future__ import annotations
 
-import os
+import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlparse
+from urllib.parse import quote, unquote
 from urllib.request import url2pathname
 
 import pyarrow as pa
@@ -14,10 +18,23 @@ from deltalake.fs import DeltaStorageHandler
 
 from feedline.datasets._storage import File, redact
 from feedline.datasets._storage.local import LocalFile
-from feedline.datasets._tables import rowgroups, schemas
+from feedline.datasets._tables import footers, rowgroups
 from feedline.datasets._tables.adapter import TableAdapter
+from feedline.datasets._tables.footer_layout import FooterLayout
+from feedline.datasets._tables.formats.delta_columns import ColumnMapping
 from feedline.datasets._tables.pruning import Pruner
 from feedline.datasets._tables.stores import StorageOptions, for_object_store
+
+# Any other feature may change what a data file means, even if deltalake knows it.
+_READER_FEATURES = {
+    "catalogManaged",
+    "columnMapping",
+    "deletionVectors",
+    "timestampNtz",
+    "v2Checkpoint",
+    "vacuumProtocolCheck",
+    "variantType",
+}
 
 
 def open_table(path: str, options: StorageOptions) -> Any:
@@ -30,6 +47,7 @@ def options_of(table: Any) -> StorageOptions:
 
 class Split(NamedTuple):
     file: File
+    layout: FooterLayout | None
     group: int
     rows: int
     partition: dict[str, Any]
@@ -38,35 +56,35 @@ class Split(NamedTuple):
 
 class Adapter(TableAdapter):
     def __init__(self, table: Any) -> None:
+        _check_features(table)
         self._uri, self.snapshot = table.table_uri.rstrip("/"), table.version()
         self._storage_options = options_of(table)
         self.fork_safe = self._uri.startswith("file:")  # Its client for stores isn't.
         self.read_ahead = 0 if self.fork_safe else rowgroups.READ_AHEAD
         self.schema = pa.schema(table.schema().to_arrow())
-        mapping = table.metadata().configuration.get("delta.columnMapping.mode", "none")
-        self._mapped = mapped = mapping != "none"
-        self._stored = {f.name: _physical(f) if mapped else f for f in self.schema}
+        self._mapping = ColumnMapping(table)
 
-        vectors = pa.table(table.deletion_vectors())
-        masks = {
-            unquote(uri).rpartition("/")[2]: mask.values
-            for uri, mask in zip(vectors[0].to_pylist(), vectors[1], strict=True)
-        }
         actions = pa.table(table.get_add_actions()).sort_by("path")
-        paths = [unquote(path) for path in actions["path"].to_pylist()]
-        files = self._files(paths, actions["size_bytes"].to_pylist())
-        self._splits: list[Split] = []
-        counts = rowgroups.for_each(files, lambda number: rowgroups.row_counts(files[number]))
-        for number, rows in enumerate(counts):
-            values = actions["partition"][number] if "partition" in actions.column_names else {}
-            partition = {self._stored_name(key): values[key] for key in values}
-            mask = masks.pop(paths[number].rpartition("/")[2], None)
-            self._splits += _row_groups(files[number], rows, partition, mask)
-        if masks:
-            raise ValueError(f"found no file for the deletion vector of {next(iter(masks))}")
+        places = [_resolved(self._uri, path) for path in actions["path"].to_pylist()]
+        files = self._files(places, actions["size_bytes"].to_pylist())
+        masks = _deletion_masks(table, self._uri, places, actions)
+        partitions = self._partitions(table, actions)
+
+        def splits_of(number: int) -> list[Split]:
+            file = files[number]
+            footer = footers.whole(file)
+            self._mapping.check(footer.schema, file.name)
+            layout = footers.layout_of(file, footer, len(files))
+            groups = _live_rows(file, footer.row_counts(), masks[number])
+            return [
+                Split(file, layout, group, rows, partitions[number], live)
+                for group, (rows, live) in enumerate(groups)
+            ]
+
+        self._splits = [split for found in footers.for_each(files, splits_of) for split in found]
 
     def splits(self, filter: Any) -> list[Split]:
-        if filter is None or self._mapped:  # The statistics go by other names.
+        if filter is None or self._mapping.mode != "none":  # The statistics go by other names.
             return self._splits
         partitions = {split.file: split.partition for split in self._splits}
         files, pruner = list(partitions), Pruner(filter, self.schema)
@@ -75,7 +93,7 @@ class Adapter(TableAdapter):
             file = files[number]
             return set(pruner.groups(file, partitions[file]))
 
-        kept = dict(zip(files, rowgroups.for_each(files, groups_of), strict=True))
+        kept = dict(zip(files, footers.for_each(files, groups_of), strict=True))
         return [split for split in self._splits if split.group in kept[split.file]]
 
     def count(self, split: Split) -> int:
@@ -85,18 +103,16 @@ class Adapter(TableAdapter):
         return self.head(split, columns, split.rows)
 
     def head(self, split: Split, columns: Sequence[str], rows: int) -> Iterator[Any]:
-        fields = [self._stored[name] for name in columns]
-        stored = pa.schema([(field.name, schemas.plain(field.type)) for field in fields])
-        file, group, _, partition, live = split
-        step = rows if live is None else len(live)
-        for table in rowgroups.read(file, group, stored.names, partition, step, True):
-            table = schemas.conform(table if live is None else table.filter(live), stored)
-            named = {
-                name: schemas.joined(column).view(schemas.plain(self.schema.field(name).type))
-                for name, column in zip(columns, table.columns, strict=True)
-                if self._stored[name].name != name
-            }
-            yield pa.table({n: named[n] if n in named else table[n] for n in columns})
+        file, layout, group, _, partition, live = split
+        stored = rowgroups.RowGroup(file, layout, group)
+        wanted = [self.schema.field(name) for name in columns if name not in partition]
+        fields = self._mapping.match(stored.schema, wanted)
+        start = 0
+        for chunk in stored.read(list(fields), rows if live is None else len(live), True):
+            arrays = {field.name: _as_type(chunk[own], field.type) for own, field in fields.items()}
+            table = rowgroups.completed(arrays, len(chunk), columns, partition)
+            yield table if live is None else table.filter(live.slice(start, len(chunk)))
+            start += len(chunk)
 
     def at(self, snapshot: Any) -> Adapter:
         return Adapter(DeltaTable(self._uri, snapshot, self._storage_options or None))
@@ -104,14 +120,25 @@ class Adapter(TableAdapter):
     def name(self, split: Split) -> str:
         return f"row group {split.group} of {split.file.name}"
 
-    def _stored_name(self, name: str) -> str:
-        return str(self._stored[name].name) if name in self._stored else name
+    def _partitions(self, table: Any, actions: Any) -> list[dict[str, Any]]:
+        """Each file's partition values, under the table's names for the columns."""
+        names = table.metadata().partition_columns
+        if not names or not len(actions):
+            return [{}] * len(actions)
+        return [{name: row[name] for name in names} for row in actions["partition"]]
 
-    def _files(self, paths: list[str], sizes: list[int]) -> list[File]:
-        if self._uri.startswith("file:"):
-            folder = url2pathname(urlparse(self._uri).path)
-            return [LocalFile(os.path.join(folder, path.removeprefix("file:"))) for path in paths]
-        known = dict(zip(paths, sizes, strict=True))
+    def _files(self, places: list[str], sizes: list[int]) -> list[File]:
+        root = _resolved(self._uri, "").rstrip("/") + "/"
+        is_local = root.startswith("file:")
+        for place in places:
+            if not place.startswith("file:" if is_local else root):
+                raise ValueError(
+                    f"The Delta table lists {redact(place)}, which is outside its own storage, as "
+                    "in a shallow clone. Read the original table, or make a deep clone"
+                )
+        if is_local:
+            return [LocalFile(url2pathname(quote(p.removeprefix("file:"), "/:"))) for p in places]
+        known = {place.removeprefix(root): size for place, size in zip(places, sizes, strict=True)}
         store = DeltaStorageHandler(self._uri, self._storage_options, known)
         return [_StoredFile(store, self._uri, path, size) for path, size in known.items()]
 
@@ -133,27 +160,63 @@ class _StoredFile(File):
         return data
 
 
-def _row_groups(file: File, counts: list[int], partition: Any, mask: Any) -> Iterator[Split]:
+def _check_features(table: Any) -> None:
+    features = table.protocol().reader_features or ()
+    if unknown := [f for f in features if f.removesuffix("-preview") not in _READER_FEATURES]:
+        raise ValueError(
+            f"The Delta table at {redact(table.table_uri)} needs the reader features {unknown}, "
+            "which feedline doesn't support"
+        )
+
+
+def _resolved(root: str, path: str) -> str:
+    """One spelling for each file. The log names it by a URI, which may be relative to the table."""
+    if not re.match(r"[A-Za-z][\w+.-]*:/", path):
+        path = f"file:{path}" if path.startswith("/") else f"{root}/{path}"
+    scheme, _, rest = path.partition(":")
+    slashes = "/" if scheme == "file" else "//"
+    return f"{scheme}:{slashes}{posixpath.normpath(unquote(rest).lstrip('/'))}"
+
+
+def _deletion_masks(table: Any, root: str, places: list[str], actions: Any) -> list[Any]:
+    """For each file, a mask that is true at its live rows, or None if none is deleted."""
+    vectors = pa.table(table.deletion_vectors())
+    uris = vectors["filepath"].to_pylist()
+    found = {_resolved(root, uri): mask.values for uri, mask in zip(uris, vectors[1], strict=True)}
+    masks = [found.pop(place, None) for place in places]
+    if found:
+        raise ValueError(f"found no file for the deletion vector of {redact(next(iter(found)))}")
+    if "deletion_vector" in actions.column_names:
+        listed = actions["deletion_vector"].to_pylist()
+        for place, mask, vector in zip(places, masks, listed, strict=True):
+            expected = vector["cardinality"] if vector else 0
+            if (deleted := 0 if mask is None else mask.false_count) != expected:
+                raise ValueError(
+                    f"The Delta log says that {expected} rows of {redact(place)} are deleted, but "
+                    f"its deletion vector has {deleted}"
+                )
+    return masks
+
+
+def _live_rows(file: File, counts: list[int], mask: Any) -> Iterator[tuple[int, Any]]:
+    """For each row group, its number of live rows and its part of the mask."""
+    if mask is None:
+        yield from ((rows, None) for rows in counts)
+        return
+    if mask.slice(min(sum(counts), len(mask))).false_count:
+        raise ValueError(f"The deletion vector of {file.name} names rows that the file lacks")
     start = 0
-    for group, rows in enumerate(counts):
-        if mask is None:
-            yield Split(file, group, rows, partition, None)
-            continue
+    for rows in counts:
         # A vector may end with its last deleted row.
         live = mask.slice(min(start, len(mask)), rows)
         live = pa.concat_arrays([live, pa.repeat(True, rows - len(live))])
-        yield Split(file, group, live.true_count, partition, live)
+        yield live.true_count, live
         start += rows
 
 
-def _physical(field: Any) -> Any:
-    """The field as the files name it, at every depth, in a table with column mapping."""
-    kind = field.type
-    if pa.types.is_struct(kind):
-        kind = pa.struct(map(_physical, kind))
-    elif pa.types.is_map(kind):
-        kind = pa.map_(_physical(kind.key_field), _physical(kind.item_field))
-    elif schemas.is_list(kind):
-        kind = pa.list_(_physical(kind.value_field))
-    name = (field.metadata or {}).get(b"delta.columnMapping.physicalName")
-    return pa.field(field.name if name is None else name.decode(), kind, field.nullable)
+def _as_type(column: Any, kind: Any) -> Any:
+    """The same values, under a type that differs only in the names of its fields."""
+    if column.type == kind:
+        return column
+    parts = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
+    return pa.chunked_array([part.view(kind) for part in parts], kind)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from pyiceberg.expressions import AlwaysTrue
@@ -69,11 +71,12 @@ class Adapter(TableAdapter):
         snapshot = scan.snapshot()
         self.snapshot = None if snapshot is None else str(snapshot.snapshot_id)  # Beyond a double.
         # A scan holds its catalog, which doesn't pickle.
-        self._metadata, self._io, self._projection = scan.table_metadata, scan.io, scan.projection()
+        self._metadata, self._io = scan.table_metadata, scan.io
         self._filter, self._case_sensitive = scan.row_filter, scan.case_sensitive
         self._selected = scan.selected_fields
-        self.schema = schema_to_pyarrow(self._projection, include_field_ids=False)
-        self._tasks = sorted(scan.plan_files(), key=lambda task: task.file.file_path)
+        pinned = None if scan.snapshot_id is None else snapshot.schema_id
+        self._project(self._metadata.current_schema_id if pinned is None else pinned)
+        self._tasks = _planned(scan)
         self._storage_options = options_of(scan)
         self.read_ahead = 1 if re.match(r"(?!file)\w+://", self._metadata.location) else 0
 
@@ -90,8 +93,42 @@ class Adapter(TableAdapter):
         return scan.to_record_batches([split])
 
     def at(self, snapshot: Any) -> Adapter:
-        settings = self._filter, self._selected, self._case_sensitive
-        return Adapter(DataScan(self._metadata, self._io, *settings, snapshot_id=int(snapshot)))
+        """The columns stay, although pyiceberg would go back to the snapshot's own."""
+        scan = DataScan(
+            self._metadata, self._io, self._filter, ("*",), self._case_sensitive, int(snapshot)
+        )
+        if scan.snapshot() is None:
+            raise ValueError("the table's metadata doesn't list it")
+        older = copy.copy(self)
+        older.snapshot, older._tasks = str(snapshot), _planned(scan)
+        return older
 
     def name(self, split: Any) -> str:
         return str(split.file.file_path)
+
+    def _with_schema(self, schema_id: int | None) -> Adapter:
+        if schema_id is None:
+            # The checkpoint may have seen renamed columns, but hardly ones that have no values.
+            schema_id = self._metadata.snapshot_by_id(int(self.snapshot or 0)).schema_id
+            if schema_id is None or self._projection.field_ids <= self._schema(schema_id).field_ids:
+                return self
+        earlier = copy.copy(self)
+        with suppress(ValueError):  # The scan selects a column by a newer name.
+            earlier._project(schema_id)
+        return earlier
+
+    def _schema(self, schema_id: int) -> Any:
+        if (schema := self._metadata.schema_by_id(schema_id)) is None:
+            raise LookupError(f"the table's metadata has no schema {schema_id}")
+        return schema
+
+    def _project(self, schema_id: int) -> None:
+        schema = self._schema(schema_id)
+        if "*" not in self._selected:
+            schema = schema.select(*self._selected, case_sensitive=self._case_sensitive)
+        self._schema_id, self._projection = schema_id, schema
+        self.schema = schema_to_pyarrow(schema, include_field_ids=False)
+
+
+def _planned(scan: Any) -> list[Any]:
+    return sorted(scan.plan_files(), key=lambda task: task.file.file_path)

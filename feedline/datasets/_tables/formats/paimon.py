@@ -44,6 +44,7 @@ class Adapter(TableAdapter):
         self._table, self.snapshot = table, plan.snapshot_id
         self._splits = sorted(plan.splits(), key=lambda split: [f.file_name for f in split.files])
         self.schema = PyarrowFieldParser.from_paimon_schema(table.fields)
+        self._schema_id = table.table_schema.id
         self._storage_options = options_of(table)
         self.read_ahead = 1 if "://" in table.table_path else 0
 
@@ -59,7 +60,23 @@ class Adapter(TableAdapter):
         return reader.to_arrow_batch_reader([split], parallelism=1)
 
     def at(self, snapshot: Any) -> Adapter:
-        return Adapter(self._table.copy({"scan.snapshot-id": str(snapshot)}))
+        """The columns stay, although `copy` would go back to the snapshot's own."""
+        return Adapter(self._table.copy_without_time_travel({"scan.snapshot-id": str(snapshot)}))
 
     def name(self, split: Any) -> str:
         return f"the Paimon split of {split.files[0].file_name}"
+
+    def _with_schema(self, schema_id: int | None) -> Adapter:
+        table = self._table
+        if schema_id is None:
+            # The checkpoint may have seen renamed columns, but hardly ones that have no values.
+            then = table.copy({"scan.snapshot-id": str(self.snapshot)})
+            is_covered = {f.id for f in table.fields} <= {f.id for f in then.fields}
+            return self if is_covered else Adapter(then)
+        if schema_id == self._schema_id:
+            return self
+        if (schema := table.schema_manager.get_schema(schema_id)) is None:
+            raise LookupError(f"the table has no schema {schema_id}")
+        options = {**table.table_schema.options, "scan.snapshot-id": str(self.snapshot)}
+        place = table.file_io, table.identifier, table.table_path
+        return Adapter(FileStoreTable(*place, schema.copy(options), table.catalog_environment))
