@@ -48,15 +48,15 @@ def layout_of(file: File, footer: Footer, file_count: int) -> FooterLayout | Non
     return find_layout(footer.encoded, start, footer.metadata)
 
 
-def of_row_group(file: File, layout: FooterLayout | None, group: int) -> tuple[Any, int]:
-    """Metadata that describes the row group, and the row group's number in that metadata."""
+def of_row_group(file: File, layout: FooterLayout | None, group: int) -> tuple[Footer, int]:
+    """A footer that describes the row group, and the row group's number in that footer."""
     if layout is None:
-        return _kept(file).metadata, group
+        return _kept(file), group
     start, list_start, edges = layout
     spans = (start, list_start), (edges[group], edges[group + 1]), (edges[-1], file.size - _TRAILER)
     before, description, after = file.read_ranges([(at, end - at) for at, end in spans])
     encoded = b"".join([before, LIST_OF_ONE_ROW_GROUP, description, after])
-    return _parse(file, encoded + len(encoded).to_bytes(4, "little") + b"PAR1").metadata, 0
+    return _parse(file, encoded + len(encoded).to_bytes(4, "little") + b"PAR1"), 0
 
 
 def for_each(files: Sequence[File], look: Callable[[int], T]) -> Iterator[T]:
@@ -70,20 +70,25 @@ def for_each(files: Sequence[File], look: Callable[[int], T]) -> Iterator[T]:
 
 def _read(file: File) -> Footer:
     end = file.read(max(file.size - _FIRST_READ, 0), min(file.size, _FIRST_READ))
-    length = int.from_bytes(end[-_TRAILER:-4], "little") + _TRAILER
+    length = _length(end)
     if end.endswith((b"PAR1", b"PARE")) and len(end) < length <= file.size:
         end = file.read(file.size - length, length - len(end)) + end
-    reader = _parse(file, end)
-    return Footer(reader.metadata, reader.schema_arrow, end[-length:-_TRAILER])
+    return _parse(file, end)
 
 
 _kept = functools.lru_cache(maxsize=_KEPT_FOOTERS)(_read)
 
 
-def _parse(file: File, end: bytes) -> Any:
+def _length(end: bytes) -> int:
+    """Of the footer and the trailer together."""
+    return int.from_bytes(end[-_TRAILER:-4], "little") + _TRAILER
+
+
+def _parse(file: File, end: bytes) -> Footer:
     """Nothing is read from the file here, so an error can only mean that it is damaged."""
     try:
-        return pq.ParquetFile(pa.BufferReader(end), **READER_OPTIONS)
+        parquet = pq.ParquetFile(pa.BufferReader(end), **READER_OPTIONS)
+        return Footer(parquet.metadata, parquet.schema_arrow, end[-_length(end) : -_TRAILER])
     except MemoryError:
         raise
     except (pa.ArrowException, OSError) as error:

@@ -23,9 +23,9 @@ _OVERFLOWS = ("not implemented for chunked array outputs", "List index overflow"
 class RowGroup:
     def __init__(self, file: File, layout: FooterLayout | None, group: int) -> None:
         self._file = file
-        self._metadata, self._number = footers.of_row_group(file, layout, group)
+        footer, self._number = footers.of_row_group(file, layout, group)
+        self._metadata, self.schema = footer.metadata, footer.schema
         self._description = self._metadata.row_group(self._number)
-        self.schema = self._open(pa.BufferReader(b"")).schema_arrow
 
     def read(self, paths: Sequence[str], step: int, just_the_head: bool = False) -> Iterator[Any]:
         """Tables of at most `step` rows. A path is the name of a column, or `column.field`."""
@@ -37,7 +37,10 @@ class RowGroup:
         preload = self._ranges(paths, lazily) if self._file.remote else []
         most = rows_per_chunk(self._description)
         with self._file.open(preload) as stream:
-            parquet = self._open(stream, _BUFFER if lazily or most < rows else 0)
+            buffer_size = _BUFFER if lazily or most < rows else 0
+            parquet = pq.ParquetFile(
+                stream, metadata=self._metadata, buffer_size=buffer_size, **footers.READER_OPTIONS
+            )
 
             def chunks(size: int) -> Any:
                 if size < rows:
@@ -45,10 +48,6 @@ class RowGroup:
                 return [parquet.read_row_group(self._number, paths, use_threads=False)]
 
             yield from in_chunks_that_fit(chunks, min(step, most))
-
-    def _open(self, stream: Any, buffer_size: int = 0) -> Any:
-        options = footers.READER_OPTIONS
-        return pq.ParquetFile(stream, metadata=self._metadata, buffer_size=buffer_size, **options)
 
     def _ranges(self, paths: Sequence[str], just_the_head: bool) -> Iterator[Range]:
         """Where the columns' bytes lie. A nested column has a chunk for each of its leaves."""
