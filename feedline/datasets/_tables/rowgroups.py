@@ -16,8 +16,8 @@ READ_AHEAD = 7  # row groups, in a store
 _BUFFER = 1 << 16
 _HEAD_BYTES = 9 << 18  # of a column: a dictionary and a page, which writers keep to about 1 MiB
 _CHUNK_BYTES = 128 << 20
-# What pyarrow says when a nested column's bytes, or a list's items, outgrow 32-bit offsets.
-_OVERFLOWS = ("not implemented for chunked array outputs", "List index overflow")
+# Words from the errors that pyarrow has for a nested column that outgrows 32-bit offsets.
+_OVERFLOWS = ("chunked array outputs", "overflow", "cannot contain more than")
 
 
 class RowGroup:
@@ -35,7 +35,7 @@ class RowGroup:
             return
         lazily = just_the_head and step < rows
         preload = self._ranges(paths, lazily) if self._file.remote else []
-        most = rows_per_chunk(self._description)
+        most = max(1, rows * _CHUNK_BYTES // max(self._description.total_byte_size, 1))
         with self._file.open(preload) as stream:
             buffer_size = _BUFFER if lazily or most < rows else 0
             parquet = pq.ParquetFile(
@@ -59,16 +59,10 @@ class RowGroup:
                 yield min(starts, default=0), min(size, _HEAD_BYTES) if just_the_head else size
 
 
-def rows_per_chunk(description: Any) -> int:
-    """How many of a row group's rows to decode at once, going by its recorded size."""
-    rows, size = description.num_rows, description.total_byte_size
-    return int(max(1, min(rows, rows * _CHUNK_BYTES // max(size, 1))))
-
-
 def in_chunks_that_fit(read: Callable[[int], Iterable[Any]], size: int) -> Iterator[Any]:
     """The rows of `read(size)`, which is begun again with a smaller size if a chunk overflows.
 
-    The recorded size can't rule that out, since a value that repeats is stored only once.
+    A row group's recorded size can't rule that out, since a value that repeats is stored only once.
     """
     given = 0
     while True:
@@ -81,9 +75,13 @@ def in_chunks_that_fit(read: Callable[[int], Iterable[Any]], size: int) -> Itera
                     yield chunk if new == len(chunk) else chunk.slice(len(chunk) - new)
             return
         except (pa.ArrowException, OSError) as error:
-            if size <= 1 or not any(words in str(error) for words in _OVERFLOWS):
+            if size <= 1 or not is_overflow(error):
                 raise
         size = max(1, size // 8)
+
+
+def is_overflow(error: Exception) -> bool:
+    return any(words in str(error) for words in _OVERFLOWS)
 
 
 def completed(

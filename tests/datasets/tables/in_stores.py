@@ -72,6 +72,16 @@ def test_a_row_group_is_one_request_for_just_its_columns(store, tmp_path):
     assert store.proxy.bytes == pytest.approx(path.stat().st_size * 3 / 4, rel=0.02)
 
 
+def test_with_many_files_a_row_group_fetches_little_of_its_footer(store, tmp_path):
+    pq.write_table(numbered(0, 100), path := tmp_path / "t.parquet", row_group_size=1)
+    store.put_folder(tmp_path)
+    urls = [store.url(path.name, "http")] * 70
+    dataset = ParquetDataset(urls, ["id"], limit=2, storage_options=store.options("http"))
+    store.proxy.reset()
+    assert flat(dataset) == [0, 1]
+    assert store.proxy.bytes < pq.read_metadata(path).serialized_size / 2
+
+
 @pytest.mark.parametrize("scheme", ["s3", "gs"])
 def test_partitions_filters_and_petastorm_schemas(store, scheme):
     store.put_folder(folder := public("petastorm/0.7.6"), "p/")
@@ -173,6 +183,9 @@ def test_what_can_not_be_opened_says_why(store, tmp_path):
         TableDataset(url, storage_options={**store.options(), "max_concurrency": 2})
     with pytest.raises(ValueError, match="can't be listed over HTTP"):
         TableDataset(store.url("t", "http"))
+    store.put_folder(write_parts(tmp_path, [1]), "plain/")
+    with pytest.raises(ValueError, match="Read Parquet with ParquetDataset"):
+        TableDataset(store.url("plain/part-0.parquet"), storage_options=store.options())
     with pytest.raises(FileNotFoundError, match="elsewhere"):
         TableDataset(store.url("elsewhere"), storage_options=store.options())
     with pytest.raises(ValueError, match="use storage_options") as caught:

@@ -69,7 +69,17 @@ def test_a_row_group_of_more_than_two_gibibytes_reads(tmp_path):
     assert plain(batch) == {"id": [0, 2055], "image": {"bytes": [bytes(1 << 20)] * 2}}
 
 
-def test_a_chunk_that_overflows_is_read_again_in_smaller_ones(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        pa.ArrowNotImplementedError(
+            "Nested data conversions not implemented for chunked array outputs"
+        ),
+        pa.ArrowInvalid("offset overflow while concatenating arrays"),
+        OSError("List index overflow."),
+    ],
+)
+def test_a_chunk_that_overflows_is_read_again_in_smaller_ones(tmp_path, monkeypatch, error):
     """A real overflow takes 2 GiB of memory, so pyarrow's error is raised for a few rows here."""
 
     def limited(file, size, *arguments, **options):
@@ -79,9 +89,7 @@ def test_a_chunk_that_overflows_is_read_again_in_smaller_ones(tmp_path, monkeypa
             yield batch
 
     def overflow(*arguments, **options):
-        raise pa.ArrowNotImplementedError(
-            "Nested data conversions not implemented for chunked array outputs"
-        )
+        raise error
 
     real = pq.ParquetFile.iter_batches
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", limited)
