@@ -18,10 +18,10 @@ import feedline
 from bench.race import rounded, table
 from bench.search import machine
 from feedline._autotune.measures import TaskTiming
-from feedline._workers.cells import Cells
 from feedline._workers.executor import Executor
-from feedline._workers.pool import Death, Pool, Ticket, Worker
+from feedline._workers.pool import PendingTask, Pool, Worker, WorkerDeath
 from feedline._workers.tasks import Job, Result
+from feedline._workers.worker_status import StatusTable
 
 BATCH_SIZE = 64
 
@@ -30,14 +30,14 @@ class SimulatedPool(Pool[Worker]):
     kind = "remote"
 
     def __init__(self, job: Job) -> None:
-        super().__init__(job, Cells())
+        super().__init__(job, StatusTable())
         self._turns: deque[Worker] = deque()
 
-    def collect(self, timeout: float) -> list[Ticket | Death]:
+    def collect(self, timeout: float) -> list[PendingTask | WorkerDeath]:
         if not (timeout and self._turns):
             return []
         worker = self._turns.popleft()
-        keys = worker.tickets[0].task.keys
+        keys = worker.pending_tasks[0].task.keys
         items = [((worker.number, batch), len(batch), None) for batch in keys]
         samples = len(keys) * BATCH_SIZE
         timing = TaskTiming(len(keys), samples, 1 << 20, 0.05, 0.05, 0, 0.05, 0, 0, None, False)
@@ -51,7 +51,7 @@ class SimulatedPool(Pool[Worker]):
         worker.ready = True
         return worker
 
-    def _send(self, worker: Worker, ticket: Ticket) -> None:
+    def _send(self, worker: Worker, ticket: PendingTask) -> None:
         self._turns.append(worker)
 
     def _stop(self, worker: Worker) -> None:

@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 # Each name is imported on first use: a dataset's module that only wants rng() loads no loader.
 _HOMES = {
-    "DataLoader": "._loader.loader",
-    "Dataset": "._base",
-    "IterableDataset": "._base",
-    "PadCollate": "._padding",
-    "Stepper": "._loader.stepper",
-    "default_collate": "._collate",
-    "get_worker_info": "._context",
-    "rng": "._context",
-    "set_autotune_config": "._autotune.config",
-    "trim_padding": "._padding",
-    "tune": "._tune",
+    "DataLoader": "._api.loader",
+    "Dataset": ".datasets._base",
+    "IterableDataset": ".datasets._base",
+    "PadCollate": "._batches.padding",
+    "Stepper": "._api.stepper",
+    "default_collate": "._batches.collate",
+    "get_worker_info": "._random.context",
+    "rng": "._random.context",
+    "set_autotune_config": "._tune.config",
+    "trim_padding": "._batches.padding",
+    "tune": "._api.tune",
 }
 
 __all__ = [
@@ -36,14 +36,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from feedline import datasets, samplers
-    from feedline._autotune.config import set_autotune_config
-    from feedline._base import Dataset, IterableDataset
-    from feedline._collate import default_collate
-    from feedline._context import get_worker_info, rng
-    from feedline._loader.loader import DataLoader
-    from feedline._loader.stepper import Stepper
-    from feedline._padding import PadCollate, trim_padding
-    from feedline._tune import tune
+    from feedline._api.loader import DataLoader
+    from feedline._api.stepper import Stepper
+    from feedline._api.tune import tune
+    from feedline._batches.collate import default_collate
+    from feedline._batches.padding import PadCollate, trim_padding
+    from feedline._random.context import get_worker_info, rng
+    from feedline._tune.config import set_autotune_config
+    from feedline.datasets._base import Dataset, IterableDataset
 else:
 
     def __getattr__(name: str) -> Any:

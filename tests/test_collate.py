@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as hnp
 from PIL import Image
 
 from feedline import DataLoader, PadCollate, default_collate
-from feedline._collate import Collator
+from feedline._batches.collate import Collator
 from tests.support import Calls, frozen
 
 Pair = collections.namedtuple("Pair", "left right")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from feedline._keyed import hashes, permutation
+from feedline._random.permutation import hashes, permutation
 from feedline.samplers._base import pass_key
 
 SURPRISE = 1e-4  # the keys are fixed, so a test that passes once always does

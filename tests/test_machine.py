@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from feedline import _machine
+from feedline._system import machine
 
 GB = 1 << 30
 V2 = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"
@@ -34,7 +34,7 @@ def system(tmp_path):
 
 def test_v2_takes_the_tightest_quota_among_ancestors(system):
     files = {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000", "cpu.max": "8000 1000"}
-    assert _machine.cpu_quota(system("0::/a/b", V2, files)) == 1.5
+    assert machine.cpu_quota(system("0::/a/b", V2, files)) == 1.5
 
 
 @pytest.mark.parametrize(
@@ -52,8 +52,8 @@ def test_v1_limits_are_found_however_the_container_mounts_them(system, top, fold
             f"memory/{folder}memory.stat": f"inactive_file 1\ntotal_inactive_file {GB}",
         },
     )
-    assert _machine.cpu_budget(root) == 0.5
-    assert (_machine.memory_limit(root), _machine.available_memory(root)) == (4 * GB, 2 * GB)
+    assert machine.cpu_budget(root) == 0.5
+    assert (machine.memory_limit(root), machine.available_memory(root)) == (4 * GB, 2 * GB)
 
 
 def test_unlimited_groups_leave_the_machines_own_figures(system):
@@ -66,14 +66,14 @@ def test_unlimited_groups_leave_the_machines_own_figures(system):
             "memory/memory.limit_in_bytes": 9223372036854771712,
         },
     )
-    assert _machine.cpu_quota(root) == math.inf
-    assert (_machine.memory_limit(root), _machine.available_memory(root)) == (64 * GB, 40 * GB)
+    assert machine.cpu_quota(root) == math.inf
+    assert (machine.memory_limit(root), machine.available_memory(root)) == (64 * GB, 40 * GB)
 
 
 def test_page_cache_counts_as_free_but_shared_memory_does_not(system):
     stat = f"file {6 * GB}\nshmem {GB}\ninactive_file {3 * GB}\nactive_file {2 * GB}"
     files = {"memory.max": 8 * GB, "memory.current": 8 * GB, "memory.stat": stat}
-    assert _machine.available_memory(system("0::/", V2, files)) == 5 * GB
+    assert machine.available_memory(system("0::/", V2, files)) == 5 * GB
 
 
 def test_a_parent_that_siblings_have_filled_binds_before_the_groups_own_limit(system):
@@ -84,23 +84,23 @@ def test_a_parent_that_siblings_have_filled_binds_before_the_groups_own_limit(sy
         "pod/job/memory.current": GB,
     }
     root = system("0::/pod/job", V2, files)
-    assert (_machine.memory_limit(root), _machine.available_memory(root)) == (8 * GB, GB)
+    assert (machine.memory_limit(root), machine.available_memory(root)) == (8 * GB, GB)
 
 
 def test_odd_names_and_garbled_files_are_no_error(system):
     mounts = "garbled\n30 23 0:26 / /sys/fs/cgroup/my\\040groups rw - cgroup2 none rw"
     files = {"my groups/a:b/cpu.max": "200000 100000", "my groups/cpu.max": "what 0"}
-    assert _machine.cpu_quota(system("garbled\n0::/a:b", mounts, files)) == 2
+    assert machine.cpu_quota(system("garbled\n0::/a:b", mounts, files)) == 2
 
 
 def test_a_system_without_proc_falls_back_to_psutil(tmp_path):
-    assert 0 < _machine.available_memory(tmp_path) <= _machine.memory_limit(tmp_path)
-    assert _machine.private_memory(os.getpid(), tmp_path) > 1 << 20
+    assert 0 < machine.available_memory(tmp_path) <= machine.memory_limit(tmp_path)
+    assert machine.private_memory(os.getpid(), tmp_path) > 1 << 20
 
 
 def test_affinity_bounds_the_cores(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 5, 9}, raising=False)
-    assert _machine.cpu_budget(tmp_path) == 3
+    assert machine.cpu_budget(tmp_path) == 3
 
 
 def test_private_memory_counts_what_a_process_wrote_but_not_its_slots():
@@ -111,16 +111,16 @@ def test_private_memory_counts_what_a_process_wrote_but_not_its_slots():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], **pipes) as child:
         child.stdout.readline()
-        size = _machine.private_memory(child.pid)
+        size = machine.private_memory(child.pid)
         child.communicate(b"\n")
     assert 60 << 20 < size < 100 << 20
-    assert _machine.private_memory(child.pid) is None
+    assert machine.private_memory(child.pid) is None
 
 
 def test_a_cpuset_gives_the_containers_cores(system, tmp_path):
     root = system("0::/job/task", V2, {"job/cpuset.cpus.effective": "0-3,8,10-11"})
-    assert _machine.container_cores(root) == 7
-    assert _machine.container_cores(tmp_path / "elsewhere") == os.cpu_count()
+    assert machine.container_cores(root) == 7
+    assert machine.container_cores(tmp_path / "elsewhere") == os.cpu_count()
 
 
 @pytest.mark.parametrize(("parent", "expected_mb"), [(7, 4 + 4), (os.getpid(), 644)])
@@ -135,4 +135,4 @@ def test_under_gvisor_a_worker_is_not_charged_for_what_it_inherited(tmp_path, pa
         (folder := tmp_path / "proc" / str(pid)).mkdir(parents=True)
         (folder / "smaps").write_text(mapping(megabytes << 10, megabytes << 10) + mapping(9999, 0))
         (folder / "status").write_text(f"Name:\tpython\nPPid:\t{parent}\n")
-    assert _machine.private_memory(8, tmp_path) == expected_mb << 20
+    assert machine.private_memory(8, tmp_path) == expected_mb << 20

@@ -9,11 +9,11 @@ import re
 import pytest
 
 from feedline import DataLoader
-from feedline._autotune.tuning import Candidate, Tuning
+from feedline._api.keywords import ForJax, ForTune
 from feedline._cli import index, tune
-from feedline._context import WorkerInfo
-from feedline._loader.keywords import ForJax, ForTune
+from feedline._random.context import WorkerInfo
 from feedline._report import Report
+from feedline._tune.result import Candidate, Tuning
 from tests.support import ROOT
 
 PACKAGES = ["samplers", "datasets", "torch", "paddle", "jax", "remote"]

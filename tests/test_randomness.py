@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import feedline
 from feedline import DataLoader
-from feedline._seeding import batch_entropy, derive
+from feedline._random.seeding import batch_entropy, derive
 from tests.support import Calls, Stream, augmented, epochs, output_of
 
 

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from feedline import _machine
-from feedline._ranks import cores_per_rank, detect, local_ranks, resolve
+from feedline._system import machine
+from feedline._system.ranks import cores_per_rank, detect, local_ranks, resolve
 
 SBATCH = {"SLURM_JOB_ID": "9", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}
 
@@ -96,17 +96,17 @@ TORCHRUN = {"LOCAL_WORLD_SIZE": "8"}
 def test_only_shared_cores_are_divided(launched, monkeypatch, variables, affinity, expected):
     launched(variables)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(affinity)), raising=False)
-    monkeypatch.setattr(_machine, "container_cores", lambda: 96)
-    monkeypatch.setattr(_machine, "cpu_quota", lambda: 96)
+    monkeypatch.setattr(machine, "container_cores", lambda: 96)
+    monkeypatch.setattr(machine, "cpu_quota", lambda: 96)
     assert cores_per_rank() == expected
-    monkeypatch.setattr(_machine, "cpu_quota", lambda: 1)
+    monkeypatch.setattr(machine, "cpu_quota", lambda: 1)
     assert cores_per_rank() == 1 / local_ranks()
 
 
 def test_detection_imports_no_framework_and_leaves_jax_unstarted():
     script = """
 import sys
-from feedline._ranks import detect
+from feedline._system.ranks import detect
 assert detect() == (0, 1) and not {"torch", "paddle", "jax"} & set(sys.modules)
 import jax
 assert detect() == (0, 1) and not jax._src.xla_bridge.backends_are_initialized()

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import feedline
-from feedline._autotune import config
+from feedline._tune import config
 from feedline.samplers import DistributedBatchSampler
 
 QUICK = {"tuning_steps": 8, "max_workers": 2}
@@ -162,12 +162,12 @@ def test_a_batch_slower_than_the_budget_is_not_waited_for():
 
 
 def test_the_datasets_own_error_comes_through():
-    class Broken(Waiting):
+    class WorkerFailure(Waiting):
         def __getitem__(self, index):
             raise KeyError("no such label")
 
     with pytest.raises(KeyError, match="no such label"):
-        feedline.tune(Broken())
+        feedline.tune(WorkerFailure())
 
 
 @pytest.mark.parametrize(

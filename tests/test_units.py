@@ -1,6 +1,6 @@
 import pytest
 
-from feedline._units import count, duration, number, percent, size
+from feedline._system.units import count, duration, number, percent, size
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import sys
 import time
 from collections import deque
 
-from feedline import _machine
 from feedline._autotune.budget import MB
-from feedline._ranks import cores_per_rank, local_ranks
+from feedline._system import machine
+from feedline._system.ranks import cores_per_rank, local_ranks
 
 
 class Host:
@@ -18,7 +18,7 @@ class Host:
         self._sizes: deque[int] = deque(maxlen=4)
         self._turn = 0
         self._weigh_at = 0.0
-        self._memory = _machine.memory_limit()
+        self._memory = machine.memory_limit()
         self._margin = min(max(self._memory // 10, 64 * MB), 4096 * MB)
 
     def cores(self) -> float:
@@ -26,7 +26,7 @@ class Host:
 
     def spare_memory(self) -> float:
         """Bytes that this rank may still take, or must give back if negative."""
-        return (_machine.available_memory() - self._margin) / local_ranks()
+        return (machine.available_memory() - self._margin) / local_ranks()
 
     def memory_share(self) -> float:
         """The most that this rank may hold, however late the others come to take theirs."""
@@ -47,7 +47,7 @@ class Host:
             # The oldest has touched the most of its parent's pages, and shows what the rest will.
             self._turn, cpu = self._turn + 1, time.thread_time()
             pid = pids[0] if self._turn % 2 else pids[self._turn // 2 % len(pids)]
-            if size := _machine.private_memory(pid):
+            if size := machine.private_memory(pid):
                 self._sizes.append(size)
             # The kernel walks the page tables to answer, which is slow for a big process.
             self._weigh_at = start + 300 * (time.thread_time() - cpu)

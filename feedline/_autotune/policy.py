@@ -10,12 +10,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from feedline._autotune.backoff import Backoff, Load
 from feedline._autotune.budget import Budget
-from feedline._autotune.lessons import Lessons, Load
+from feedline._autotune.experiment import GAIN, STARVED, Experiment, period
 from feedline._autotune.measures import Kind, Settings
-from feedline._autotune.trial import GAIN, STARVED, Trial, period
 from feedline._autotune.window import Window
-from feedline._units import count, duration, number, percent
+from feedline._system.units import count, duration, number, percent
 
 _HEADROOM = 1.1
 PATIENCE = 1.5  # seconds of evidence for anything but a plain shortage of workers
@@ -42,8 +42,8 @@ class Policy:
         self.limit: str | None = None
         self.patience = PATIENCE
         self._budget = budget
-        self._lessons = Lessons()
-        self._trial: Trial | None = None
+        self._lessons = Backoff()
+        self._trial: Experiment | None = None
         self._evidence: list[Window] = []  # since the last move, or the last patient look
         self._uncrowded = math.inf  # a batch's cost before workers got in each other's way
 
@@ -210,10 +210,10 @@ class Policy:
         return allowed and self._lessons.recall(kind, _load(w, current)) is None
 
     def _try(self, current: Settings, w: Window, move: Move) -> Move:
-        self._trial, self._evidence = Trial(current, w), []
+        self._trial, self._evidence = Experiment(current, w), []
         return move
 
-    def _keep(self, trial: Trial, current: Settings) -> None:
+    def _keep(self, trial: Experiment, current: Settings) -> None:
         old, load = trial.old, _load(trial.after, current)
         if current.kind == old.kind and current.workers < old.workers:
             self._lessons.learn("more", current.workers, load)
@@ -221,7 +221,7 @@ class Policy:
             # Faster, but something is filling up: go on in short steps.
             self._lessons.learn("more", 4 * current.workers, load)
 
-    def _undo(self, trial: Trial, current: Settings) -> Move:
+    def _undo(self, trial: Experiment, current: Settings) -> Move:
         old, load = trial.old, _load(trial.before, trial.old)
         before, after = trial.periods(current)
         if current.kind != old.kind:

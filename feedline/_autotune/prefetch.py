@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from feedline._autotune.budget import MB, Budget
+from feedline._autotune.experiment import STARVED
 from feedline._autotune.measures import Kind, Settings
-from feedline._autotune.trial import STARVED
 from feedline._autotune.window import Window
-from feedline._units import duration
+from feedline._system.units import duration
 
 _TASK_PERIOD = (0.01, 0.2)  # least and most seconds of the loop that one task should last
 _REMOTE_TASK_PERIOD = 0.03  # the least, where sending a task costs the trainer more

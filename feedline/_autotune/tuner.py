@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable
 
 from feedline._autotune.budget import MB, Budget
+from feedline._autotune.experiment import STARVED
 from feedline._autotune.host import Host
 from feedline._autotune.measures import Choices, Kind, LoopTiming, PoolState, Settings, TaskTiming
 from feedline._autotune.meter import Meter
 from feedline._autotune.policy import PATIENCE, Move, Policy, pool_of
 from feedline._autotune.prefetch import Prefetch
-from feedline._autotune.trial import STARVED
 from feedline._autotune.window import Window
 
 _QUICK = 0.03  # seconds between reviews just after a change

@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> None:
 
     from tqdm import tqdm
 
-    from feedline._machine import cpu_budget
+    from feedline._system.machine import cpu_budget
 
     if options.jobs is not None and options.jobs < 1:
         raise CommandError(f"--jobs must be at least 1, got {options.jobs}")

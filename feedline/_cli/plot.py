@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from feedline._checks import require
 from feedline._cli.errors import CommandError
-from feedline._units import count, duration, number
+from feedline._system.checks import require
+from feedline._system.units import count, duration, number
 
 if TYPE_CHECKING:
-    from feedline._autotune.tuning import Tuning
+    from feedline._tune.result import Tuning
 
 FORMATS = (".png", ".svg", ".pdf")
 

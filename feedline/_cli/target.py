@@ -15,8 +15,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from feedline._api.tune import is_loader
 from feedline._cli.errors import CommandError
-from feedline._tune import is_loader
 
 FORMS = "FILE.py:NAME, module:NAME or a folder of images"
 

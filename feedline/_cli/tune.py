@@ -12,11 +12,11 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from feedline._autotune.config import DEFAULT_STEPS
-from feedline._base import is_stream
+from feedline._api.tune import DEFAULT_BUDGET, NothingToTime, tune
 from feedline._cli import plot, target
 from feedline._cli.errors import CommandError
-from feedline._tune import DEFAULT_BUDGET, NothingToTime, tune
+from feedline._tune.config import DEFAULT_STEPS
+from feedline.datasets._base import is_stream
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:

@@ -10,7 +10,7 @@ from dataclasses import is_dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from feedline._tree import (
+from feedline._batches.tree import (
     fields_of,
     like_dataclass,
     like_mapping,

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from feedline._attributes import reachable
-from feedline._devices.handover import Handover
+from feedline._batches.tensors import as_array, framework_of, is_numeric, unmasked
+from feedline._batches.tree import map_leaves
+from feedline._devices.converters import Converter
 from feedline._devices.jax_processes import ShapeCheck, agree_on_split
-from feedline._tensors import as_array, framework_of, is_numeric, unmasked
-from feedline._tree import map_leaves
+from feedline._system.attributes import reachable
 
 Array = np.ndarray[Any, Any]
 
@@ -21,7 +21,7 @@ class _Unfit(Exception):
     """The type of the error to raise, and what to say after the field's name."""
 
 
-class JaxHandover(Handover):
+class JaxConverter(Converter):
     """JAX holds on to a host array for as long as it needs it, and so to the array's slot."""
 
     def __init__(self, device: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from feedline._ranks import ALONE, Shard, resolve
+from feedline._system.ranks import ALONE, Shard, resolve
 
 _KEPT_KEYS = 256  # How far behind a process may be, and still have its shapes compared.
 

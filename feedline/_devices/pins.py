@@ -6,9 +6,9 @@ import functools
 import weakref
 from collections.abc import Callable
 
-from feedline import _forks, _machine
 from feedline._devices.backends import Backend
-from feedline._ranks import local_ranks
+from feedline._system import forks, machine
+from feedline._system.ranks import local_ranks
 from feedline._transport.regions import Region, region_at, set_inheritable
 
 _MOST_BYTES = 4 << 30
@@ -16,7 +16,7 @@ _MOST_BYTES = 4 << 30
 
 def default_cap() -> int:
     """The system can't reclaim pinned pages, so leave it most of its memory."""
-    return min(_MOST_BYTES, _machine.available_memory() // (4 * local_ranks()))
+    return min(_MOST_BYTES, machine.available_memory() // (4 * local_ranks()))
 
 
 class Pins:
@@ -42,7 +42,7 @@ class Pins:
         # One that has a callback is pinned by another loader, and CUDA allows that only once.
         if region is None or region.before_release or region.size > self.room:
             return False
-        with _forks.lock:
+        with forks.lock:
             if not self._backend.register(region.address, region.size):
                 self._refused = True
                 return False

@@ -16,7 +16,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from feedline._devices.backends import Backend, Event, map_parts
-from feedline._devices.handover import Handover
+from feedline._devices.converters import Converter
 from feedline._devices.pins import Pins, default_cap
 
 _MOST_IN_FLIGHT = 4  # The host waits here if it runs further ahead of the device.
@@ -42,8 +42,8 @@ class _Flights(deque[_Flight]):
             flight.done.synchronize()
 
 
-class RingHandover(Handover):
-    def __init__(self, host: Handover, backend: Backend, cap: int | None = None) -> None:
+class RingConverter(Converter):
+    def __init__(self, host: Converter, backend: Backend, cap: int | None = None) -> None:
         self._host, self._backend, self.ahead = host, backend, backend.ahead
         self._flights = _Flights()
         self._pins = Pins(backend, default_cap() if cap is None else cap, self._flights.drain)

@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from feedline import _plain
-from feedline._workers.epoch_setter import Calls
+from feedline._loader import json_state
+from feedline._sources.epoch_setter import Calls
 
 VERSION = 2
 
@@ -27,7 +27,7 @@ def save(position: Position, fingerprint: dict[str, Any]) -> dict[str, Any]:
         "version": VERSION,
         "seed": position.seed,
         "epoch": position.epoch,
-        "cursor": _plain.encode(position.cursor, "cursor"),
+        "cursor": json_state.encode(position.cursor, "cursor"),
         "fingerprint": fingerprint,
         "set_epoch_calls": position.calls,
         "begun": position.begun,
@@ -61,7 +61,10 @@ def read(state: Any) -> tuple[Position, dict[str, Any]]:
         if _checksum(saved) != state["checksum"]:
             raise ValueError("its checksum does not match its contents")
         saved = _from_version_1(saved) if version == 1 else saved
-        cursor, calls = _plain.decode(saved["cursor"]), tuple(map(tuple, saved["set_epoch_calls"]))
+        cursor, calls = (
+            json_state.decode(saved["cursor"]),
+            tuple(map(tuple, saved["set_epoch_calls"])),
+        )
         position = Position(
             saved["seed"], saved["epoch"], cursor, calls, saved["begun"], saved["version_1_epoch"]
         )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from feedline._attributes import reachable
 from feedline._autotune.measures import Choices, Kind
-from feedline._collate import is_plain
+from feedline._batches.collate import is_plain
+from feedline._batches.tensors import on_accelerator
 from feedline._loader.options import Options
-from feedline._loader.streams import is_one_shot
-from feedline._tensors import on_accelerator
-from feedline._workers.tasks import StreamShape
+from feedline._sources.job import StreamShape
+from feedline._sources.streams.source import is_one_shot
+from feedline._system.attributes import reachable
 from feedline.datasets._blocks import in_blocks
 from feedline.datasets._traits import traits
 

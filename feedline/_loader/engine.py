@@ -10,23 +10,27 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
-from feedline._autotune.config import subset_steps
-from feedline._collate import default_collate, is_plain
-from feedline._devices.handover import Handover
-from feedline._finalizers import finalizer
-from feedline._loader import checkpoint, findings, streams
+from feedline._batches.collate import default_collate, is_plain
+from feedline._devices.converters import Converter
+from feedline._loader import checkpoint, data_warnings
 from feedline._loader.epoch import BatchIterator, Epoch
-from feedline._loader.feed import Feed, Pass
+from feedline._loader.live_epochs import LiveEpochs, live_epochs
+from feedline._loader.monitor import Monitor
 from feedline._loader.options import Options
-from feedline._loader.pilot import Pilot
 from feedline._loader.scheduler import Scheduler
 from feedline._loader.skips import SkipBudget
 from feedline._loader.sources import Source, make_source
-from feedline._loader.staff import Staff, live_epochs
-from feedline._ranks import detect
-from feedline._seeding import fresh_seed
-from feedline._workers.epoch_setter import EpochSetter
-from feedline._workers.tasks import Job
+from feedline._random.seeding import fresh_seed
+from feedline._sources.base import EpochKey, TaskQueue
+from feedline._sources.epoch_setter import EpochSetter
+from feedline._sources.indexed.reader import IndexReader
+from feedline._sources.job import DatasetJob
+from feedline._sources.streams import source
+from feedline._sources.streams.reader import LaneReader
+from feedline._sources.tables.reader import TableReader
+from feedline._system.finalizers import finalizer
+from feedline._system.ranks import detect
+from feedline._tune.config import subset_steps
 from feedline.datasets._blocks import in_blocks
 from feedline.datasets._traits import Builtin, is_fork_safe, is_ours, traits
 
@@ -37,9 +41,9 @@ class Engine:
     """What `DataLoader` and the frameworks' facades are made of."""
 
     def __init__(
-        self, dataset: Any, options: Options, handover: Handover, source: Source | None = None
+        self, dataset: Any, options: Options, converter: Converter, source: Source | None = None
     ) -> None:
-        self.dataset, self.options, self.handover = dataset, options, handover
+        self.dataset, self.options, self.converter = dataset, options, converter
         if source is not None and in_blocks(dataset):
             raise TypeError(
                 f"A {type(dataset).__name__} makes whole batches in an order of its own, which "
@@ -49,14 +53,14 @@ class Engine:
         self.source = source = source or make_source(dataset, options)
         if not is_fork_safe(dataset):
             self.options = replace(options, spawn=True)
-        self.pilot = Pilot(dataset, options, source.stream)
+        self.monitor = Monitor(dataset, options, source.stream)
         self.asked_seed = source.seed if options.seed is None else options.seed
         # Ranks have to agree on the order without talking.
         drawn = fresh_seed() if options.shard is None and source.shard.world == 1 else 0
         self.seed = drawn if self.asked_seed is None else self.asked_seed
         self.epoch = 0  # of the next pass
         self._cursor: Any = None  # where the next pass starts, if it is resumed
-        self._latest: Feed | None = None  # the pass that a checkpoint is about, if one is
+        self._latest: TaskQueue | None = None  # the pass that a checkpoint is about, if one is
         self._passes = 0
         self._begun = self._just_loaded = False  # `_begun`: the next pass has had its `set_epoch`.
         self._ignored_request: int | None = None
@@ -66,7 +70,7 @@ class Engine:
         self._setter = EpochSetter(dataset, is_drop_in, stream is not None, seeds_held)
         self._early_fingerprint: Any = None
         self.live: set[Epoch] = set()
-        self._staff = Staff(handover)
+        self._staff = LiveEpochs(converter)
         self._finalizer = finalizer(self._staff.close)
 
     def __len__(self) -> int:
@@ -86,33 +90,33 @@ class Engine:
         if not self._passes:
             self._time_subset_if_asked()
         elif self.options.own_globals:
-            streams.check_another_pass(self.dataset, self.options, self.pilot.choices.kinds)
+            source.check_another_pass(self.dataset, self.options, self.monitor.choices.kinds)
         self._passes += 1
         which = self._begin_pass()
-        feed = self.source.open(which, self._cursor)
-        self.pilot.begin_epoch(perf_counter(), which.epoch, feed.steps)
-        scheduler = self._staff.take_idle() or Scheduler(self.options, self.pilot)
+        queue = self.source.open(which, self._cursor)
+        self.monitor.begin_epoch(perf_counter(), which.epoch, queue.steps)
+        scheduler = self._staff.take_idle() or Scheduler(self.options, self.monitor)
         early = scheduler.following
         is_next = early and self._cursor is None and early.which == which
         if early and is_next and self._early_fingerprint == self.source.fingerprint():
-            feed = early
-        self.epoch, self._cursor, self._latest = which.epoch + 1, None, feed
+            queue = early
+        self.epoch, self._cursor, self._latest = which.epoch + 1, None, queue
         self._ignored_request, self._just_loaded, self._begun = None, False, False
 
-        skips = SkipBudget(self.pilot.recorder)
-        epoch = Epoch(feed, scheduler, self.pilot, self.handover, skips, self._epoch_ended)
+        skips = SkipBudget(self.monitor.recorder)
+        epoch = Epoch(queue, scheduler, self.monitor, self.converter, skips, self._epoch_ended)
         iterator = self._staff.add(epoch)
         self.live.add(epoch)
         overlap = self._may_overlap() and self.source.predictable and not which.calls
         following = functools.partial(self._open_early, which._replace(epoch=self.epoch))
         try:
-            scheduler.begin(self._job(seed_worker), feed, following if overlap else None)
+            scheduler.begin(self._job(seed_worker), queue, following if overlap else None)
         except BaseException:
             scheduler.close()
             epoch.close()
             raise
         if self.options.progress:
-            epoch.progress = self._progress_bar(feed)
+            epoch.progress = self._progress_bar(queue)
         return iterator
 
     def set_epoch(self, epoch: int) -> None:
@@ -132,8 +136,8 @@ class Engine:
         return None if requested == self._ignored_request else requested
 
     def position(self) -> checkpoint.Position:
-        if (feed := self._latest) is not None:
-            epoch, cursor, calls, begun = feed.which.epoch, feed.cursor(), feed.which.calls, True
+        if (queue := self._latest) is not None:
+            epoch, cursor, calls, begun = queue.which.epoch, queue.cursor(), queue.which.calls, True
         else:
             self._follow_sampler()
             epoch, calls, begun = self.epoch, self._setter.calls, self._begun
@@ -159,7 +163,7 @@ class Engine:
         is_left_out = is_undone and saved == self.source.fingerprint()
         self.replay_set_epoch(position._replace(calls=()) if is_left_out else position)
         checkpoint.compare(position, saved, self.source.fingerprint(), self.asked_seed)
-        streams.check_resumable(self.dataset, position.epoch)
+        source.check_resumable(self.dataset, position.epoch)
         self.seek(position)
         self._just_loaded = True
 
@@ -188,7 +192,7 @@ class Engine:
 
     def trial(self, workers: int, seconds: float) -> AbstractContextManager[Any]:
         """Batches from a throwaway loader with this many workers, for at most about `seconds`."""
-        from feedline._loader.trial import trial
+        from feedline._tune.subset import trial
 
         return trial(self, workers, seconds)
 
@@ -196,12 +200,12 @@ class Engine:
         if (requested := self.requested_epoch()) is not None:
             self.set_epoch(requested)
 
-    def _begin_pass(self) -> Pass:
+    def _begin_pass(self) -> EpochKey:
         """Tell the dataset its epoch, and then look at what it has become."""
         self._follow_sampler()
         setter, options = self._setter, self.options
         if options.is_trial:
-            return Pass(self.seed, self.epoch)
+            return EpochKey(self.seed, self.epoch)
         if not self._begun or setter.overruled:
             self._protect_live_passes()
             if self._begun:
@@ -210,10 +214,12 @@ class Engine:
                 setter.begin_pass(self.seed, self.epoch)
         self.source.refresh()
         if self._passes == 1 and self._runs_users_code() and options.fixed_workers != 0:
-            self.pilot.findings.add(findings.unseeded_generators(self.dataset, options.collate_fn))
+            self.monitor.findings.add(
+                data_warnings.unseeded_generators(self.dataset, options.collate_fn)
+            )
         elif self._passes == 2 and traits(self.dataset).draws:
-            self.pilot.findings.add(findings.idle_mixtures(self.dataset))
-        return Pass(self.seed, self.epoch, setter.calls)
+            self.monitor.findings.add(data_warnings.idle_mixtures(self.dataset))
+        return EpochKey(self.seed, self.epoch, setter.calls)
 
     def _protect_live_passes(self) -> bool:
         """Before a call of `set_epoch`. Returns whether that call will run the user's code."""
@@ -235,17 +241,22 @@ class Engine:
         is_fixed = in_blocks(self.dataset) and not self._runs_users_code()
         return self.options.overlap_epochs or (self.options.persistent_workers and is_fixed)
 
-    def _open_early(self, which: Pass) -> Feed | None:
+    def _open_early(self, which: EpochKey) -> TaskQueue | None:
         # Opening would make the sampler forget an epoch that the user has just set on it.
         if self.source.requested_epoch() is not None:
             return None
         self._early_fingerprint = self.source.fingerprint()
         return self.source.open(which, None)
 
-    def _job(self, seed_worker: Callable[[int], int] | None) -> Job:
+    def _job(self, seed_worker: Callable[[int], int] | None) -> DatasetJob:
         options, skips = self.options, self.options.on_error == "skip"
         stacks = options.batched and not in_blocks(self.dataset)  # Blocks come in columns.
-        return Job(
+        return DatasetJob(
+            reader_class=TableReader
+            if in_blocks(self.dataset)
+            else LaneReader
+            if self.source.stream
+            else IndexReader,
             epoch_setter=self._setter,
             collate=options.collate_fn or (default_collate if stacks else None),
             batched=options.batched,
@@ -259,24 +270,28 @@ class Engine:
         )
 
     def _epoch_ended(self, epoch: Epoch, complete: bool) -> None:
-        if complete and self._latest is epoch.feed:
+        if complete and self._latest is epoch.queue:
             self._latest = None
         self._staff.remove(epoch)
         self.live.discard(epoch)
 
-    def _progress_bar(self, feed: Feed) -> Any:
+    def _progress_bar(self, queue: TaskQueue) -> Any:
         from tqdm.auto import tqdm
 
         total = self.source.length()
-        done = 0 if total is None or feed.steps is None else total - feed.steps
+        done = 0 if total is None or queue.steps is None else total - queue.steps
         quiet = self.source.shard.rank > 0
         return tqdm(
-            desc=f"epoch {feed.which.epoch}", total=total, initial=done, unit="batch", disable=quiet
+            desc=f"epoch {queue.which.epoch}",
+            total=total,
+            initial=done,
+            unit="batch",
+            disable=quiet,
         )
 
     def _time_subset_if_asked(self) -> None:
         steps = self.options.tuning_steps or subset_steps()
         if steps and self.options.fixed_workers is not None and not self.options.is_trial:
-            from feedline._loader.trial import choose_workers
+            from feedline._tune.subset import choose_workers
 
             choose_workers(self, steps, _SUBSET_SECONDS)

@@ -10,16 +10,16 @@ from time import perf_counter
 from typing import Any
 
 from feedline._autotune.measures import LoopTiming
-from feedline._devices.handover import Handover
-from feedline._errors import located
-from feedline._finalizers import finalizer
-from feedline._loader.feed import Feed
-from feedline._loader.pilot import Pilot
+from feedline._devices.converters import Converter
+from feedline._loader.monitor import Monitor
 from feedline._loader.scheduler import Closed, Scheduler
 from feedline._loader.skips import SkipBudget
-from feedline._workers.pool import Ticket
+from feedline._sources.base import TaskQueue
+from feedline._system.errors import located
+from feedline._system.finalizers import finalizer
+from feedline._workers.pool import PendingTask
 
-# What `Handover.begin` returned or the error to raise, then samples, padding, and the feed's mark.
+# What `Converter.begin` returned or the error to raise, then samples, padding, and the feed's mark.
 _Staged = tuple[Any, BaseException | None, int, int, Any]
 
 _BRIEF = 0.003  # Inline, the loop's timings are reported no more often than this.
@@ -31,17 +31,22 @@ class Epoch:
 
     def __init__(
         self,
-        feed: Feed,
+        queue: TaskQueue,
         scheduler: Scheduler,
-        pilot: Pilot,
-        handover: Handover,
+        monitor: Monitor,
+        converter: Converter,
         skips: SkipBudget,
         on_end: Callable[[Epoch, bool], None],
     ) -> None:
-        self.feed, self.scheduler = feed, scheduler
+        self.queue, self.scheduler = queue, scheduler
         self.progress: Any = None
         self.padding = self.samples = 0
-        self._pilot, self._handover, self._skips, self._on_end = pilot, handover, skips, on_end
+        self._monitor, self._converter, self._skips, self._on_end = (
+            monitor,
+            converter,
+            skips,
+            on_end,
+        )
         self._staged: deque[_Staged] = deque()
         self._ended: type[BaseException] | None = None  # What next() raises from now on.
         self._failed = False  # The last item staged is an error that nothing may follow.
@@ -125,7 +130,7 @@ class Epoch:
             self._step += step
             if step > self._longest_step:
                 self._longest_step = step
-        stocked = len(self._staged) > self._handover.ahead
+        stocked = len(self._staged) > self._converter.ahead
         if not (stocked or self._stage_ahead(entered)):
             self._wait += perf_counter() - entered
             self._end(complete=True)
@@ -137,7 +142,7 @@ class Epoch:
                 self._end(complete=False)
             return None, error
         before = perf_counter()
-        batch = self._handover.finish(begun)
+        batch = self._converter.finish(begun)
         if self.progress is not None:
             self.progress.update()
         self._batches += 1
@@ -146,55 +151,55 @@ class Epoch:
         self._copying += now - before
         self._wait += now - entered
         # Last, so that a checkpoint after an interrupt has the batch still to come.
-        self.feed.commit(mark)
+        self.queue.commit(mark)
         return batch, None
 
     def _stage_ahead(self, now: float) -> bool:
         """Wait for one item, and stage as many as the handover wants. False at the end."""
-        feed, staged = self.feed, self._staged
+        queue, staged = self.queue, self._staged
         while not staged:
-            ticket = feed.ready()
-            if ticket is None or not ticket.taken:  # Within a task there is nothing to schedule.
-                if self._step + self._wait > _BRIEF or self._pilot.tuner.settings.workers:
+            pending = queue.ready()
+            if pending is None or not pending.taken:  # Within a task there is nothing to schedule.
+                if self._step + self._wait > _BRIEF or self._monitor.tuner.settings.workers:
                     self._report_loop(now)
-                if (ticket := self.scheduler.next_ticket()) is None:
+                if (pending := self.scheduler.wait_for_task()) is None:
                     self._skips.finish()
                     return False
-            self._stage(ticket)
-            if not self._handover.ahead:
+            self._stage(pending)
+            if not self._converter.ahead:
                 self._stage_burst()
-        while len(staged) <= self._handover.ahead and not self._failed:
-            if (ticket := feed.ready() or self.scheduler.poll()) is None:
+        while len(staged) <= self._converter.ahead and not self._failed:
+            if (pending := queue.ready() or self.scheduler.poll()) is None:
                 break
-            self._stage(ticket)
+            self._stage(pending)
         return True
 
     def _stage_burst(self) -> None:
         """A step leaves the caches cold, so unpacking is several times cheaper in a run."""
-        for _ in range(self._pilot.burst - 1):
-            if self._failed or (ticket := self.feed.ready()) is None or not ticket.taken:
+        for _ in range(self._monitor.burst - 1):
+            if self._failed or (pending := self.queue.ready()) is None or not pending.taken:
                 return
-            self._stage(ticket)
+            self._stage(pending)
 
-    def _stage(self, ticket: Ticket) -> None:
-        (packed, samples, note), padding, mark = self.feed.take(ticket)
-        if ticket.taken == 1:
+    def _stage(self, pending: PendingTask) -> None:
+        (packed, samples, metadata), padding, mark = self.queue.take(pending)
+        if pending.taken == 1:
             self.scheduler.refill()
         self._skips.loaded += samples
-        if note is not None:
-            if note.skipped:
-                self._skips.add(note.skipped)
-            if note.error is not None or not samples:
-                if (error := note.error) is not None:
-                    note.error = None  # Its traceback will hold this frame, and so the note.
-                    self._failed = note.last
+        if metadata is not None:
+            if metadata.skipped:
+                self._skips.add(metadata.skipped)
+            if metadata.error is not None or not samples:
+                if (error := metadata.error) is not None:
+                    metadata.error = None  # Its traceback will hold this frame, and so the note.
+                    self._failed = metadata.last
                     self._staged.append((None, error, 0, 0, None))
                 return
         start = perf_counter()
         try:
-            begun = self._handover.begin(ticket.parcel.open(packed))
+            begun = self._converter.begin(pending.encoded.open(packed))
         except Exception as error:
-            where = f"while handing over batch {ticket.task.start + ticket.taken - 1}"
+            where = f"while handing over batch {pending.task.start + pending.taken - 1}"
             self._staged.append((None, located(error, where), 0, 0, None))
         else:
             self._staged.append((begun, None, samples, padding, mark))
@@ -204,7 +209,7 @@ class Epoch:
         if not self._batches:
             return
         unpacking, copying = self._unpacking, self._copying
-        on_device = self._handover.ahead > 0
+        on_device = self._converter.ahead > 0
         timing = LoopTiming(
             self._batches,
             self.samples - self._reported_samples,
@@ -218,7 +223,7 @@ class Epoch:
         self._batches, self._reported_samples = 0, self.samples
         self._step = self._longest_step = self._wait = self._unpacking = self._copying = 0.0
         self.scheduler.blocked = 0.0
-        self._pilot.delivered(now, timing)
+        self._monitor.delivered(now, timing)
 
 
 class BatchIterator(Iterator[Any]):

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline._base import is_stream
-from feedline._checks import choice, integer, optional_integer
-from feedline._workers.cells import MAX_WORKERS
+from feedline._system.checks import choice, integer, optional_integer
 from feedline._workers.executor import Executor
+from feedline._workers.worker_status import MAX_WORKERS
+from feedline.datasets._base import is_stream
 
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 

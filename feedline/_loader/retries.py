@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Literal
 
-from feedline._errors import summary
-from feedline._workers.pool import Attempt, Ticket
+from feedline._system.errors import summary
+from feedline._workers.pool import Attempt, PendingTask
 
 Failures = frozenset[tuple[int, int, str]]
 Verdict = Literal["deliver", "retry", "retry alone", "too many workers"]
@@ -25,7 +25,7 @@ _MOST_RETRIES = 2  # among the other workers
 
 class Retries:
     def __init__(self) -> None:
-        self.alone: Ticket | None = None  # It is being loaded with no other worker running.
+        self.alone: PendingTask | None = None  # It is being loaded with no other worker running.
         self.pause = 0.0  # to make before that
         self.good_worker = 0  # the latest to load a task without a failure
         self.error = ""  # the type of the latest failure
@@ -36,14 +36,14 @@ class Retries:
         # For each kind of error that happens alone too, the pool size up to which that is known.
         self._cleared: dict[str, float] = {}
 
-    def judge(self, ticket: Ticket, workers: int, is_fewest: bool) -> Verdict:
+    def judge(self, pending: PendingTask, workers: int, is_fewest: bool) -> Verdict:
         """`is_fewest` says that the loader can't do with fewer workers than it has now."""
-        failures, attempts = failures_in(ticket), ticket.attempts
-        if ticket is self.alone:
-            return self._judge_alone(ticket, failures)
+        failures, attempts = failures_in(pending), pending.attempts
+        if pending is self.alone:
+            return self._judge_alone(pending, failures)
         if not failures:
-            self.good_worker = ticket.worker
-            self._strikes.pop(ticket.worker, None)
+            self.good_worker = pending.worker
+            self._strikes.pop(pending.worker, None)
             self._strikes.update(each.worker for each in attempts if each.lost_a_batch)
             if attempts and max(self._strikes.values(), default=0) > 1:
                 self._strikes.clear()
@@ -54,11 +54,11 @@ class Retries:
         is_same = bool(attempts) and attempts[-1].failures == failures
         if is_fewest or cleared == float("inf") or (is_same and cleared >= workers):
             return "deliver"
-        lost_a_batch = any(not samples for _, samples, _ in ticket.result.items)  # type: ignore[union-attr]
-        attempts.append(Attempt(ticket.worker, workers, failures, lost_a_batch))
+        lost_a_batch = any(not samples for _, samples, _ in pending.result.items)  # type: ignore[union-attr]
+        attempts.append(Attempt(pending.worker, workers, failures, lost_a_batch))
         if not is_same and len(attempts) <= _MOST_RETRIES:
             return "retry"
-        self.alone, self._pauses = ticket, list(_PAUSES if workers > 2 else _PAUSES[:1])
+        self.alone, self._pauses = pending, list(_PAUSES if workers > 2 else _PAUSES[:1])
         self.pause = self._pauses.pop(0)
         return "retry alone"
 
@@ -69,8 +69,8 @@ class Retries:
         by_type = sorted(alike)[-_MOST_KINDS] if len(alike) >= _MOST_KINDS else 0
         return max(by_type, self._cleared.get(error, 0))
 
-    def _judge_alone(self, ticket: Ticket, failures: Failures) -> Verdict:
-        before = ticket.attempts[-1]
+    def _judge_alone(self, pending: PendingTask, failures: Failures) -> Verdict:
+        before = pending.attempts[-1]
         if failures == before.failures and self._pauses:
             self.pause = self._pauses.pop(0)
             return "retry alone"
@@ -83,14 +83,14 @@ class Retries:
         return "deliver"
 
 
-def failures_in(ticket: Ticket) -> Failures:
+def failures_in(pending: PendingTask) -> Failures:
     """Each one's batch, its row (-1 for the whole batch) and its kind of error.
 
     A kind is the type and the message's first word, which tells "404" from "429", say.
     """
     found = []
-    for number, (_, _, note) in enumerate(ticket.result.items if ticket.result else ()):
-        if note is not None:
-            found += [(number, row, why) for row, _, why in note.skipped]
-            found += [] if note.error is None else [(number, -1, summary(note.error))]
+    for number, (_, _, metadata) in enumerate(pending.result.items if pending.result else ()):
+        if metadata is not None:
+            found += [(number, row, why) for row, _, why in metadata.skipped]
+            found += [] if metadata.error is None else [(number, -1, summary(metadata.error))]
     return frozenset((number, row, " ".join(why.split()[:2])) for number, row, why in found)

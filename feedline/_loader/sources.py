@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from feedline._base import is_stream
-from feedline._loader import streams
-from feedline._loader.block_feed import BlockFeed, Portions
-from feedline._loader.feed import Feed, Pass
-from feedline._loader.index_feed import IndexFeed
-from feedline._loader.lane_feed import LaneFeed
 from feedline._loader.options import Options
-from feedline._loader.windows import Layout
-from feedline._ranks import ALONE, Shard, detect, resolve
-from feedline._workers.tasks import StreamShape
+from feedline._sources.base import EpochKey, TaskQueue
+from feedline._sources.indexed.source import IndexQueue
+from feedline._sources.job import StreamShape
+from feedline._sources.streams import source
+from feedline._sources.streams.queue import LaneQueue
+from feedline._sources.tables.source import Portions, WindowQueue
+from feedline._sources.tables.windows import Layout
+from feedline._system.ranks import ALONE, Shard, detect, resolve
+from feedline.datasets._base import is_stream
 from feedline.datasets._blocks import BlockDataset, in_blocks
 from feedline.samplers._order import describe_dataset
 from feedline.samplers._plan import Plan, make_plan
@@ -30,7 +30,7 @@ class Source(ABC):
     predictable = False  # Opening an epoch early has no side effects.
 
     @abstractmethod
-    def open(self, which: Pass, cursor: Any) -> Feed: ...
+    def open(self, which: EpochKey, cursor: Any) -> TaskQueue: ...
 
     @abstractmethod
     def length(self) -> int | None: ...
@@ -78,8 +78,8 @@ class IndexSource(Source):
             own_globals=options.own_globals,
         )
 
-    def open(self, which: Pass, cursor: Any) -> Feed:
-        return IndexFeed(self._plan, which, cursor, self._options.in_order, self._options.in_turn)
+    def open(self, which: EpochKey, cursor: Any) -> TaskQueue:
+        return IndexQueue(self._plan, which, cursor, self._options.in_order, self._options.in_turn)
 
     def length(self) -> int | None:
         return self._plan.length()
@@ -111,8 +111,8 @@ class BlockSource(Source):
             options.steps_per_epoch,
         )
 
-    def open(self, which: Pass, cursor: Any) -> Feed:
-        return BlockFeed(self._layout, self._portions, which, cursor)
+    def open(self, which: EpochKey, cursor: Any) -> TaskQueue:
+        return WindowQueue(self._layout, self._portions, which, cursor)
 
     def length(self) -> int:
         return self._layout.length()
@@ -145,24 +145,24 @@ class StreamSource(Source):
     def __init__(self, dataset: Any, options: Options) -> None:
         self._dataset, self._options = dataset, options
         self.shard = resolve(options.shard)
-        self.stream = streams.shape_of(dataset, options, self.shard)
+        self.stream = source.shape_of(dataset, options, self.shard)
         if self.stream.split == ALONE:  # Any other ranks have streams of their own.
             self.rank = (detect() if options.shard is None else self.shard).rank
 
-    def open(self, which: Pass, cursor: Any) -> Feed:
-        options, replayable = self._options, not streams.is_one_shot(self._dataset)
+    def open(self, which: EpochKey, cursor: Any) -> TaskQueue:
+        options, replayable = self._options, not source.is_one_shot(self._dataset)
         steps = options.steps_per_epoch
-        return LaneFeed(self.stream, which, cursor, steps, options.in_order, replayable)
+        return LaneQueue(self.stream, which, cursor, steps, options.in_order, replayable)
 
     def length(self) -> int | None:
-        return self._options.steps_per_epoch or streams.length_of(self._dataset, self.stream)
+        return self._options.steps_per_epoch or source.length_of(self._dataset, self.stream)
 
     def fingerprint(self) -> dict[str, Any]:
         dataset, shape = self._dataset, self.stream
         one_by_one = replace(shape, lanes=1, batch_size=1, split=ALONE)
         # Released checkpoints count a `state_dict` that `__getattr__` forwards, so this has to.
         has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
-        stateful = has_state and not shape.shuffle_buffer and streams.has_complete_state(dataset)
+        stateful = has_state and not shape.shuffle_buffer and source.has_complete_state(dataset)
         own_stream = stateful and shape.split == ALONE
         return {
             **(
@@ -171,7 +171,7 @@ class StreamSource(Source):
                 else {}
             ),
             "order": "stream",
-            "dataset_length": streams.length_of(dataset, one_by_one),
+            "dataset_length": source.length_of(dataset, one_by_one),
             "lanes": shape.lanes,
             "batch_size": shape.batch_size,
             "drop_last": shape.drop_last,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from html import escape
 from typing import NamedTuple
 
-from feedline._units import duration, number
+from feedline._system.units import duration, number
 
 WIDTH, HEIGHT = 900, 160
 LEFT, RIGHT, TOP, BOTTOM = 76, WIDTH - 24, 10, HEIGHT - 24

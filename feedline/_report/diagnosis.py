@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from feedline._report.history import Run, Totals, ratio
-from feedline._units import count, duration, percent, size
+from feedline._system.units import count, duration, percent, size
 
 Bottleneck = Literal[
     "unknown",
@@ -21,7 +21,7 @@ Bottleneck = Literal[
     "storage",
     "cpu",
 ]
-Finding = tuple[Bottleneck, str, str]  # with its cause and its remedy
+DataWarning = tuple[Bottleneck, str, str]  # with its cause and its remedy
 
 FED = 0.05  # a loop that waits for less than this share has little to gain
 BUSY = 0.6  # workers occupied for less than this share are not what is short
@@ -80,7 +80,7 @@ def notes(run: Run) -> list[str]:
     return found
 
 
-def _in_trainer(run: Run, totals: Totals) -> Finding | None:
+def _in_trainer(run: Run, totals: Totals) -> DataWarning | None:
     """Waiting that more or faster workers would not remove."""
     loading = totals.blocked if run.workers else totals.wall
     if run.workers and totals.startup > totals.wait / 2:
@@ -116,7 +116,7 @@ def _in_trainer(run: Run, totals: Totals) -> Finding | None:
     )
 
 
-def _idle(run: Run, totals: Totals) -> Finding | None:
+def _idle(run: Run, totals: Totals) -> DataWarning | None:
     """The loop waits although its workers have time to spare."""
     busy = ratio(totals.wall, totals.staffed)
     if not run.workers or busy >= BUSY:
@@ -139,7 +139,7 @@ def _idle(run: Run, totals: Totals) -> Finding | None:
     return "prefetch", f"although its workers are idle {percent(1 - busy)} of the time", remedy
 
 
-def _busy(run: Run, totals: Totals) -> Finding:
+def _busy(run: Run, totals: Totals) -> DataWarning:
     """Loading itself is too slow."""
     each = duration(ratio(totals.wall, totals.loaded))
     name: Bottleneck

@@ -9,7 +9,7 @@ from feedline._report.chart import Mark, Step, chart
 from feedline._report.diagnosis import diagnose, notes
 from feedline._report.history import Period, Run, merge, ratio
 from feedline._report.text import describe, figures, lists
-from feedline._units import number, percent
+from feedline._system.units import number, percent
 
 POINTS = 100  # more would show each batch's jitter rather than the trend
 MAX_MARKS = 50  # of one kind; more would hide the plot

@@ -5,7 +5,7 @@ from __future__ import annotations
 from feedline._autotune.measures import Settings
 from feedline._report.diagnosis import diagnose, notes
 from feedline._report.history import Run, ratio
-from feedline._units import count, duration, number, percent, size
+from feedline._system.units import count, duration, number, percent, size
 
 WIDTH = 100
 SHOWN = 5  # of each list; the page and to_dict() have the rest

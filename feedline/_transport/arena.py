@@ -15,9 +15,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline import _forks
-from feedline._errors import is_out_of_descriptors
-from feedline._finalizers import Claim, WeakBag
+from feedline._system import forks
+from feedline._system.errors import is_out_of_descriptors
+from feedline._system.finalizers import Claim, WeakBag
 from feedline._transport import libc
 from feedline._transport.regions import Bytes, Lease, SlotRegion, unpin_private_regions
 
@@ -38,8 +38,8 @@ _leases: WeakBag[Lease] = WeakBag()  # on shared pages, in all arenas
 
 class Arena:
     def __init__(self) -> None:
-        with _forks.lock:
-            self.file = _forks.private(libc.memory_file("feedline"))
+        with forks.lock:
+            self.file = forks.private(libc.memory_file("feedline"))
         self._leased: set[Slot] = set()
         self._slots: list[Slot] = []
         self._free: list[Slot] = []  # A stack: the most recently used pages are the warmest.
@@ -90,7 +90,7 @@ class Arena:
         if slot.region is None or slot.region.size < slot.used:
             slot.region = SlotRegion(self.file.fileno(), slot.number * SLOT_SPAN, slot.capacity)
         lease = Lease(slot.region, slot.used, claim)
-        with _forks.lock:
+        with forks.lock:
             self._leased.add(slot)
             _leases.add(lease)
         return np.asarray(lease)
@@ -113,7 +113,7 @@ class Arena:
 
     def close(self) -> None:
         """Free everything but what kept batches use. That goes when they do."""
-        with _forks.lock:
+        with forks.lock:
             self._take_returns()
             for slot in self._slots:
                 if slot in self._leased and slot.region is not None:
@@ -157,7 +157,7 @@ def _why_no_memory_files() -> str:
 
 def make_kept_batches_private() -> None:
     """Before a fork: neither process may see the other's writes, nor a recycled slot."""
-    with _forks.lock:
+    with forks.lock:
         unpin_private_regions()
         for lease in _leases:
             assert isinstance(lease.region, SlotRegion)
@@ -169,4 +169,4 @@ def make_kept_batches_private() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=make_kept_batches_private)
     # This runs first, so that no other thread leases a slot between that and the fork.
-    os.register_at_fork(before=_forks.lock.acquire, after_in_parent=_forks.lock.release)
+    os.register_at_fork(before=forks.lock.acquire, after_in_parent=forks.lock.release)

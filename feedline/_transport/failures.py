@@ -8,7 +8,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from feedline._errors import WorkerTraceback, message_of
+from feedline._system.errors import WorkerTraceback, message_of
 from feedline._transport.classes import reduce_class
 
 

@@ -14,7 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from feedline._tensors import as_array, framework_of, from_array, is_plain_tensor, on_accelerator
+from feedline._batches.tensors import (
+    as_array,
+    framework_of,
+    from_array,
+    is_plain_tensor,
+    on_accelerator,
+)
 
 Array = np.ndarray[Any, Any]
 

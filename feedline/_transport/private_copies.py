@@ -9,7 +9,7 @@ from typing import IO
 from feedline._transport import libc
 from feedline._transport.arena import Arena
 from feedline._transport.regions import Bytes, PrivateRegion, aligned, region_at, write_at
-from feedline._transport.sinks import check_room
+from feedline._transport.writers import check_room
 
 
 class PrivateCopies:

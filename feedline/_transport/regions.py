@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from feedline._finalizers import Claim, WeakBag, finalizer
+from feedline._system.finalizers import Claim, WeakBag, finalizer
 from feedline._transport import libc
 
 ALIGNMENT = 64

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._tensors import as_array, framework_of, from_array, is_plain_tensor
+from feedline._batches.tensors import as_array, framework_of, from_array, is_plain_tensor
 from feedline._transport.classes import reduce_class
 from feedline._transport.regions import Bytes, aligned_bytes
 

@@ -14,18 +14,17 @@ import traceback
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple, NoReturn
 
-from feedline import _forks
+from feedline._system import forks
 from feedline._transport.channel import Channel, frame
 from feedline._transport.failures import Failure
-from feedline._transport.sinks import MessageSink, SlotSink
-from feedline._workers import hygiene
-from feedline._workers.cells import READY, TASK, SharedCells
+from feedline._transport.writers import MessageWriter, SlotWriter
+from feedline._workers import worker_setup
 from feedline._workers.clock import runnable_clock
 from feedline._workers.identity import keep_torch_out_of_dev_shm
 from feedline._workers.messages import Hello, Reply, Request
-from feedline._workers.pool import GRACE, make_reader
-from feedline._workers.reader import Reader
-from feedline._workers.tasks import Broken, Job
+from feedline._workers.pool import GRACE
+from feedline._workers.tasks import Job, TaskRunner, WorkerFailure
+from feedline._workers.worker_status import READY, TASK, SharedStatusTable
 
 STACK_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
 _TERMINATED = 128 + signal.SIGTERM
@@ -35,7 +34,7 @@ class Handles(NamedTuple):
     """What all of a pool's workers inherit."""
 
     arena: int | None
-    cells: int | str
+    statuses: int | str
     stacks: int | None  # Where a worker writes its stack on STACK_SIGNAL.
 
 
@@ -50,7 +49,7 @@ def main(
     status = 1
     try:
         try:
-            _Server(_forks.private(connection), number, handles).serve(job, prepare)
+            _Server(forks.private(connection), number, handles).serve(job, prepare)
         finally:
             signal.signal(signal.SIGTERM, _ignore)
     except EOFError:
@@ -62,8 +61,8 @@ def main(
         traceback.print_exc()
     finally:
         try:
-            hygiene.finish_multiprocessing()
-            hygiene.flush_output()
+            worker_setup.finish_multiprocessing()
+            worker_setup.flush_output()
         finally:
             os._exit(status)  # The exit handlers in this process are the trainer's.
 
@@ -97,7 +96,7 @@ def _exit_soon(status: int) -> None:
 class _Server:
     def __init__(self, connection: socket.socket, number: int, handles: Handles) -> None:
         self._channel, self._number, self._handles = Channel(connection), number, handles
-        self._sink = MessageSink() if handles.arena is None else SlotSink(handles.arena)
+        self._writer = MessageWriter() if handles.arena is None else SlotWriter(handles.arena)
         self._origin = f"worker {number} (process {os.getpid()})"
 
     def serve(self, job: Job | None, prepare: Callable[[], object]) -> None:
@@ -128,30 +127,30 @@ class _Server:
         signal.signal(signal.SIGTERM, functools.partial(_unwind, os.getpid(), null))
         if STACK_SIGNAL is not None and self._handles.stacks is not None:
             faulthandler.register(STACK_SIGNAL, self._handles.stacks, all_threads=False)
-        hygiene.keep_freed_memory()
-        self._cells = SharedCells(self._handles.cells)
+        worker_setup.keep_freed_memory()
+        self._statuses = SharedStatusTable(self._handles.statuses)
 
     def _report(self, error: Exception) -> None:
         """The trainer raises it, and ends this worker."""
-        self._channel.send(frame(Broken(Failure(error, self._origin))))
+        self._channel.send(frame(WorkerFailure(Failure(error, self._origin))))
 
-    def _adopt(self, job: Job) -> Reader:
-        hygiene.keep_off_accelerators()
-        reader = make_reader(job, "process", self._number, self._cells)
+    def _adopt(self, job: Job) -> TaskRunner:
+        worker_setup.keep_off_accelerators()
+        reader = job.reader("process", self._number, self._statuses)
         keep_torch_out_of_dev_shm()
-        self._cells.of(self._number)[TASK] = READY
+        self._statuses.of(self._number)[TASK] = READY
         return reader
 
-    def _run(self, reader: Reader, request: Request, runnable: Any) -> Reply:
-        sink, reader.workers = self._sink, request.workers
-        if isinstance(sink, SlotSink):
-            sink.open(request.slot, request.capacity)
-        result = reader.run(request.task, sink, runnable)
-        for _, _, note in result.items:
-            if note is not None and note.error is not None:
-                note.error = Failure(note.error, self._origin)
+    def _run(self, reader: TaskRunner, request: Request, runnable: Any) -> Reply:
+        writer, reader.workers = self._writer, request.workers
+        if isinstance(writer, SlotWriter):
+            writer.open(request.slot, request.capacity)
+        result = reader.run(request.task, writer, runnable)
+        for _, _, metadata in result.items:
+            if metadata is not None and metadata.error is not None:
+                metadata.error = Failure(metadata.error, self._origin)
         if sys.stdout is sys.__stdout__:  # What the dataset printed survives a kill.
-            hygiene.flush_output()
-        if isinstance(sink, SlotSink):
-            return Reply(result, sink.used, sink.capacity, None)
-        return Reply(result, 0, 0, sink.take())
+            worker_setup.flush_output()
+        if isinstance(writer, SlotWriter):
+            return Reply(result, writer.used, writer.capacity, None)
+        return Reply(result, 0, 0, writer.take())

@@ -22,10 +22,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
-from feedline import _forks
+from feedline._system import forks
 from feedline._transport.arena import make_kept_batches_private
-from feedline._workers import child, hygiene
-from feedline._workers.inheritance import Inheritance
+from feedline._workers import child, worker_setup
+from feedline._workers.inherited_files import InheritedFiles
 from feedline._workers.pool import GRACE
 from feedline._workers.tasks import Job
 
@@ -41,21 +41,21 @@ Ends = tuple[socket.socket, ...]
 
 class ForkLauncher:
     def __init__(self, job: Job, handles: child.Handles) -> None:
-        inheritance, pools = Inheritance(job), hygiene.thread_pools()
+        inheritance, pools = InheritedFiles(job), worker_setup.thread_pools()
         make_kept_batches_private()  # The fork would do it too, but would swallow a Ctrl-C.
-        hygiene.flush_output()  # Or each child would print it again.
+        worker_setup.flush_output()  # Or each child would print it again.
         self._exits: dict[int, int] = {}
         self._tokens = 0
 
         def run_worker(connection: socket.socket, number: int, tie: Callable[[], None]) -> None:
             def prepare() -> None:
-                hygiene.adopt_multiprocessing()
+                worker_setup.adopt_multiprocessing()
                 tie()
                 inheritance.take_over()
 
             child.main(connection, number, inherited, job, prepare)
 
-        with _forks.lock, ExitStack() as templates:
+        with forks.lock, ExitStack() as templates:
 
             def copy(fd: Any) -> Any:
                 """A child closes the original, as it does those of every other loader."""
@@ -68,10 +68,10 @@ class ForkLauncher:
             wakeup = tuple(map(templates.enter_context, socket.socketpair()))
             self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             templates.enter_context(theirs)
-            _forks.private(self._control).setblocking(True)
+            forks.private(self._control).setblocking(True)
             self._pid = os.fork()
             if self._pid == 0:
-                _Template(theirs, wakeup, run_worker).run(lambda: hygiene.cap_threads(pools))
+                _Template(theirs, wakeup, run_worker).run(lambda: worker_setup.cap_threads(pools))
 
     def start(self, connection: socket.socket, number: int) -> int:
         """Returns a token for the worker. ConnectionError if the template is gone."""
@@ -137,7 +137,7 @@ class _Template:
         self, control: socket.socket, wakeup: Ends, run_worker: Callable[..., None]
     ) -> None:
         self._control, self._run_worker = control, run_worker
-        self._woken, self._waker = map(_forks.private, wakeup)
+        self._woken, self._waker = map(forks.private, wakeup)
         self._tokens: dict[int, int] = {}  # by process id
         self._lifelines: dict[int, Ends] = {}
 
@@ -146,15 +146,15 @@ class _Template:
             # Collections would write to every inherited object, and finalise the trainer's.
             gc.freeze()
             os.setpgid(0, 0)  # Ctrl-C is for the trainer.
-            hygiene.drop_signal_handlers()
-            hygiene.detach_stdin()
+            worker_setup.drop_signal_handlers()
+            worker_setup.detach_stdin()
             prepare()
             self._control.setblocking(True)
             self._woken.setblocking(True)
             self._waker.setblocking(False)
             signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
             signal.signal(signal.SIGCHLD, lambda *_: None)
-            _forks.private(self._control)
+            forks.private(self._control)
             with suppress(ConnectionError):
                 self._serve()
             self._end_workers()
@@ -188,7 +188,7 @@ class _Template:
         ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
         if (pid := os.fork()) == 0:
             try:
-                hygiene.drop_signal_handlers()
+                worker_setup.drop_signal_handlers()
                 os.setpgid(0, 0)
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
                 held: list[socket.socket] = []
@@ -203,7 +203,7 @@ class _Template:
             finally:
                 os._exit(1)
         _close(theirs)
-        self._tokens[pid], self._lifelines[pid] = token, tuple(map(_forks.private, ours))
+        self._tokens[pid], self._lifelines[pid] = token, tuple(map(forks.private, ours))
 
     def _end_workers(self) -> None:
         self._signal(signal.SIGTERM)
@@ -243,10 +243,10 @@ def _tie_lifelines(templates: Ends, own: Ends) -> Ends:
     import fcntl
 
     for end in (*templates, *own):
-        hygiene.kill_group_on_hangup(end.fileno())
+        worker_setup.kill_group_on_hangup(end.fileno())
     moved = socket.socket(fileno=fcntl.fcntl(own[0], fcntl.F_DUPFD_CLOEXEC, own[1].fileno()))
     _close((*templates, own[0]))
-    return _forks.private(own[1]), _forks.private(moved)
+    return forks.private(own[1]), forks.private(moved)
 
 
 def _close(ends: Ends) -> None:

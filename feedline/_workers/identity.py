@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from feedline._context import WorkerInfo
+from feedline._random.context import WorkerInfo
 
 _MODULES = ("torch.utils.data._utils.worker", "paddle.io.dataloader.worker")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 from contextlib import ExitStack
 
-from feedline._transport.sinks import LocalSink
-from feedline._workers.cells import Cells
+from feedline._transport.writers import LocalWriter
 from feedline._workers.clock import runnable_clock
-from feedline._workers.pool import Death, Pool, Ticket, Worker, make_reader
+from feedline._workers.pool import PendingTask, Pool, Worker, WorkerDeath
 from feedline._workers.tasks import Job
+from feedline._workers.worker_status import StatusTable
 
 
 class InlinePool(Pool[Worker]):
@@ -17,24 +17,24 @@ class InlinePool(Pool[Worker]):
     reusable = True  # for the sink's memory
 
     def __init__(self, job: Job) -> None:
-        super().__init__(job, Cells())
-        self._reader = make_reader(job, "inline", 0, self.cells)
-        self._sink = LocalSink()
-        self._finished: list[Ticket | Death] = []
+        super().__init__(job, StatusTable())
+        self._reader = job.reader("inline", 0, self.statuses)
+        self._writer = LocalWriter()
+        self._finished: list[PendingTask | WorkerDeath] = []
         self._clocks, self._thread = ExitStack(), 0
 
     def resize(self, size: int) -> None:
         super().resize(1)
 
-    def collect(self, timeout: float) -> list[Ticket | Death]:
+    def collect(self, timeout: float) -> list[PendingTask | WorkerDeath]:
         finished, self._finished = self._finished, []
         return finished
 
     def renew(self, job: Job) -> None:
-        self.job, self._reader = job, make_reader(job, "inline", 0, self.cells)
+        self.job, self._reader = job, job.reader("inline", 0, self.statuses)
 
     def close(self) -> None:
-        self._sink, self._thread = LocalSink(), 0
+        self._writer, self._thread = LocalWriter(), 0
         self._clocks.close()
 
     def _start(self, number: int) -> Worker:
@@ -42,12 +42,12 @@ class InlinePool(Pool[Worker]):
         worker.ready = True
         return worker
 
-    def _send(self, worker: Worker, ticket: Ticket) -> None:
+    def _send(self, worker: Worker, pending: PendingTask) -> None:
         # A clock is one thread's. Unlike `get_ident()`, this id doesn't pass straight to the next.
         if self._thread != (thread := threading.get_native_id()):
             self._clocks.close()
             self._runnable, self._thread = self._clocks.enter_context(runnable_clock()), thread
-        result = self._reader.run(ticket.task, self._sink, self._runnable)
+        result = self._reader.run(pending.task, self._writer, self._runnable)
         self._finished.append(self._finish(worker, result))
 
     def _stop(self, worker: Worker) -> None:

@@ -8,18 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from feedline._autotune.measures import Kind
-from feedline._transport.parcels import Parcel
-from feedline._workers.blocks import BlockReader
-from feedline._workers.cells import MAX_WORKERS, Cells
-from feedline._workers.indexed import IndexReader
-from feedline._workers.lanes import LaneReader
-from feedline._workers.reader import Reader
+from feedline._transport.encoded import EncodedBatches
 from feedline._workers.tasks import Job, Result, Task
-from feedline.datasets._blocks import in_blocks
+from feedline._workers.worker_status import MAX_WORKERS, StatusTable
 
 GRACE = 1.0  # Seconds that a busy worker gets to unwind when its pool closes.
 
-_LOCAL = Parcel()
+_LOCAL = EncodedBatches()
 
 
 class Attempt(NamedTuple):
@@ -30,7 +25,7 @@ class Attempt(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
+class PendingTask:
     """A task, from when it is issued until its batches have been delivered."""
 
     task: Task
@@ -38,29 +33,29 @@ class Ticket:
     worker: int = -1
     slot: Any = None
     result: Result | None = None
-    parcel: Parcel = _LOCAL
+    encoded: EncodedBatches = _LOCAL
     taken: int = 0
     attempts: list[Attempt] = field(default_factory=list)  # the earlier ones, which failed
 
     def reset(self) -> None:
         """Forget the result, so that the task can be submitted again."""
-        self.result, self.parcel, self.slot = None, _LOCAL, None
+        self.result, self.encoded, self.slot = None, _LOCAL, None
         self.task = self.task._replace(fatal=())
 
 
-class Death(NamedTuple):
+class WorkerDeath(NamedTuple):
     """A worker was lost. Its tickets are the scheduler's to submit again."""
 
     worker: int
     cause: str
-    tickets: list[Ticket]
-    cell: list[int]
+    pending_tasks: list[PendingTask]
+    status: list[int]
 
 
 class Worker:
     def __init__(self, number: int) -> None:
         self.number = number
-        self.tickets: deque[Ticket] = deque()
+        self.pending_tasks: deque[PendingTask] = deque()
         self.ready = False
         self.pid: int | None = None
 
@@ -75,8 +70,8 @@ class Pool(ABC, Generic[W]):
     reusable = False  # Renewing the workers between epochs beats starting new ones.
     forked = False  # Workers began as forks of the trainer, with all its modules as they were.
 
-    def __init__(self, job: Job, cells: Cells) -> None:
-        self.job, self.cells = job, cells
+    def __init__(self, job: Job, statuses: StatusTable) -> None:
+        self.job, self.statuses = job, statuses
         self.size = 0
         self.workers: dict[int, W] = {}
 
@@ -84,14 +79,14 @@ class Pool(ABC, Generic[W]):
     def _start(self, number: int) -> W: ...
 
     @abstractmethod
-    def _send(self, worker: W, ticket: Ticket) -> None: ...
+    def _send(self, worker: W, pending: PendingTask) -> None: ...
 
     @abstractmethod
     def _stop(self, worker: W) -> None:
         """Let an idle worker go."""
 
     @abstractmethod
-    def collect(self, timeout: float) -> list[Ticket | Death]:
+    def collect(self, timeout: float) -> list[PendingTask | WorkerDeath]:
         """What has finished or died, waiting up to `timeout` for anything to happen."""
 
     @abstractmethod
@@ -128,37 +123,31 @@ class Pool(ABC, Generic[W]):
             worker = self.workers[number]
             if worker.ready:
                 any_ready = True
-                if len(worker.tickets) < load:
-                    best, load = number, len(worker.tickets)
+                if len(worker.pending_tasks) < load:
+                    best, load = number, len(worker.pending_tasks)
                     if not load:
                         break
         if any_ready:  # One that is still starting may take seconds, and hold up the order.
             return best
-        best = min(range(self.size), key=lambda number: len(self.workers[number].tickets))
-        return best if len(self.workers[best].tickets) < limit else None
+        best = min(range(self.size), key=lambda number: len(self.workers[number].pending_tasks))
+        return best if len(self.workers[best].pending_tasks) < limit else None
 
-    def submit(self, ticket: Ticket, number: int) -> None:
+    def submit(self, pending: PendingTask, number: int) -> None:
         worker = self.workers[number]
-        ticket.worker = number
-        worker.tickets.append(ticket)
-        self._send(worker, ticket)
+        pending.worker = number
+        worker.pending_tasks.append(pending)
+        self._send(worker, pending)
 
     @property
     def busy(self) -> bool:
-        return any(worker.tickets for worker in self.workers.values())
+        return any(worker.pending_tasks for worker in self.workers.values())
 
-    def _finish(self, worker: W, result: Result) -> Ticket:
-        ticket = worker.tickets.popleft()
-        ticket.result = result
+    def _finish(self, worker: W, result: Result) -> PendingTask:
+        pending = worker.pending_tasks.popleft()
+        pending.result = result
         self._retire_if_done(worker)
-        return ticket
+        return pending
 
     def _retire_if_done(self, worker: W) -> None:
-        if worker.number >= self.size and not worker.tickets:
+        if worker.number >= self.size and not worker.pending_tasks:
             self._stop(self.workers.pop(worker.number))
-
-
-def make_reader(job: Job, kind: Kind, number: int, cells: Cells) -> Reader:
-    if in_blocks(job.dataset):
-        return BlockReader(job, kind, number, cells)
-    return (LaneReader if job.stream else IndexReader)(job, kind, number, cells)

@@ -10,18 +10,18 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 
-from feedline import _forks
-from feedline._ranks import jax_is_running
+from feedline._system import forks
+from feedline._system.ranks import jax_is_running
 from feedline._transport.arena import Arena, Slot
 from feedline._transport.channel import Channel, frame
-from feedline._transport.parcels import MessageParcel, SlotParcel
+from feedline._transport.encoded import MessageBatches, SlotBatches
 from feedline._workers import child
-from feedline._workers.cells import IDLE, TASK, SharedCells
 from feedline._workers.forked import FORK_FAILED, ForkLauncher
 from feedline._workers.messages import Hello, Reply, Request
-from feedline._workers.pool import GRACE, Death, Pool, Ticket, Worker
+from feedline._workers.pool import GRACE, PendingTask, Pool, Worker, WorkerDeath
 from feedline._workers.spawned import SpawnLauncher
 from feedline._workers.tasks import Job
+from feedline._workers.worker_status import IDLE, TASK, SharedStatusTable
 
 _KEPT_SLOTS = 8  # A user who holds on to more than these gets copies.
 
@@ -53,21 +53,21 @@ class ProcessPool(Pool[ProcessWorker]):
 
     def __init__(self, job: Job, arena: Arena | None, spawn: bool) -> None:
         self._cleanup = ExitStack()
-        cells = SharedCells()
-        self._cleanup.callback(cells.close)
-        super().__init__(job, cells)
+        statuses = SharedStatusTable()
+        self._cleanup.callback(statuses.close)
+        super().__init__(job, statuses)
         self._arena, self._spawn = arena, spawn
-        self._most_leases = _KEPT_SLOTS + (job.stream.lanes if job.stream else 0)
+        self._most_leases = _KEPT_SLOTS + job.lanes
         self._selector: selectors.BaseSelector = _Selector()
         self._shipment = b""
         self._shipment_slots: list[Slot | None] = []  # The latest is last.
         self._unconnected: list[ProcessWorker] = []
         self._cleanup.callback(self._free_shipments, keep=0)
         try:
-            self._stacks, their_stacks = map(self._cleanup.enter_context, _forks.socket_pair())
+            self._stacks, their_stacks = map(self._cleanup.enter_context, forks.socket_pair())
             self._handles = child.Handles(
                 None if arena is None else arena.file.fileno(),
-                cells.handle,
+                statuses.handle,
                 None if child.STACK_SIGNAL is None else their_stacks.fileno(),
             )
             self._launcher = self._make_launcher()
@@ -87,8 +87,8 @@ class ProcessPool(Pool[ProcessWorker]):
         for worker in self.workers.values():
             self._post_shipment(worker)
 
-    def collect(self, timeout: float) -> list[Ticket | Death]:
-        events: list[Ticket | Death] = []
+    def collect(self, timeout: float) -> list[PendingTask | WorkerDeath]:
+        events: list[PendingTask | WorkerDeath] = []
         for key, mask in self._selector.select(timeout):
             worker: ProcessWorker = key.data
             if mask & selectors.EVENT_WRITE:
@@ -137,7 +137,7 @@ class ProcessPool(Pool[ProcessWorker]):
         return text.decode(errors="replace")
 
     def close(self) -> None:
-        self.cells.cancel_through(sys.maxsize)
+        self.statuses.cancel_through(sys.maxsize)
         workers = list(self.workers.values())
         self.workers.clear()
         with self._cleanup:
@@ -154,11 +154,10 @@ class ProcessPool(Pool[ProcessWorker]):
         return SpawnLauncher(self._handles)
 
     def _ship(self) -> None:
-        from feedline._transport.shipment import ship
+        from feedline._transport.dataset_pickle import ship
 
         job = self.job
-        parts = {"dataset": job.dataset, "collate_fn": job.collate}
-        shipment, slot = ship(job, {**parts, "worker_init_fn": job.worker_init_fn}, self._arena)
+        shipment, slot = ship(job, job.user_objects, self._arena)
         self._shipment = frame(shipment)
         self._shipment_slots.append(slot)
 
@@ -181,8 +180,8 @@ class ProcessPool(Pool[ProcessWorker]):
                 self._arena.release(slot)
 
     def _start(self, number: int) -> ProcessWorker:
-        self.cells.of(number)[TASK] = IDLE
-        ours, theirs = _forks.socket_pair()
+        self.statuses.of(number)[TASK] = IDLE
+        ours, theirs = forks.socket_pair()
         with theirs, ExitStack() as on_failure:
             on_failure.enter_context(ours)
             try:
@@ -200,9 +199,9 @@ class ProcessPool(Pool[ProcessWorker]):
             self._post_shipment(worker)
         return worker
 
-    def _send(self, worker: ProcessWorker, ticket: Ticket) -> None:
-        ticket.slot = slot = Slot(0) if self._arena is None else self._arena.acquire()
-        request = Request(ticket.task, self.size, slot.number, slot.capacity)
+    def _send(self, worker: ProcessWorker, pending: PendingTask) -> None:
+        pending.slot = slot = Slot(0) if self._arena is None else self._arena.acquire()
+        request = Request(pending.task, self.size, slot.number, slot.capacity)
         self._post(worker, frame(request.to_plain()))
 
     def _post(self, worker: ProcessWorker, framed: bytes = b"") -> None:
@@ -212,16 +211,16 @@ class ProcessPool(Pool[ProcessWorker]):
             events = _READ_AND_WRITE if worker.sending else _READ
             self._selector.modify(worker.channel.socket, events, worker)
 
-    def _accept(self, worker: ProcessWorker, reply: Reply) -> Ticket:
-        ticket = self._finish(worker, reply.result)
+    def _accept(self, worker: ProcessWorker, reply: Reply) -> PendingTask:
+        pending = self._finish(worker, reply.result)
         if self._arena is None:
-            ticket.parcel = MessageParcel(reply.data or bytearray())
+            pending.encoded = MessageBatches(reply.data or bytearray())
         else:
-            ticket.slot.used, ticket.slot.capacity = reply.used, reply.capacity
-            ticket.parcel = SlotParcel(self._arena, ticket.slot, self._most_leases)
-        return ticket
+            pending.slot.used, pending.slot.capacity = reply.used, reply.capacity
+            pending.encoded = SlotBatches(self._arena, pending.slot, self._most_leases)
+        return pending
 
-    def _replace_unconnected(self) -> list[Death]:
+    def _replace_unconnected(self) -> list[WorkerDeath]:
         """Look for workers that have ended before they said a word."""
         self._unconnected = [
             worker
@@ -231,12 +230,12 @@ class ProcessPool(Pool[ProcessWorker]):
         ended = [worker for worker in self._unconnected if worker.launcher.has_ended(worker.token)]
         return list(map(self._replace, ended))
 
-    def _replace(self, worker: ProcessWorker) -> Death:
+    def _replace(self, worker: ProcessWorker) -> WorkerDeath:
         code = worker.launcher.reap(worker.token)
         if code > FORK_FAILED and self.forked:
             raise OSError(code - FORK_FAILED, f"Cannot fork: {os.strerror(code - FORK_FAILED)}")
-        cell = self.cells.of(worker.number).tolist()
-        is_unconnected = worker.pid is None and cell[TASK] == IDLE  # Its Hello may be unread.
+        status = self.statuses.of(worker.number).tolist()
+        is_unconnected = worker.pid is None and status[TASK] == IDLE  # Its Hello may be unread.
         if is_unconnected and _signal_name(code) not in ("SIGKILL", "SIGTERM"):
             raise RuntimeError(  # Nobody ended it from outside, so another would fare the same.
                 f"Worker {worker.number} {_describe_exit(code)} before it connected to the loader. "
@@ -246,18 +245,18 @@ class ProcessPool(Pool[ProcessWorker]):
         self._take_back(worker)
         del self.workers[worker.number]
         self.workers[worker.number] = self._start(worker.number)
-        return Death(worker.number, _describe_exit(code), list(worker.tickets), cell)
+        return WorkerDeath(worker.number, _describe_exit(code), list(worker.pending_tasks), status)
 
     def _stop(self, worker: ProcessWorker) -> None:
         self._selector.unregister(worker.channel.socket)
         worker.channel.close()
 
     def _take_back(self, worker: ProcessWorker) -> None:
-        for ticket in worker.tickets:
-            if self._arena is not None and ticket.slot is not None:
-                self._arena.empty(ticket.slot)  # The worker may have enlarged it.
-                self._arena.release(ticket.slot)
-            ticket.slot = None
+        for pending in worker.pending_tasks:
+            if self._arena is not None and pending.slot is not None:
+                self._arena.empty(pending.slot)  # The worker may have enlarged it.
+                self._arena.release(pending.slot)
+            pending.slot = None
 
 
 def _describe_exit(code: int) -> str:

@@ -16,8 +16,8 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from feedline import _forks
-from feedline._workers import child, hygiene
+from feedline._system import forks
+from feedline._workers import child, worker_setup
 from feedline._workers.pool import GRACE
 
 _BOOT = (
@@ -38,17 +38,17 @@ class SpawnLauncher:
                 self.reap(pid)
         fds = [fd for fd in (connection.fileno(), *self._handles) if isinstance(fd, int)]
         executable, environment = _interpreter()
-        with _forks.lock:
+        with forks.lock:
             process = subprocess.Popen(
                 [executable, "-c", _BOOT],
                 stdin=subprocess.PIPE,
-                env={**os.environ, **hygiene.ENVIRONMENT, **environment},
+                env={**os.environ, **worker_setup.ENVIRONMENT, **environment},
                 pass_fds=() if sys.platform == "win32" else fds,
                 start_new_session=True,  # Ctrl-C is for the trainer.
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
             assert process.stdin is not None
-            _forks.private(process.stdin)
+            forks.private(process.stdin)
         self._processes[process.pid] = process
         with suppress(OSError):  # It has died already, which the pool is about to notice.
             share = getattr(connection, "share", None)  # Windows doesn't inherit it.
@@ -106,9 +106,9 @@ def main() -> NoReturn:
 def _die_with_the_trainer() -> None:
     """Only the trainer holds the other end of our standard input, and never writes to it again."""
     lifeline = os.dup(0)
-    hygiene.detach_stdin()
+    worker_setup.detach_stdin()
     if sys.platform == "linux":
-        hygiene.kill_group_on_hangup(lifeline)
+        worker_setup.kill_group_on_hangup(lifeline)
 
     def watch() -> None:
         os.read(lifeline, 1)

@@ -9,12 +9,12 @@ import traceback
 from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 
-from feedline._transport.sinks import LocalSink
-from feedline._workers.cells import Cells
+from feedline._transport.writers import LocalWriter
 from feedline._workers.clock import runnable_clock
-from feedline._workers.inheritance import file_locks
-from feedline._workers.pool import GRACE, Death, Pool, Ticket, Worker, make_reader
+from feedline._workers.inherited_files import file_locks
+from feedline._workers.pool import GRACE, PendingTask, Pool, Worker, WorkerDeath
 from feedline._workers.tasks import Job, Result, Task
+from feedline._workers.worker_status import StatusTable
 
 
 class ThreadWorker(Worker):
@@ -22,7 +22,7 @@ class ThreadWorker(Worker):
         super().__init__(number)
         self.ready = True
         self.inbox: SimpleQueue[tuple[Task, int] | None] = SimpleQueue()
-        arguments = pool.job, pool.cells, pool.outbox, pool.sink, pool.locks
+        arguments = pool.job, pool.statuses, pool.outbox, pool.writer, pool.locks
         # A daemon, so that one stuck in a sample can't keep the interpreter from exiting.
         self.thread = threading.Thread(
             target=self._serve, args=arguments, name=f"feedline-{number}", daemon=True
@@ -30,17 +30,22 @@ class ThreadWorker(Worker):
         self.thread.start()
 
     def _serve(
-        self, job: Job, cells: Cells, outbox: Outbox, sink: LocalSink, locks: list[threading.Lock]
+        self,
+        job: Job,
+        statuses: StatusTable,
+        outbox: Outbox,
+        writer: LocalWriter,
+        locks: list[threading.Lock],
     ) -> None:
         try:
-            reader, sink = make_reader(job, "thread", self.number, cells), sink.sibling()
+            reader, writer = job.reader("thread", self.number, statuses), writer.sibling()
             with runnable_clock() as runnable:
                 while (message := self.inbox.get()) is not None:
                     task, reader.workers = message
                     with ExitStack() as held:
                         for lock in locks:
                             held.enter_context(lock)
-                        outbox.put((self, reader.run(task, sink, runnable)))
+                        outbox.put((self, reader.run(task, writer, runnable)))
         except BaseException as error:
             outbox.put((self, error))
 
@@ -52,14 +57,14 @@ class ThreadPool(Pool[ThreadWorker]):
     kind = "thread"
 
     def __init__(self, job: Job) -> None:
-        super().__init__(job, Cells())
+        super().__init__(job, StatusTable())
         self.outbox: Outbox = SimpleQueue()
-        self.sink = LocalSink()
+        self.writer = LocalWriter()
         self.locks = file_locks(job)
         self._leaving: list[threading.Thread] = []
 
-    def collect(self, timeout: float) -> list[Ticket | Death]:
-        finished: list[Ticket | Death] = []
+    def collect(self, timeout: float) -> list[PendingTask | WorkerDeath]:
+        finished: list[PendingTask | WorkerDeath] = []
         with suppress(Empty):
             while True:
                 worker, result = self.outbox.get(timeout > 0 and not finished, timeout)
@@ -73,7 +78,7 @@ class ThreadPool(Pool[ThreadWorker]):
         return "".join(traceback.format_stack(frame)) if frame else ""
 
     def close(self) -> None:
-        self.cells.cancel_through(sys.maxsize)
+        self.statuses.cancel_through(sys.maxsize)
         while self.workers:
             self._stop(self.workers.popitem()[1])
         deadline = time.monotonic() + GRACE
@@ -84,8 +89,8 @@ class ThreadPool(Pool[ThreadWorker]):
     def _start(self, number: int) -> ThreadWorker:
         return ThreadWorker(number, self)
 
-    def _send(self, worker: ThreadWorker, ticket: Ticket) -> None:
-        worker.inbox.put((ticket.task, self.size))
+    def _send(self, worker: ThreadWorker, pending: PendingTask) -> None:
+        worker.inbox.put((pending.task, self.size))
 
     def _stop(self, worker: ThreadWorker) -> None:
         worker.inbox.put(None)

@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from feedline.datasets._arrays import ArrayDataset
-from feedline.datasets._combine import ConcatDataset, Subset
 from feedline.datasets._images import ImageFolder
 from feedline.datasets._mixed import MixedDataset
 from feedline.datasets._shared_list import SharedList
+from feedline.datasets._wrappers import ConcatDataset, Subset
 
 if TYPE_CHECKING:
     from feedline.datasets._tables import ParquetDataset, TableAdapter, TableDataset

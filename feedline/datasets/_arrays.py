@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._tensors import as_array
+from feedline._batches.tensors import as_array
 from feedline.datasets._gather import Gather, of_arrays
 from feedline.datasets._traits import PLAIN, Builtin, Traits
 

@@ -6,9 +6,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn, TypeGuard
 
-from feedline._base import IterableDataset
-from feedline._collate import Allocate
-from feedline._keyed import Indices
+from feedline._batches.collate import Allocate
+from feedline._random.permutation import Indices
+from feedline.datasets._base import IterableDataset
 from feedline.datasets._traits import Builtin, reads_as_ours
 
 Places = slice | Indices  # in a window, once it has been shuffled

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._collate import Allocate
-from feedline._keyed import Indices
-from feedline._tensors import is_numeric
+from feedline._batches.collate import Allocate
+from feedline._batches.tensors import is_numeric
+from feedline._random.permutation import Indices
 
 Columns = Sequence[NDArray[Any]]
 

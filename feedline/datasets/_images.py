@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from feedline._checks import require
+from feedline._system.checks import require
 from feedline.datasets._gather import position
 from feedline.datasets._shared_list import SharedList
 from feedline.datasets._traits import Builtin, Traits, running

@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from feedline._base import IterableDataset, is_stream
-from feedline._checks import optional_integer
-from feedline.datasets._combine import Combined, is_indexed, listed
+from feedline._system.checks import optional_integer
+from feedline.datasets._base import IterableDataset, is_stream
 from feedline.datasets._gather import position
 from feedline.datasets._mixer import StreamMixer, is_stateful, spread, whose_turn
 from feedline.datasets._traits import parts_of
+from feedline.datasets._wrappers import Combined, is_indexed, listed
 
 _WHOLE = 720720 * 10**6  # weights become integer shares of this, which keeps usual ratios exact
 

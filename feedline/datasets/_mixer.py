@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from feedline._attributes import own_attribute
-from feedline._base import is_stream
-from feedline._context import get_worker_info
+from feedline._random.context import get_worker_info
+from feedline._system.attributes import own_attribute
+from feedline.datasets._base import is_stream
 from feedline.datasets._blocks import in_blocks
 
 _END = object()

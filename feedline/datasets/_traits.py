@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._attributes import own_attribute
-from feedline._base import Dataset
-from feedline._tensors import as_array, framework_of, is_plain_tensor
+from feedline._batches.tensors import as_array, framework_of, is_plain_tensor
+from feedline._system.attributes import own_attribute
 from feedline.datasets import _gather
+from feedline.datasets._base import Dataset
 from feedline.datasets._gather import Gather
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from feedline._loader import loader
+from feedline._api import loader
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from feedline._loader.keywords import ForJax
+    from feedline._api.keywords import ForJax
 
 
 class DataLoader(loader.DataLoader):

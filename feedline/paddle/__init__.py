@@ -1,6 +1,6 @@
 """A drop-in for `paddle.io.DataLoader`."""
 
-from feedline._checks import require
+from feedline._system.checks import require
 
 require("paddle", "paddle")
 

@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle.profiler.timer import benchmark
 
-from feedline._facade.base import Batches
+from feedline._compat.base import Batches
 from feedline._loader.epoch import BatchIterator
 from feedline.paddle._rules import is_host, map_fields
 

@@ -9,12 +9,12 @@ from typing import Any, Literal
 import paddle
 from paddle.io import reader as stock
 
-from feedline._autotune.config import subset_steps
-from feedline._devices.handover import Handover, placed
-from feedline._facade.base import Auto, Facade, count_or_auto
-from feedline._facade.driver import Driver
-from feedline._facade.plan import StockPlan
+from feedline._compat.base import Auto, Facade, count_or_auto
+from feedline._compat.plan import StockPlan
+from feedline._compat.rules import Driver
+from feedline._devices.converters import Converter, placed
 from feedline._loader.options import Options
+from feedline._tune.config import subset_steps
 from feedline.paddle import _automatic, _rules
 from feedline.paddle._iterators import DynamicBatches, StaticBatches, dynamic_mode
 
@@ -131,7 +131,7 @@ class DataLoader(Facade, stock.DataLoader):  # type: ignore[misc]
             own_globals=False,
             tuning_steps=self._tuning_steps,
         )
-        return Driver(dataset, options, self._handover(), plan, _rules.seed_worker)
+        return Driver(dataset, options, self._converter(), plan, _rules.seed_worker)
 
     def _staffing(self, may_be_timed: bool) -> dict[str, Any]:
         workers, init = self.num_workers, self.worker_init_fn
@@ -159,9 +159,9 @@ class DataLoader(Facade, stock.DataLoader):  # type: ignore[misc]
             **self._caps(),
         }
 
-    def _handover(self) -> Handover:
+    def _converter(self) -> Converter:
         if not self._dynamic:
-            return Handover()
+            return Converter()
         host, place = _rules.AsTensors(), self.places[0]
         if _rules.is_host(place) or not self.use_buffer_reader:
             return host

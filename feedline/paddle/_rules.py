@@ -11,12 +11,12 @@ import paddle
 from paddle import io
 from paddle.io.dataloader.collate import default_collate_fn
 
-from feedline._devices.handover import Handover
-from feedline._facade.collate import StockCollator
-from feedline._facade.driver import seed_python_and_numpy
-from feedline._facade.plan import all_at_once, counting, cut
-from feedline._keyed import Indices
-from feedline._tensors import paddle_tensor
+from feedline._batches.tensors import paddle_tensor
+from feedline._compat.collate import StockCollator
+from feedline._compat.plan import all_at_once, counting, cut
+from feedline._compat.rules import seed_python_and_numpy
+from feedline._devices.converters import Converter
+from feedline._random.permutation import Indices
 
 
 def draw_seed() -> int:
@@ -60,7 +60,7 @@ def collation(collate_fn: Any, batched: bool) -> Callable[[Any], Any] | None:
     return StockCollator(default_collate_fn) if is_stock else collate_fn
 
 
-class AsTensors(Handover):
+class AsTensors(Converter):
     def begin(self, batch: Any) -> Any:
         return map_fields(self._wrap, batch, (np.ndarray, paddle.Tensor))
 

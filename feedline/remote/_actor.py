@@ -17,18 +17,16 @@ import cloudpickle
 import numpy as np
 import ray
 
-from feedline._transport import shipment
+from feedline._transport import dataset_pickle
 from feedline._transport.failures import Failure
 from feedline._transport.regions import Bytes
-from feedline._workers import hygiene
-from feedline._workers.cells import READY, TASK
+from feedline._workers import worker_setup
 from feedline._workers.clock import runnable_clock
 from feedline._workers.identity import keep_torch_out_of_dev_shm
-from feedline._workers.pool import make_reader
-from feedline._workers.reader import Reader
-from feedline._workers.tasks import Broken, Job, Result
-from feedline.remote import _blackbox
-from feedline.remote._objects import ObjectSink
+from feedline._workers.tasks import Job, Result, TaskRunner, WorkerFailure
+from feedline._workers.worker_status import READY, TASK
+from feedline.remote import _crash_log
+from feedline.remote._objects import ObjectWriter
 
 # Up to this many bytes of a dataset's arrays, each worker gets a copy that it may write to.
 _PRIVATE_BYTES = 64 << 20
@@ -46,23 +44,22 @@ class Home(NamedTuple):
 
 
 def ship(job: Job) -> Shipped:
-    parts = {"dataset": job.dataset, "collate_fn": job.collate}
-    data, large = shipment.dumps(job, {**parts, "worker_init_fn": job.worker_init_fn}, share=True)
+    data, large = dataset_pickle.dumps(job, job.user_objects, share=True)
     return data, [np.frombuffer(buffer, np.uint8) for buffer in large]
 
 
 class FeedlineWorker:
     def __init__(self, number: int) -> None:
-        self._number, self._sink = number, ObjectSink()
+        self._number, self._writer = number, ObjectWriter()
         self._origin = f"worker {number} (process {os.getpid()} on {socket.gethostname()})"
         self._path = os.path.join(tempfile.gettempdir(), f"feedline-{os.urandom(12).hex()}")
-        self._cells: _blackbox.BlackBox | None = None
-        self._reader: Reader | None = None
+        self._statuses: _crash_log.CrashLog | None = None
+        self._reader: TaskRunner | None = None
         self._for_life = ExitStack()
         self._runnable = self._for_life.enter_context(runnable_clock())
         self._cpu_at_return = 0.0
-        os.environ.update(hygiene.ENVIRONMENT)
-        hygiene.keep_freed_memory()
+        os.environ.update(worker_setup.ENVIRONMENT)
+        worker_setup.keep_freed_memory()
 
     def hello(self) -> Answer:
         return _answer(Home(ray.get_runtime_context().get_node_id(), os.getpid(), self._path))
@@ -71,17 +68,17 @@ class FeedlineWorker:
         data, arrays = shipped
         self._reader = None
         try:
-            self._cells = self._cells or _blackbox.BlackBox(self._path)
+            self._statuses = self._statuses or _crash_log.CrashLog(self._path)
             if sum(map(len, arrays)) <= _PRIVATE_BYTES:
                 arrays = [array.copy() for array in arrays]
-            job = shipment.loads(data, [array.data for array in arrays])
-            hygiene.cap_threads(hygiene.thread_pools())
-            hygiene.keep_off_accelerators()
-            self._reader = make_reader(job, "process", self._number, self._cells)
+            job = dataset_pickle.loads(data, [array.data for array in arrays])
+            worker_setup.cap_threads(worker_setup.thread_pools())
+            worker_setup.keep_off_accelerators()
+            self._reader = job.reader("process", self._number, self._statuses)
             keep_torch_out_of_dev_shm()
-            self._cells.of(self._number)[TASK] = READY
+            self._statuses.of(self._number)[TASK] = READY
         except Exception as error:
-            return _answer(Broken(Failure(error, self._origin)))
+            return _answer(WorkerFailure(Failure(error, self._origin)))
         self._cpu_at_return = time.thread_time()
         return _answer(None)
 
@@ -90,19 +87,19 @@ class FeedlineWorker:
         try:
             assert self._reader is not None
             task, self._reader.workers = cloudpickle.loads(request)
-            result = self._reader.run(task, self._sink, self._runnable)
-            for _, _, note in result.items:
-                if note is not None and note.error is not None:
-                    note.error = Failure(note.error, self._origin)
-            return _answer(_charged(result, sending), self._sink.take())
+            result = self._reader.run(task, self._writer, self._runnable)
+            for _, _, metadata in result.items:
+                if metadata is not None and metadata.error is not None:
+                    metadata.error = Failure(metadata.error, self._origin)
+            return _answer(_charged(result, sending), self._writer.take())
         except Exception as error:
-            return _answer(Broken(Failure(error, self._origin)))
+            return _answer(WorkerFailure(Failure(error, self._origin)))
         finally:
             self._cpu_at_return = time.thread_time()
 
     def leave(self) -> None:
-        hygiene.flush_output()
-        _blackbox.salvage(self._path)
+        worker_setup.flush_output()
+        _crash_log.salvage(self._path)
 
 
 def _answer(message: Any, contents: Bytes | None = None) -> Answer:

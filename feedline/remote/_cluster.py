@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from feedline._errors import summary
-from feedline._ranks import detect
-from feedline._workers.cells import MAX_WORKERS
+from feedline._system.errors import summary
+from feedline._system.ranks import detect
+from feedline._workers.worker_status import MAX_WORKERS
 
 _KNOCK_SECONDS = 10.0
 # Ray speaks gRPC, and so HTTP/2: to this greeting a server answers with a SETTINGS frame.

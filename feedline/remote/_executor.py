@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from feedline._checks import amount, require
+from feedline._system.checks import amount, require
 from feedline._workers.executor import Executor
 from feedline._workers.pool import Pool
 from feedline._workers.tasks import Job

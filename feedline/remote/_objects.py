@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from feedline._finalizers import WeakBag
-from feedline._transport.parcels import Parcel
+from feedline._system.finalizers import WeakBag
+from feedline._transport.encoded import EncodedBatches
 from feedline._transport.regions import ALIGNMENT, Bytes, aligned_bytes
-from feedline._transport.sinks import BufferSink, check_room
 from feedline._transport.wire import unpack
+from feedline._transport.writers import BufferWriter, check_room
 
 _MOST_LOANS = 16  # A user who holds on to more gets copies, lest the store fill up.
 _STORED_FROM = 100 << 10  # By default Ray sends anything smaller inside its reply.
 
 
-class ObjectSink(BufferSink):
+class ObjectWriter(BufferWriter):
     """One buffer for every task. Ray has copied it into the store before the next one starts."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class _Loan:
 _loans: WeakBag[_Loan] = WeakBag()
 
 
-class ObjectParcel(Parcel):
+class ObjectBatches(EncodedBatches):
     def __init__(self, received: Bytes, lanes: int) -> None:
         self._contents, self._opened = received, False
         self._most_loans = _MOST_LOANS + lanes

@@ -13,20 +13,20 @@ import cloudpickle
 import ray
 from ray.exceptions import RayError, TaskCancelledError
 
-from feedline._workers.cells import Cells
-from feedline._workers.pool import GRACE, Death, Pool, Ticket
-from feedline._workers.tasks import Broken, Job, Result
+from feedline._workers.pool import GRACE, PendingTask, Pool, WorkerDeath
+from feedline._workers.tasks import Job, Result, WorkerFailure
+from feedline._workers.worker_status import StatusTable
 from feedline.remote._actor import Home, ship
 from feedline.remote._cluster import Cluster
 from feedline.remote._link import Call, Link
-from feedline.remote._objects import ObjectParcel
+from feedline.remote._objects import ObjectBatches
 
 _LONGEST_QUEUE = 8
 _ROOM_SECONDS = 2.0  # between questions to the head node, which all ranks share
 _CROWDED_SECONDS = 300.0  # for which the pool stays within a room that it has run into
 
 
-class _DistantCells(Cells):
+class _RemoteStatusTable(StatusTable):
     """Reading one, or cancelling, is a message to the cluster."""
 
     def __init__(self, workers: dict[int, Link], cluster: Cluster) -> None:
@@ -35,8 +35,8 @@ class _DistantCells(Cells):
         self.stacks: dict[int, str] = {}
 
     def of(self, worker: int) -> memoryview:
-        cell, self.stacks[worker] = self._workers[worker].examine()
-        return memoryview(array.array("q", cell))
+        status, self.stacks[worker] = self._workers[worker].examine()
+        return memoryview(array.array("q", status))
 
     def cancel_through(self, task_id: int) -> None:
         super().cancel_through(task_id)
@@ -48,11 +48,11 @@ class _DistantCells(Cells):
 class RayPool(Pool[Link]):
     kind = "remote"
     reusable = True
-    cells: _DistantCells
+    statuses: _RemoteStatusTable
 
     def __init__(self, job: Job, cluster: Cluster, start_timeout: float) -> None:
-        super().__init__(job, Cells())
-        self.cells = _DistantCells(self.workers, cluster)
+        super().__init__(job, StatusTable())
+        self.statuses = _RemoteStatusTable(self.workers, cluster)
         self._cluster, self._start_timeout = cluster, start_timeout
         self._trips: deque[float] = deque(maxlen=8)
         self._task_seconds = math.inf
@@ -78,9 +78,9 @@ class RayPool(Pool[Link]):
     def least_loaded(self, limit: int) -> int | None:
         return super().least_loaded(max(limit, self._queue))
 
-    def collect(self, timeout: float) -> list[Ticket | Death]:
+    def collect(self, timeout: float) -> list[PendingTask | WorkerDeath]:
         self._cluster.check()
-        events: list[Ticket | Death] = []
+        events: list[PendingTask | WorkerDeath] = []
         on_time = self._wait(timeout)
         for worker in list(self.workers.values()):
             while worker.calls and worker.calls[0].answered and self._employs(worker):
@@ -93,10 +93,10 @@ class RayPool(Pool[Link]):
         return events
 
     def stack_of(self, number: int) -> str:
-        return self.cells.stacks.pop(number, "")
+        return self.statuses.stacks.pop(number, "")
 
     def close(self) -> None:
-        self.cells.cancel_through(sys.maxsize)
+        self.statuses.cancel_through(sys.maxsize)
         workers, self._shipped = list(self.workers.values()), None
         self.workers.clear()
         if not (workers and self._cluster.connected):
@@ -122,10 +122,10 @@ class RayPool(Pool[Link]):
         worker.adopt(self._shipped)
         return worker
 
-    def _send(self, worker: Link, ticket: Ticket) -> None:
+    def _send(self, worker: Link, pending: PendingTask) -> None:
         if worker.ready:
             self._cluster.check()
-            worker.load(ticket, self.size)
+            worker.load(pending, self.size)
 
     def _stop(self, worker: Link) -> None:
         if worker.ready:
@@ -150,7 +150,7 @@ class RayPool(Pool[Link]):
             calls[ref].answered = True
         return woke
 
-    def _hear(self, worker: Link, call: Call, on_time: bool) -> Ticket | Death | None:
+    def _hear(self, worker: Link, call: Call, on_time: bool) -> PendingTask | WorkerDeath | None:
         try:
             pickled, contents = ray.get(call.ref)
         except TaskCancelledError:
@@ -160,18 +160,18 @@ class RayPool(Pool[Link]):
             self.workers[worker.number] = self._start(worker.number)
             return death
         message = cloudpickle.loads(pickled)
-        if isinstance(message, Broken):
+        if isinstance(message, WorkerFailure):
             raise message.error
         if isinstance(message, Result):
-            ticket = self._finish(worker, self._timed(worker, call, message, on_time))
-            ticket.parcel = ObjectParcel(contents, self.job.stream.lanes if self.job.stream else 0)
-            return ticket
+            pending = self._finish(worker, self._timed(worker, call, message, on_time))
+            pending.encoded = ObjectBatches(contents, self.job.lanes)
+            return pending
         if isinstance(message, Home):
             worker.home = message
         elif not worker.ready:
             worker.ready = True
-            for ticket in worker.tickets:
-                self._send(worker, ticket)
+            for pending in worker.pending_tasks:
+                self._send(worker, pending)
         return None
 
     def _timed(self, worker: Link, call: Call, result: Result, on_time: bool) -> Result:
@@ -187,13 +187,13 @@ class RayPool(Pool[Link]):
 
     def _relieve(self, starting: list[Link]) -> None:
         """Starting takes seconds, or for ever in a full cluster: ready workers take the tickets."""
-        held = [(t, worker) for worker in starting for t in worker.tickets if t.pin is None]
-        for ticket, worker in sorted(held, key=lambda pair: pair[0].task.id):
+        held = [(t, worker) for worker in starting for t in worker.pending_tasks if t.pin is None]
+        for pending, worker in sorted(held, key=lambda pair: pair[0].task.id):
             number = self.least_loaded(0)
             if number is None or not self.workers[number].ready:
                 return
-            worker.tickets.remove(ticket)
-            self.submit(ticket, number)
+            worker.pending_tasks.remove(pending)
+            self.submit(pending, number)
             self._retire_if_done(worker)
 
     def _check_placed(self, starting: list[Link]) -> None:
@@ -202,7 +202,9 @@ class RayPool(Pool[Link]):
         if not late:
             return
         placed = sum(w.home is not None for w in self.workers.values() if w.number < self.size)
-        needed = any(t.pin is not None or not placed for worker in late for t in worker.tickets)
+        needed = any(
+            t.pin is not None or not placed for worker in late for t in worker.pending_tasks
+        )
         if self._warned and not needed:
             return
         story = (

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import integer
-from feedline._keyed import Lookup
-from feedline._seeding import derive, fresh_seed
+from feedline._random.permutation import Lookup
+from feedline._random.seeding import derive, fresh_seed
+from feedline._system.checks import integer
 
 BLOCK = 1 << 14  # indices worked out at a time: enough to hide NumPy's overhead, and fits in cache
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import integer
-from feedline._keyed import Lookup, identity, permutation
-from feedline._ranks import ALONE, Shard, detect, resolve
+from feedline._random.permutation import Lookup, identity, permutation
+from feedline._system.checks import integer
+from feedline._system.ranks import ALONE, Shard, detect, resolve
 from feedline.samplers._base import Sampler, sized
 from feedline.samplers._indexed import IndexedPlan
 

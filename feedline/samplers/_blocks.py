@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline._keyed import Indices, Lookup, permutation, shuffled
-from feedline._keys import checksum
-from feedline._seeding import derive
+from feedline._random.permutation import Indices, Lookup, permutation, shuffled
+from feedline._random.seeding import derive
 from feedline.samplers._base import IndexSampler
+from feedline.samplers._keys import checksum
 
 
 class BlockSampler(IndexSampler):

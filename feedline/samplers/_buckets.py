@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline._checks import integer, optional_integer
-from feedline._keyed import Indices, Lookup, identity, permutation, shuffled
-from feedline._keys import checksum
-from feedline._ranks import Shard, resolve
-from feedline._seeding import derive
-from feedline._tensors import as_array, framework_of
+from feedline._batches.tensors import as_array, framework_of
+from feedline._random.permutation import Indices, Lookup, identity, permutation, shuffled
+from feedline._random.seeding import derive
+from feedline._system.checks import integer, optional_integer
+from feedline._system.ranks import Shard, resolve
 from feedline.samplers._batches import PlannedSampler
 from feedline.samplers._indexed import IndexedOrder, IndexedPlan
+from feedline.samplers._keys import checksum
 from feedline.samplers._order import Batches, Order
 
 

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from feedline._digest import digest
-from feedline._ranks import ALONE, Shard
-from feedline._seeding import PrivateGlobals, derive
+from feedline._batches.digest import digest
+from feedline._random.seeding import PrivateGlobals, derive
+from feedline._system.ranks import ALONE, Shard
 from feedline.samplers._changes import EpochWatcher, contents, short_hash
-from feedline.samplers._guest import Guest, state_of
 from feedline.samplers._order import Batches, Order, Plan, describe_dataset
+from feedline.samplers._user_sampler import UserSampler, state_of
 
 
 class _Place(NamedTuple):
@@ -59,11 +59,11 @@ class ForeignPlan(Plan):
     loaded: Any = field(default=None, init=False)  # a state that no pass has started from yet
 
     def __post_init__(self) -> None:
-        self.guest = Guest(self.sampler)
-        own = self.guest.shard()
+        self.user_sampler = UserSampler(self.sampler)
+        own = self.user_sampler.shard()
         if ALONE not in (own, self.split):
             raise ValueError(
-                f"shard= would split the data twice: {self.guest.name} is already rank "
+                f"shard= would split the data twice: {self.user_sampler.name} is already rank "
                 f"{own.rank} of {own.world}"
             )
         self.shard = self.split if own == ALONE else own
@@ -71,20 +71,20 @@ class ForeignPlan(Plan):
         self.indexed = False
         self.stride = (self.batch_size or 1) * self.split.world
         self.known_epoch: int | None = 0
-        self.watcher = EpochWatcher(self.guest, self.dataset)
+        self.watcher = EpochWatcher(self.user_sampler, self.dataset)
         self.unread: deque[Any] = deque()  # what a one-shot iterator gave for no delivered batch
         self.passes: list[list[int | None]] = []  # each one's epoch and, if cut short, its steps
         self._first: tuple[Any, Any] | None = None  # generators and contents before any pass
         self._latest: _ForeignOrder | None = None
 
     def length(self) -> int | None:
-        if self.steps_per_epoch is not None or (length := self.guest.length()) is None:
+        if self.steps_per_epoch is not None or (length := self.user_sampler.length()) is None:
             return self.steps_per_epoch
         full, rest = divmod(length, self.stride)
         return full + bool(rest and not self.drop_last)
 
     def requested_epoch(self) -> int | None:
-        epoch = self.guest.epoch()
+        epoch = self.user_sampler.epoch()
         if epoch is None or (epoch == self.known_epoch and type(epoch) is type(self.known_epoch)):
             return None
         return int(epoch)
@@ -104,24 +104,26 @@ class ForeignPlan(Plan):
 
     def _start(self) -> _Place:
         state = state_of(self.sampler) if self.loaded is None else self.loaded
-        place = _Place(sampler=state, generators=self.guest.generator_states(), earlier=self.pulled)
+        place = _Place(
+            sampler=state, generators=self.user_sampler.generator_states(), earlier=self.pulled
+        )
         if state is None and self._first and self._first[1] != self._own_state():
             return place._replace(history={"generators": self._first[0], "passes": self.passes[:]})
         return place
 
     def _own_state(self) -> dict[Any, bytes]:
         """A hash of what the sampler holds, apart from its generators and the epoch it is told."""
-        is_told = self.guest.epoch() is not None
-        values = contents(self.guest, self.dataset).items()
+        is_told = self.user_sampler.epoch() is not None
+        values = contents(self.user_sampler, self.dataset).items()
         return {key: short_hash(x) for key, x in values if not (is_told and key[1] == "epoch")}
 
     def counters(self) -> dict[Any, int]:
-        values = contents(self.guest, self.dataset).items()
+        values = contents(self.user_sampler, self.dataset).items()
         return {key: x for key, x in values if type(x) is int and key[1] != "epoch"}
 
     def _replay(self, seed: int, history: dict[str, Any]) -> None:
         if not self.passes:
-            self.guest.restore_generators(history["generators"])
+            self.user_sampler.restore_generators(history["generators"])
         for epoch, steps in history["passes"][len(self.passes) :]:
             order = self.open(seed, epoch)
             while order.delivered != steps and len(order.take(1)):
@@ -139,14 +141,14 @@ class ForeignPlan(Plan):
                 and place.step <= (self.steps_per_epoch or place.step)
             ):
                 return place
-        raise ValueError(f"the cursor is not one of a {self.guest.name}: {cursor!r:.200}")
+        raise ValueError(f"the cursor is not one of a {self.user_sampler.name}: {cursor!r:.200}")
 
     def fingerprint(self) -> dict[str, Any]:
-        own_seed = getattr(self.guest.nested[-1], "seed", None)
+        own_seed = getattr(self.user_sampler.nested[-1], "seed", None)
         return {
             **describe_dataset(self.dataset),
-            "order": " of ".join(type(sampler).__name__ for sampler in self.guest.nested),
-            "sampler_length": self.guest.length(),
+            "order": " of ".join(type(sampler).__name__ for sampler in self.user_sampler.nested),
+            "sampler_length": self.user_sampler.length(),
             "sampler_seed": own_seed if isinstance(own_seed, int) else None,
             "batch_size": self.batch_size,
             "drop_last": self.drop_last,
@@ -159,7 +161,7 @@ class _ForeignOrder(Order):
     def __init__(
         self, plan: ForeignPlan, seed: int, epoch: int, place: _Place, resumed: bool
     ) -> None:
-        limit, guest = plan.steps_per_epoch, plan.guest
+        limit, user_sampler = plan.steps_per_epoch, plan.user_sampler
         self.steps = None if limit is None else limit - place.step  # len() may be an estimate
         self._plan = plan
         self._first = place.step
@@ -173,9 +175,9 @@ class _ForeignOrder(Order):
         plan.watcher.begin_pass()
         with self._globals:
             if resumed:
-                guest.restore_generators(place.generators)
+                user_sampler.restore_generators(place.generators)
             # set_epoch and load_state_dict may undo each other: keep the order they first had.
-            guest.use_seed(seed)
+            user_sampler.use_seed(seed)
             if place.step:
                 plan.watcher.set_epoch(epoch, insist=place.told)
             # After a pass cut short, a sampler may go on if restored but start over if not.
@@ -186,14 +188,14 @@ class _ForeignOrder(Order):
             if not place.step:
                 plan.watcher.set_epoch(epoch, insist=False)
                 place = place._replace(told=not plan.watcher.user_sets_epoch)
-        plan.known_epoch = guest.epoch()
+        plan.known_epoch = user_sampler.epoch()
         # The last step delivered, and then those that have been read ahead of the loop.
-        self._marks = deque([_Step([], 0, place, [], guest.generator_states())])
+        self._marks = deque([_Step([], 0, place, [], user_sampler.generator_states())])
         self._generators_left: bytes | None = digest(self._marks[0].generators)
         self._after_first: Any = None  # the sampler's counters
         if not stateful and (place.step or place.earlier > plan.pulled):
             warnings.warn(
-                f"{guest.name} has no state_dict() and load_state_dict(), so it is replayed up to "
+                f"{user_sampler.name} has no state_dict() and load_state_dict(), so it is replayed up to "
                 f"batch {place.step} of the epoch to resume; no skipped sample is loaded",
                 stacklevel=2,
             )
@@ -215,9 +217,9 @@ class _ForeignOrder(Order):
                 self._error = RuntimeError("the sampler was interrupted; iterate again")
                 raise
             if untouched:  # Paddle's samplers advance their own epoch, which is no request
-                self._plan.known_epoch = self._plan.guest.epoch()
+                self._plan.known_epoch = self._plan.user_sampler.epoch()
             if self._marks[0].generators:
-                states = self._plan.guest.generator_states()
+                states = self._plan.user_sampler.generator_states()
                 self._generators_left = digest(states) if is_ours_alone else None
             if self._after_first is None:
                 self._after_first = self._plan.counters()
@@ -232,14 +234,14 @@ class _ForeignOrder(Order):
         plan, (last, *ahead) = self._plan, self._marks
         if ahead and self._after_first is not None and plan._latest is self:
             if self._has_generators_to_itself():
-                plan.guest.restore_generators(last.generators)
+                plan.user_sampler.restore_generators(last.generators)
             if self._after_first != plan.counters():
                 warnings.warn(
-                    f"{plan.guest.name} changes as it is read, and was read ahead of a loop that "
+                    f"{plan.user_sampler.name} changes as it is read, and was read ahead of a loop that "
                     "ended early. Unless it starts over, the next pass depends on the workers.",
                     stacklevel=2,
                 )
-        if ahead and plan.guest.one_shot and self._after_first is not None:
+        if ahead and plan.user_sampler.one_shot and self._after_first is not None:
             plan.unread.extendleft(reversed([key for step in ahead for key in step.pulled]))
             plan.pulled -= len(ahead)
         self._after_first = None
@@ -255,12 +257,12 @@ class _ForeignOrder(Order):
 
     def _has_generators_to_itself(self) -> bool:
         """Going back would repeat the numbers of anyone else who draws from them."""
-        states = self._marks[0].generators and self._plan.guest.generator_states()
+        states = self._marks[0].generators and self._plan.user_sampler.generator_states()
         return bool(states) and digest(states) == self._generators_left
 
     def _replayed(self, target: _Place) -> Iterator[_Step]:
         plan = self._plan
-        if plan.guest.one_shot and target.earlier > plan.pulled:
+        if plan.user_sampler.one_shot and target.earlier > plan.pulled:
             deque(islice(plan.sampler, (target.earlier - plan.pulled) * plan.stride), maxlen=0)
             plan.pulled = target.earlier
         place = target._replace(step=0, ended=False, checksum=0, rank=0)
@@ -271,7 +273,7 @@ class _ForeignOrder(Order):
             place.rank == target.rank and place.checksum != target.checksum
         ):
             raise ValueError(
-                f"can't resume: replayed, {plan.guest.name} gave other keys than before the "
+                f"can't resume: replayed, {plan.user_sampler.name} gave other keys than before the "
                 "checkpoint; give it state_dict() and load_state_dict(), or an order that depends "
                 "only on set_epoch()"
             )
@@ -302,7 +304,7 @@ class _ForeignOrder(Order):
                 return
             if empty and not (midway or may_be_spent):
                 raise ValueError(
-                    f"{plan.guest.name} ran out after {place.step} of steps_per_epoch={limit} "
+                    f"{plan.user_sampler.name} ran out after {place.step} of steps_per_epoch={limit} "
                     "batches, and gave none when restarted"
                 )
             midway = False
@@ -318,7 +320,7 @@ class _ForeignOrder(Order):
             short = len(group) < plan.stride
             if short and plan.drop_last:
                 return
-            plan.pulled += plan.guest.one_shot
+            plan.pulled += plan.user_sampler.one_shot
             place = place._replace(
                 step=place.step + 1,
                 sampler=state_of(plan.sampler),
@@ -330,7 +332,7 @@ class _ForeignOrder(Order):
             keys, padding = _share(group, plan.split)
             if not plan.batch_size:
                 keys, padding = keys[0], padding * len(keys[0])
-            generators = place.generators and plan.guest.generator_states()
+            generators = place.generators and plan.user_sampler.generator_states()
             yield _Step(keys, padding, place, group, generators)
             if short:
                 return

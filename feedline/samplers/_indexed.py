@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._keyed import Indices, Lookup
-from feedline._ranks import Shard
+from feedline._random.permutation import Indices, Lookup
+from feedline._system.ranks import Shard
 from feedline.samplers._base import BLOCK, Sampler, pass_key
 from feedline.samplers._order import Batches, Order, Plan, describe_dataset
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._checks import optional_integer
-from feedline._keyed import Indices, Lookup, hashes, identity, permutation
-from feedline._keys import checksum, key_array
-from feedline._seeding import derive
+from feedline._random.permutation import Indices, Lookup, hashes, identity, permutation
+from feedline._random.seeding import derive
+from feedline._system.checks import optional_integer
 from feedline.samplers._base import IndexSampler, sized
 from feedline.samplers._indexed import Laps
+from feedline.samplers._keys import checksum, key_array
 
 
 class SequentialSampler(IndexSampler):

@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from feedline._ranks import Shard
+from feedline._system.ranks import Shard
 
 Keys = Sequence[Any] | NDArray[Any]
 Batches = Sequence[Keys] | NDArray[Any]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from feedline._ranks import ALONE, Shard
+from feedline._system.ranks import ALONE, Shard
 from feedline.samplers._base import IndexSampler
 from feedline.samplers._batches import BatchSampler, PlannedSampler
 from feedline.samplers._blocks import own_order

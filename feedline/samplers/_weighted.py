@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline._checks import integer
-from feedline._keyed import Indices, Lookup, uniform
-from feedline._keys import checksum
-from feedline._tensors import as_array, framework_of
+from feedline._batches.tensors import as_array, framework_of
+from feedline._random.permutation import Indices, Lookup, uniform
+from feedline._system.checks import integer
 from feedline.samplers._base import BLOCK, IndexSampler
+from feedline.samplers._keys import checksum
 
 
 class WeightedRandomSampler(IndexSampler):

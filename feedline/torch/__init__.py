@@ -1,6 +1,6 @@
 """A drop-in for `torch.utils.data.DataLoader`."""
 
-from feedline._checks import require
+from feedline._system.checks import require
 
 require("torch", "torch")
 

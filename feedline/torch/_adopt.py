@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar
 
 from torch.utils import data
 
-from feedline._checks import integer
-from feedline._facade.base import AUTO, Auto, count_or_auto
+from feedline._compat.base import AUTO, Auto, count_or_auto
+from feedline._system.checks import integer
 from feedline.torch._loader import SWAPPED, DataLoader
 
 T = TypeVar("T")

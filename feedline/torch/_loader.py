@@ -12,15 +12,16 @@ import torch
 from torch.utils import data
 from torch.utils.data import dataloader as stock
 
-from feedline._collate import is_plain
-from feedline._devices.handover import placed
-from feedline._facade.base import AUTO, Auto, Batches, Facade, count_or_auto
-from feedline._facade.driver import Driver
-from feedline._facade.plan import StockPlan, Unreplayable
+from feedline._api import lightning
+from feedline._batches.collate import is_plain
+from feedline._compat.base import AUTO, Auto, Batches, Facade, count_or_auto
+from feedline._compat.plan import StockPlan, Unreplayable
+from feedline._compat.rules import Driver
+from feedline._devices.converters import placed
 from feedline._loader.epoch import BatchIterator
 from feedline._loader.options import Options
 from feedline.datasets._traits import traits
-from feedline.torch import _lightning, _rules
+from feedline.torch import _rules
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -97,9 +98,9 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         self._decide_shortcuts()
         self._check_options()
         driver = self._driver()
-        if (fetcher := _lightning.iterating_fetcher()) is None:
+        if (fetcher := lightning.iterating_fetcher()) is None:
             return Batches(self._start(driver), self._index_sampler)
-        if state := _lightning.withheld_state(self):
+        if state := lightning.withheld_state(self):
             self._resume_or_warn(state, epoch_over=True)
         try:
             batches = self._start(driver)
@@ -107,7 +108,7 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
             _warn_of_fresh_start(error)
             driver.start_afresh()
             batches = self._start(driver)
-        return _lightning.FetchedBatches(batches, self._index_sampler, driver, fetcher)
+        return lightning.FetchedBatches(batches, self._index_sampler, driver, fetcher)
 
     # Lightning calls the next two unasked, so they mustn't end a run that torch's loader wouldn't.
 
@@ -116,17 +117,17 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         try:
             return super().state_dict()
         except TypeError as error:
-            if not _lightning.is_saving():
+            if not lightning.is_saving():
                 raise
             warnings.warn(f"The checkpoint leaves out the loader's position: {error}", stacklevel=2)
             return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from that position."""
-        if (trainer := _lightning.restoring_trainer()) is None:
+        if (trainer := lightning.restoring_trainer()) is None:
             return super().load_state_dict(state)
         stream = isinstance(self.dataset, data.IterableDataset)
-        return self._resume_or_warn(state, _lightning.skips_rest_of_epoch(trainer, stream))
+        return self._resume_or_warn(state, lightning.skips_rest_of_epoch(trainer, stream))
 
     def _resume_or_warn(self, state: Mapping[str, Any], epoch_over: bool) -> None:
         try:
@@ -216,10 +217,10 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
             spawn=method not in (None, "fork"),
             own_globals=False,
         )
-        handover = placed(host, "torch", self.device, self.pin_memory)
-        self._pins_nothing = self.pin_memory and handover is host
+        converter = placed(host, "torch", self.device, self.pin_memory)
+        self._pins_nothing = self.pin_memory and converter is host
         origin = (self.generator or torch.default_generator).initial_seed
-        return Driver(dataset, options, handover, plan, _rules.seed_worker, self.generator, origin)
+        return Driver(dataset, options, converter, plan, _rules.seed_worker, self.generator, origin)
 
     def _draws_nothing_late(self) -> bool:
         """Then nobody can tell which worker loads a batch, or how far ahead."""

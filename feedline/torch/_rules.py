@@ -10,12 +10,12 @@ import torch
 from torch.utils import data
 from torch.utils.data._utils import collate
 
-from feedline._devices.handover import Handover
-from feedline._facade.collate import StockCollator
-from feedline._facade.driver import seed_python_and_numpy
-from feedline._facade.plan import all_at_once, counting, cut
-from feedline._keyed import Indices
-from feedline._tensors import from_array
+from feedline._batches.tensors import from_array
+from feedline._compat.collate import StockCollator
+from feedline._compat.plan import all_at_once, counting, cut
+from feedline._compat.rules import seed_python_and_numpy
+from feedline._devices.converters import Converter
+from feedline._random.permutation import Indices
 
 
 def draw_seed(generator: Any) -> int:
@@ -70,14 +70,14 @@ def is_stock(collate_fn: Any) -> bool:
     return collate_fn is collate.default_collate and rules <= stock.items()
 
 
-def collation(collate_fn: Callable[[Any], Any]) -> tuple[Callable[[Any], Any], Handover]:
+def collation(collate_fn: Callable[[Any], Any]) -> tuple[Callable[[Any], Any], Converter]:
     """The function to collate with, and the handover that completes its batches."""
     if is_stock(collate_fn):
         return StockCollator(collate_fn, torch.Tensor), _AsTensors()
-    return collate_fn, Handover()
+    return collate_fn, Converter()
 
 
-class _AsTensors(Handover):
+class _AsTensors(Converter):
     def begin(self, batch: Any) -> Any:
         # A tuple at the top holds columns that were gathered whole.
         return _as_tensors(list(batch) if type(batch) is tuple else batch)

@@ -1,7 +1,7 @@
 import pytest
 
 import feedline
-from feedline._autotune import config
+from feedline._tune import config
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 import feedline
-from feedline import _machine
+from feedline._system import machine
 from feedline.datasets import ArrayDataset
 
 MB = 1 << 20
@@ -50,7 +50,7 @@ class Loop:
 
     @property
     def tuner(self):
-        return self.loader._engine.pilot.tuner
+        return self.loader._engine.monitor.tuner
 
     def until(self, reached):
         deadline = time.monotonic() + 60
@@ -96,7 +96,7 @@ def test_workers_are_let_go_when_the_machine_runs_short_of_memory(monkeypatch):
     with feedline.DataLoader(Hungry(0.02), 2, max_workers=6) as loader:
         loop = Loop(loader, step=0)
         loop.until(lambda workers: workers == 6)
-        monkeypatch.setattr(_machine, "available_memory", lambda: 32 * MB)
+        monkeypatch.setattr(machine, "available_memory", lambda: 32 * MB)
         loop.until(lambda workers: workers == 1)
         assert loop.tuner.limit == "memory"
 

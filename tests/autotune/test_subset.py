@@ -12,7 +12,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from feedline._autotune import stopwatch, subset
+from feedline._tune import candidates, measure
 
 MIB = 1 << 20
 
@@ -64,11 +64,11 @@ class Machine:
         clock = SimpleNamespace(perf_counter=lambda: self.now, thread_time=lambda: self.trainer)
         host = SimpleNamespace(cores=lambda: self.n_cores, spare_memory=lambda: self.free)
         with (
-            patch.multiple(subset, time=clock, Host=lambda: host),
-            patch.multiple(stopwatch, time=clock, private_memory=lambda pid: 100 * MIB),
-            patch.object(stopwatch._Usage, "_cpu_seconds", lambda _: self.busy),
+            patch.multiple(candidates, time=clock, Host=lambda: host),
+            patch.multiple(measure, time=clock, private_memory=lambda pid: 100 * MIB),
+            patch.object(measure._Usage, "_cpu_seconds", lambda _: self.busy),
         ):
-            return subset.time_candidates(self.trial, steps=steps, seconds=seconds, **options)
+            return candidates.time_candidates(self.trial, steps=steps, seconds=seconds, **options)
 
 
 @pytest.mark.parametrize("cores", [1, 2, 6, 12, 48])

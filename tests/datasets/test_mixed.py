@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feedline._base import is_stream
 from feedline.datasets import MixedDataset
+from feedline.datasets._base import is_stream
 
 
 def named(name, length):

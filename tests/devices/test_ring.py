@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feedline._devices import ring
-from feedline._devices.handover import FrameworkHandover
+from feedline._devices.converters import FrameworkConverter
 from feedline._loader.engine import Engine
 from feedline._loader.options import Options
 from tests.devices.late import Gpu
@@ -30,7 +30,7 @@ class Rows:
 
 
 def engine_on(gpu, framework="torch", cap=None, **options):
-    handover = ring.RingHandover(FrameworkHandover(framework), gpu.backend(framework), cap)
+    handover = ring.RingConverter(FrameworkConverter(framework), gpu.backend(framework), cap)
     options = {"num_workers": 0, "in_turn": bool(options.get("num_workers")), **options}
     return Engine(Rows(), Options(batch_size=4, **options), handover)
 
@@ -154,7 +154,7 @@ def test_a_fork_waits_for_copies_before_it_swaps_their_pages():
 def test_private_memory_is_never_pinned_across_a_fork(options):
     gpu, tensors = Gpu(), []
     engine = engine_on(gpu, **options)
-    host = engine.handover._host
+    host = engine.converter._host
     host.finish = lambda batch: tensors.append(batch["x"]) or batch
     assert train(gpu, engine) == EXPECTED
     assert gpu.registered
@@ -181,6 +181,6 @@ def pages_left_out_of_forks(addresses):
 def test_paddle_blocks_rather_than_change_the_place_of_every_thread():
     gpu = Gpu()
     engine = engine_on(gpu, "paddle")
-    engine.handover._backend._paddle.get_device = lambda: "gpu:1"
+    engine.converter._backend._paddle.get_device = lambda: "gpu:1"
     assert train(gpu, engine) == EXPECTED
     assert gpu.blocking_copies == BATCHES

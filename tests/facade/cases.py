@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from feedline._tensors import as_array, framework_of
+from feedline._batches.tensors import as_array, framework_of
 from tests.support import on_loopback
 
 Point = collections.namedtuple("Point", "x y")

@@ -7,7 +7,7 @@ import json
 import warnings
 from itertools import islice
 
-from feedline._tree import map_leaves
+from feedline._batches.tree import map_leaves
 
 EPOCHS = 3
 ENDLESS = 6  # an epoch that is still going after this many batches is left by `break`

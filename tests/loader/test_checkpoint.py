@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feedline import DataLoader, _plain
+from feedline import DataLoader
+from feedline._loader import json_state
 from tests.support import Calls, StatefulStream, Stream, frozen, lists
 
 FROZEN = json.loads((Path(__file__).parent / "checkpoints_v1.json").read_text())
@@ -84,7 +85,7 @@ VALUES = st.recursive(
 
 
 def through_json(value):
-    return _plain.decode(json.loads(json.dumps(_plain.encode(value), allow_nan=False)))
+    return json_state.decode(json.loads(json.dumps(json_state.encode(value), allow_nan=False)))
 
 
 @settings(derandomize=True, deadline=None)
@@ -97,4 +98,4 @@ def test_generator_states_survive_json_and_objects_are_named():
     states = [random.getstate(), np.random.get_state(), np.random.PCG64(1).state]
     assert frozen(through_json(states)) == frozen(states)
     with pytest.raises(TypeError, match=r"state\['file'\] is a .*Path"):
-        _plain.encode({"file": Path("x")})
+        json_state.encode({"file": Path("x")})

@@ -12,7 +12,7 @@ import feedline
 from bench import loopback, ray_cluster
 from feedline._transport.regions import aligned_bytes
 from feedline.remote import RayExecutor
-from feedline.remote._objects import ObjectParcel, ObjectSink
+from feedline.remote._objects import ObjectBatches, ObjectWriter
 from tests.support import frozen, output_of, run_cases
 
 
@@ -79,7 +79,7 @@ def test_importing_the_package_leaves_ray_alone():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_arrays_survive_the_buffer_growing_under_them(seed):
-    rng, sink = np.random.default_rng(seed), ObjectSink()
+    rng, sink = np.random.default_rng(seed), ObjectWriter()
     for _ in range(3):
         expected, packed = [], []
         for _ in range(rng.integers(1, 5)):
@@ -92,7 +92,7 @@ def test_arrays_survive_the_buffer_growing_under_them(seed):
         contents = sink.take()
         stored = aligned_bytes(len(contents))
         stored[:], stored.flags.writeable = contents, False
-        parcel = ObjectParcel(stored, lanes=0)
+        parcel = ObjectBatches(stored, lanes=0)
         batches = [parcel.open(one) for one in packed]
         assert list(map(frozen, batches)) == expected
         assert all(array.flags.writeable for batch in batches for array in batch)

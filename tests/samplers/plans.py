@@ -1,6 +1,6 @@
 """Shorthand for driving a plan as the loader does."""
 
-from feedline._ranks import Shard
+from feedline._system.ranks import Shard
 from feedline.samplers._plan import make_plan
 
 

@@ -13,8 +13,8 @@ import torch
 from torch.utils import data
 
 import feedline
-from feedline._autotune import config
-from feedline._ranks import Shard
+from feedline._system.ranks import Shard
+from feedline._tune import config
 from feedline.torch import DataLoader
 from tests.facade.cases import plain
 from tests.torch.scripts import Augmented, Noisy, Stream, draws, epochs, seed_all
@@ -293,7 +293,7 @@ def test_a_stepper_runs_through_the_epochs():
 
 def test_another_ranks_checkpoint_never_makes_ranks_that_were_seeded_apart_load_alike(monkeypatch):
     def on_rank(rank, dataset, **options):
-        monkeypatch.setattr("feedline._facade.driver.detect", lambda: Shard(rank, 2))
+        monkeypatch.setattr("feedline._compat.rules.detect", lambda: Shard(rank, 2))
         torch.manual_seed(rank)
         loader = DataLoader(dataset, 4, **options)
         loader.state_dict()  # It finds out its rank now.

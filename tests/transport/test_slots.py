@@ -187,13 +187,13 @@ def test_a_fork_loses_none_of_another_threads_writes_to_a_kept_batch(closed):
 def test_a_fork_between_the_batches_of_one_task_changes_none():
     dataset = Calls(200, lambda i: np.full(3, i) if i < 8 else str(i))
     loader = DataLoader(dataset, None, num_workers=1)
-    tuner = loader._engine.pilot.tuner
+    tuner = loader._engine.monitor.tuner
     tuner.begin_epoch = tuner.review = lambda *_: None
     tuner.settings = tuner.settings._replace(group=8, depth=1)
     batches = iter(loader)
     next(batches)
     fork_and_wait()
-    arena = batches._epoch.scheduler._crew.arena
+    arena = batches._epoch.scheduler._pools.arena
     arena.acquire().used = 0  # Its slot goes to a task that has no arrays.
     assert [next(batches)[0] for _ in range(7)] == list(range(1, 8))
 
@@ -203,7 +203,7 @@ def test_a_closed_loaders_slots_are_freed_one_by_one_as_their_batches_go():
     with DataLoader(Calls(2, lambda _: np.ones(1_000_000)), None, num_workers=1) as loader:
         batches = iter(loader)
         kept = [next(batches), next(batches)]
-        file = os.dup(batches._epoch.scheduler._crew.arena.file.fileno())
+        file = os.dup(batches._epoch.scheduler._pools.arena.file.fileno())
     sizes = []
     for _ in range(3):
         sizes.append(os.fstat(file).st_blocks * 512 // 8_000_000)

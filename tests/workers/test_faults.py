@@ -16,7 +16,7 @@ import pytest
 from feedline import DataLoader
 from feedline._loader import scheduler
 from feedline._workers import forked
-from feedline._workers.cells import READY, TASK
+from feedline._workers.worker_status import READY, TASK
 from tests.support import (
     Calls,
     StatefulStream,
@@ -190,7 +190,7 @@ def test_a_worker_with_nothing_to_do_may_be_killed_any_number_of_times():
         batches, killed = iter(loader), set()
         pool = batches._epoch.scheduler._pool
         pool.resize(2)  # The one lane stays with worker 0.
-        cell = pool.cells.of(1)
+        cell = pool.statuses.of(1)
         for _ in range(12):
             assert eventually(spare)
             killed.add(pid := pool.workers[1].pid)

@@ -280,7 +280,7 @@ loader = feedline.DataLoader(Rows(), 2, num_workers=2, collate_fn=lambda rows: r
 def test_an_iterator_that_outlives_the_modules_ends_quietly():
     process = script("""
         import sys, feedline
-        from feedline._loader import staff
+        from feedline._loader import live_epochs
         loader = feedline.DataLoader(range(99), 2, num_workers=1)
         next(batches := iter(loader))
         # Modules that are still referred to at exit get emptied, the latest first.

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
-from feedline._checks import require
+from feedline._system.checks import require
 from feedline.datasets._storage.failures import BadStatus, Refusal
 from feedline.datasets._storage.store import MOST_REQUESTS, Entry, Store
 from feedline.datasets._storage.urls import Url

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from feedline._checks import require
+from feedline._system.checks import require
 from feedline.datasets._storage import descriptors, failures, names
 from feedline.datasets._storage.urls import Url
 

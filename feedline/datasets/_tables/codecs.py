@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from feedline._checks import choice, require
-from feedline._collate import Allocate
-from feedline._errors import located
+from feedline._batches.collate import Allocate
+from feedline._system.checks import choice, require
+from feedline._system.errors import located
 from feedline.datasets._tables import schemas
 from feedline.datasets._tables.nesting import Array, Rule
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline._collate import Allocate
+from feedline._batches.collate import Allocate
 from feedline.datasets._tables import nesting
 from feedline.datasets._tables.nesting import Array, Level, NullError, Rule
 from feedline.datasets._tables.schemas import is_list, lengths_of

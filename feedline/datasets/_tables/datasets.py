@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from feedline._checks import optional_integer, require
-from feedline._errors import located
-from feedline._keyed import Indices
+from feedline._random.permutation import Indices
+from feedline._system.checks import optional_integer, require
+from feedline._system.errors import located
 from feedline.datasets._blocks import Batcher, BlockDataset, Piece, in_blocks
 from feedline.datasets._storage import Paths
 from feedline.datasets._tables.adapter import TableAdapter

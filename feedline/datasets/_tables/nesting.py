@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._collate import Allocate
-from feedline._keyed import Indices
+from feedline._batches.collate import Allocate
+from feedline._random.permutation import Indices
 
 Array = np.ndarray[Any, Any]
 

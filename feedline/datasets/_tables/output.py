@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from feedline._checks import choice
-from feedline._collate import Allocate
-from feedline._keyed import Indices
+from feedline._batches.collate import Allocate
+from feedline._random.permutation import Indices
+from feedline._system.checks import choice
 from feedline.datasets._blocks import Batcher, Places
 from feedline.datasets._tables import convert, schemas
 from feedline.datasets._tables.codecs import Codec, chosen_codecs

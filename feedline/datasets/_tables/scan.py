@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feedline._checks import integer
-from feedline._errors import located
+from feedline._system.checks import integer
+from feedline._system.errors import located
 from feedline.datasets._blocks import Piece
 from feedline.datasets._tables import filters, schemas
 from feedline.datasets._tables.adapter import TableAdapter

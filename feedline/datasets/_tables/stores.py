@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from feedline._errors import summary
+from feedline._system.errors import summary
 from feedline.datasets._storage import File, find, redact
 
 StorageOptions = Mapping[str, Any] | None

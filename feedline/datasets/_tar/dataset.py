@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import choice, optional_integer
+from feedline._system.checks import choice, optional_integer
 from feedline.datasets._gather import position
 from feedline.datasets._storage import Paths, find
 from feedline.datasets._tar import catalogue, dali

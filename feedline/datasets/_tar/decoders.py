@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline._checks import require
-from feedline._tensors import is_numeric
+from feedline._batches.tensors import is_numeric
+from feedline._system.checks import require
 from feedline.datasets._images import decode_rgb
 from feedline.datasets._tar.fields import Kind, extension_of
 

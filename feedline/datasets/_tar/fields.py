@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline._keyed import Indices
+from feedline._random.permutation import Indices
 from feedline.datasets._tar.headers import shown
 from feedline.datasets._tar.index import ShardIndex, first_repeat
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._keyed import Indices
+from feedline._random.permutation import Indices
 from feedline.datasets._storage import File
 from feedline.datasets._tar import names
 from feedline.datasets._tar.headers import BLOCK, Member, ShardError, shown

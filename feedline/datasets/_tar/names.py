@@ -6,7 +6,7 @@ import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from feedline._errors import located
+from feedline._system.errors import located
 from feedline.datasets._tar.headers import shown
 
 KeyFunction = Callable[[str], str | Sequence[str] | None]

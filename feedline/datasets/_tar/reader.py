@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from feedline._errors import summary
+from feedline._system.errors import summary
 from feedline.datasets._storage import File
 from feedline.datasets._storage.descriptors import is_shortage
 from feedline.datasets._tar import dali

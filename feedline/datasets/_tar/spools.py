@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feedline._finalizers import WeakBag
+from feedline._system.finalizers import WeakBag
 from feedline.datasets._storage import File, Range, descriptors
 from feedline.datasets._tar.compression import Spool
 from feedline.datasets._tar.table import Table

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import feedline
 from feedline import DataLoader
 from feedline._autotune.measures import TaskTiming
-from feedline._loader.block_feed import Portions
+from feedline._sources.tables.source import Portions
 from feedline.datasets import MixedDataset, ParquetDataset, TableDataset
 from tests.datasets.tables.files import Runs, flat, ids, load, write_parts
 

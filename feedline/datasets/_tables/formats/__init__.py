@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from feedline._checks import require
+from feedline._system.checks import require
 from feedline.datasets._storage import find, redact
 from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.filters import may_need

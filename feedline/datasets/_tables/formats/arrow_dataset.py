@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow.dataset as ds
 from pyarrow.fs import LocalFileSystem
 
-from feedline._errors import Unsendable
+from feedline._system.errors import Unsendable
 from feedline.datasets._tables import filters
 from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.formats.arrow_file import DatasetFile

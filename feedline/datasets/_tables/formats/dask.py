@@ -12,7 +12,7 @@ import dask
 import pandas as pd
 import pyarrow as pa
 
-from feedline._errors import Unsendable
+from feedline._system.errors import Unsendable
 from feedline.datasets._tables import schemas
 from feedline.datasets._tables.adapter import TableAdapter
 

@@ -1,0 +1,1 @@
+"""The loader that users create, and the parts that every loader shares."""

@@ -1,0 +1,77 @@
+"""What a loader has to know to be checkpointed by Lightning.
+
+Lightning saves and restores any loader that has `state_dict()`, but tells it nothing of the loop.
+The only way to find out is to look at who is calling.
+"""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from typing import Any
+
+from feedline._compat.base import Batches
+from feedline._compat.rules import Driver
+from feedline._loader.epoch import BatchIterator
+
+
+def restoring_trainer() -> Any:
+    """The Trainer that is loading a checkpoint into us, if one is."""
+    loop = _caller("fit_loop", "_load_combined_loader_states")
+    return None if loop is None else loop.trainer
+
+
+def skips_rest_of_epoch(trainer: Any, stream: bool) -> bool:
+    """Whether a resumed Trainer's first pass is the epoch after its checkpoint's.
+
+    Lightning ends epochs by its own count, and never comes back for what is left of one. Unless it
+    saved within the last step, it first opens the old epoch again, and takes no batch from it.
+    """
+    steps = trainer.fit_loop.epoch_loop.batch_progress.total
+    # A stream might have to be read to its end for that.
+    return bool(trainer.is_last_batch and (stream or steps.completed < steps.processed))
+
+
+def withheld_state(loader: Any) -> Any:
+    """The state in an end-of-epoch checkpoint, which Lightning saves but doesn't give back."""
+    loop = _caller("fit_loop", "setup_data")
+    if not getattr(loop, "is_resuming", False):
+        return None
+    states = loop._combined_loader_states_to_load
+    owners = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
+    if len(states) != len(owners):
+        return None
+    return next((s for s, owner in zip(states, owners, strict=True) if owner is loader), None)
+
+
+def is_saving() -> bool:
+    return _caller("fit_loop", "on_save_checkpoint") is not None
+
+
+def iterating_fetcher() -> Any:
+    """The object through which Lightning is about to read our batches, if it is."""
+    return _caller("fetchers", "__iter__")
+
+
+class FetchedBatches(Batches):
+    """Without a length, Lightning reads one batch ahead, which a checkpoint mustn't pass over."""
+
+    def __init__(self, batches: BatchIterator, sampler: Any, driver: Driver, fetcher: Any) -> None:
+        super().__init__(batches, sampler)
+        self._driver, self._fetcher = driver, weakref.ref(fetcher)
+
+    def __next__(self) -> Any:
+        fetcher: Any = self._fetcher()
+        if getattr(fetcher, "prefetch_batches", 0) and fetcher.length is None:
+            self._driver.bookmark()
+        return super().__next__()
+
+
+def _caller(module: str, method: str) -> Any:
+    modules = (f"lightning.pytorch.loops.{module}", f"pytorch_lightning.loops.{module}")
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == method and frame.f_globals.get("__name__") in modules:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None

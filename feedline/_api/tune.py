@@ -1,0 +1,109 @@
+"""``feedline.tune``: choose a worker count before training."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from feedline._api.loader import DataLoader
+from feedline._system.checks import amount, integer
+from feedline._tune.config import DEFAULT_STEPS
+from feedline._tune.subset import time_workers
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from feedline._api.keywords import ForTune
+    from feedline._tune.result import Tuning
+
+DEFAULT_BUDGET = 20.0
+
+
+class NothingToTime(ValueError):
+    """No batch came, so there is no basis for a choice."""
+
+
+def tune(
+    dataset: Any,
+    batch_size: int | None = 1,
+    *,
+    step_time: float = 0.0,
+    tuning_steps: int = DEFAULT_STEPS,
+    time_budget: float = DEFAULT_BUDGET,
+    progress: bool = False,
+    **loader_options: Unpack[ForTune],
+) -> Tuning:
+    """Time worker counts on a random subset of `dataset`, and choose the fewest that do as well.
+
+    The result prints as a table, and its ``num_workers`` is the choice. The caller's random state
+    and sampler are left as they were. A stream is timed on its beginning; a one-shot iterator is
+    refused, since timing would use it up.
+
+    Args:
+        dataset: Anything that `DataLoader` takes.
+        batch_size: As for `DataLoader`.
+        step_time: Seconds that the training step takes per batch. With 0, the aim is the fastest
+            loading; otherwise, the fewest workers that keep such a loop fed.
+        tuning_steps: The most batches to load in one timing.
+        time_budget: About how many seconds all the timings may take.
+        progress: Show a progress bar on standard error.
+        **loader_options: Any other argument of `DataLoader` except ``num_workers`` and
+            ``executor``, such as ``sampler``, ``collate_fn``, ``lanes`` or ``max_workers``.
+    """
+    steps = integer("tuning_steps", tuning_steps, 1)
+    step_time = amount("step_time", step_time, "a number of seconds")
+    time_budget = amount("time_budget", time_budget, "a number of seconds")
+    if not time_budget:
+        raise ValueError("time_budget must be more than 0")
+    if is_loader(dataset):
+        raise TypeError("tune() takes a dataset, not a DataLoader: pass its .dataset")
+    if "num_workers" in loader_options:
+        raise TypeError("tune() chooses num_workers itself; pass max_workers to cap it")
+    if loader_options.get("executor") is not None:
+        raise TypeError(
+            'tune() times workers on this machine; with an executor, use num_workers="auto"'
+        )
+
+    with (
+        DataLoader(dataset, batch_size, **loader_options) as loader,
+        _progress_bar(time_budget, progress) as announce,
+    ):
+        tuning = time_workers(loader._engine, steps, time_budget, step_time, announce)
+    if tuning.table:
+        logging.getLogger("feedline").info("num_workers=%d: %s", tuning.num_workers, tuning.reason)
+        return tuning
+    if tuning.seconds < time_budget:
+        raise NothingToTime("the dataset gave no batches, so there is nothing to time")
+    raise NothingToTime(f"no batch came within the time budget of {time_budget:g} s; allow more")
+
+
+def is_loader(value: Any) -> bool:
+    """Ours or a framework's, which would pass for a stream."""
+    named = any(base.__name__ == "DataLoader" for base in type(value).__mro__)
+    return named and hasattr(value, "dataset") and not hasattr(value, "__getitem__")
+
+
+@contextmanager
+def _progress_bar(seconds: float, shown: bool) -> Iterator[Callable[[int], None] | None]:
+    """A bar over the time budget, moved between timings so that it disturbs none."""
+    if not shown:
+        yield None
+        return
+
+    from tqdm import tqdm
+
+    from feedline._system.units import count
+
+    class Bar(tqdm):  # type: ignore[misc]
+        monitor_interval = 0  # no monitor thread in a process that is about to fork
+
+    layout = "{desc:<20}{bar} {n:.0f} s of at most {total:g}"
+    with Bar(total=seconds, bar_format=layout, leave=False) as bar:
+
+        def announce(workers: int) -> None:
+            bar.n = min(bar.format_dict["elapsed"], seconds)
+            bar.set_description_str(f"Timing {count(workers, 'worker')}")
+
+        yield announce

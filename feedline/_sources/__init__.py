@@ -1,0 +1,1 @@
+"""Turns a dataset into tasks in the trainer, and tasks into batches in a worker."""

@@ -1,0 +1,232 @@
+"""An epoch of a stream: its lanes give a batch each in turn, until all have ended."""
+
+from __future__ import annotations
+
+import pickle
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from feedline._sources.base import EpochKey, TaskQueue, task_ids
+from feedline._sources.job import Resume, StreamShape
+from feedline._workers.pool import PendingTask
+from feedline._workers.tasks import BatchMetadata, Item, Result, Task
+
+
+class _LanePlace(NamedTuple):
+    batches: int = 0
+    state: bytes | None = None  # the dataset's, pickled by our own worker
+    ended: bool = False
+
+
+class _Place(NamedTuple):
+    step: int
+    lap: int
+    turn: int
+    lanes: tuple[_LanePlace, ...]
+
+
+@dataclass
+class _Lane:
+    number: int
+    taken: _LanePlace
+    issued: int
+    opened: bool = False
+    pending_tasks: deque[PendingTask] = field(default_factory=deque)
+
+
+class LaneQueue(TaskQueue):
+    _turn: int  # Whose it is, among the lanes that are still open.
+    earlier_passes: Sequence[tuple[int, ...]] = ()  # the `issued` of those that this one depends on
+
+    def __init__(
+        self,
+        shape: StreamShape,
+        which: EpochKey,
+        cursor: Any,
+        steps_per_epoch: int | None,
+        in_order: bool,
+        replayable: bool,
+    ) -> None:
+        super().__init__(which)
+        self.replayable, self._in_order, self._limit = replayable, in_order, steps_per_epoch
+        self._committed = place = _decode(cursor) if cursor else _start(shape.lanes, 0, 0)
+        self.steps = None if steps_per_epoch is None else steps_per_epoch - place.step
+        self._go_to(place)
+        if any(lane.batches and lane.state is None and not lane.ended for lane in place.lanes):
+            why = "is shuffled in a buffer" if shape.shuffle_buffer else "has no full state_dict()"
+            warnings.warn(
+                f"The stream {why}, so it is replayed up to batch {place.step} to resume",
+                stacklevel=2,
+            )
+
+    @property
+    def starved(self) -> bool:  # type: ignore[override]
+        return not self.finished and not self._open[self._turn].pending_tasks
+
+    @property
+    def issued(self) -> tuple[int, ...]:
+        """How many batches each lane has been asked for."""
+        return tuple(lane.issued for lane in self._lanes)
+
+    def issue(self, group: int, workers: int) -> PendingTask | None:
+        if self.finished:
+            return None
+        waiting = [lane for lane in self._in_turn() if not _has_run_out(lane)]
+        if not waiting:
+            return None
+        lane = min(waiting, key=lambda lane: len(lane.pending_tasks))
+        if self._limit is not None:  # Don't read what the epoch has no room for.
+            room = self._limit - self._step - (lane.issued - lane.taken.batches)
+            if (group := min(group, room)) <= 0:
+                return None
+        resume = None if lane.opened else self._resume(lane, workers)
+        task = Task(next(task_ids), *self.which, lane.issued, group)
+        pending = PendingTask(
+            task._replace(lane=lane.number, lap=self._lap, resume=resume), lane.number
+        )
+        lane.pending_tasks.append(pending)
+        lane.opened, lane.issued = True, lane.issued + group
+        self.ahead += 1
+        return pending
+
+    def ready(self) -> PendingTask | None:
+        while not self.finished:
+            if not self._in_order:
+                back = (i for i, lane in enumerate(self._open) if _is_back(lane))
+                self._turn = next(back, self._turn)
+            if not _is_back(lane := self._open[self._turn]):
+                break
+            pending = lane.pending_tasks[0]
+            assert pending.result is not None
+            if pending.taken < len(pending.result.items):
+                return pending
+            self._end(lane)
+        return None
+
+    def awaited(self) -> PendingTask | None:
+        return None if self.finished or self.starved else self._open[self._turn].pending_tasks[0]
+
+    def take(self, pending: PendingTask) -> tuple[Item, int, Any]:
+        assert pending.result is not None
+        lane, item = self._open[self._turn], pending.result.items[pending.taken]
+        metadata = item[2] or BatchMetadata()
+        self.ahead -= pending.taken == 0
+        pending.taken += 1
+        if pending.taken == pending.task.size:
+            lane.pending_tasks.popleft()
+        self._step += item[1] > 0 or metadata.error is not None
+        self._fruitful |= item[1] > 0
+        lane.taken = _LanePlace(lane.taken.batches + 1, metadata.state)
+        if self._step == self._limit:
+            self.finished = True
+        if metadata.last:
+            self._end(lane)
+        else:
+            self._turn = (self._turn + 1) % len(self._open)
+        turn = self._open[self._turn].number if self._open else 0
+        lanes = tuple(lane.taken for lane in self._lanes)
+        return item, metadata.padding, _Place(self._step, self._lap, turn, lanes)
+
+    def commit(self, mark: _Place) -> None:
+        self._committed = mark
+
+    def cursor(self) -> Any:
+        lanes = [
+            lane._replace(state=lane.state and [pickle.loads(lane.state)])._asdict()  # type: ignore[arg-type]
+            for lane in self._committed.lanes
+        ]
+        return {**self._committed._asdict(), "lanes": lanes}
+
+    def pending_tasks(self) -> list[PendingTask]:
+        return [pending for lane in self._open for pending in lane.pending_tasks]
+
+    def drop_pending(self) -> None:
+        for lane in self._open:
+            lane.pending_tasks.clear()
+
+    def rehost(self, worker: int, workers: int) -> None:
+        for lane in self._open:
+            if lane.number % workers == worker and not _has_run_out(lane):
+                lost = next(
+                    (pending for pending in lane.pending_tasks if pending.result is None), None
+                )
+                lane.opened = lost is not None
+                if lost is not None:
+                    lost.task = lost.task._replace(resume=self._resume(lane, workers))
+
+    def _resume(self, lane: _Lane, workers: int) -> Resume:
+        """Opens the lane after the last batch that has come back."""
+        state = lane.taken.state
+        for pending in lane.pending_tasks:
+            if pending.result is not None:
+                state = (pending.result.items[-1][2] or BatchMetadata()).state
+        earlier = tuple(batches[lane.number] for batches in self.earlier_passes)
+        return Resume(state, workers < len(self._lanes) > 1, earlier)
+
+    def _go_to(self, place: _Place) -> None:
+        self._step, self._lap = place.step, place.lap
+        self._lanes = [_Lane(i, lane, lane.batches) for i, lane in enumerate(place.lanes)]
+        self._open = [lane for lane in self._lanes if not lane.taken.ended]
+        self._turn = next((i for i, lane in enumerate(self._open) if lane.number >= place.turn), 0)
+        self._fruitful = any(lane.batches for lane in place.lanes)
+        self.finished = not self._open or self._step == self._limit
+
+    def _in_turn(self) -> list[_Lane]:
+        return self._open[self._turn :] + self._open[: self._turn]
+
+    def _end(self, lane: _Lane) -> None:
+        self.ahead -= sum(pending.taken == 0 for pending in lane.pending_tasks)
+        lane.pending_tasks.clear()
+        lane.taken = _LanePlace(lane.taken.batches, None, True)
+        del self._open[self._turn]
+        if self._open:
+            self._turn %= len(self._open)
+        elif self._limit in (None, self._step):
+            self.finished = True
+        elif self._fruitful and self.replayable:
+            self._go_to(_start(len(self._lanes), self._step, self._lap + 1))
+        else:
+            self._fall_short(lane)
+
+    def _fall_short(self, lane: _Lane) -> None:
+        """Make an error the epoch's last item."""
+        error = ValueError(
+            f"The stream ran out after {self._step} of steps_per_epoch={self._limit} batches, "
+            "and gives no more when restarted"
+        )
+        task = Task(next(task_ids), *self.which, 0, 1)
+        lane.pending_tasks.append(
+            PendingTask(task, result=Result([(None, 0, BatchMetadata(error, last=True))]))
+        )
+        self._open, self._turn, self._limit = [lane], 0, None
+        self.ahead += 1
+
+
+def _start(lanes: int, step: int, lap: int) -> _Place:
+    return _Place(step, lap, 0, (_LanePlace(),) * lanes)
+
+
+def _decode(cursor: Any) -> _Place:
+    lanes = tuple(
+        _LanePlace(lane["batches"], lane["state"] and pickle.dumps(lane["state"][0]), lane["ended"])
+        for lane in cursor["lanes"]
+    )
+    return _Place(cursor["step"], cursor["lap"], cursor["turn"], lanes)
+
+
+def _is_back(lane: _Lane) -> bool:
+    return bool(lane.pending_tasks) and lane.pending_tasks[0].result is not None
+
+
+def _ends_its_lane(pending: PendingTask) -> bool:
+    if pending.result is None:
+        return False
+    items = pending.result.items
+    return len(items) < pending.task.size or (items[-1][2] or BatchMetadata()).last
+
+
+def _has_run_out(lane: _Lane) -> bool:
+    return any(map(_ends_its_lane, lane.pending_tasks))

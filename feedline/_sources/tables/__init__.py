@@ -1,0 +1,1 @@
+"""Tables, which are decoded a few blocks of rows at a time."""

@@ -1,0 +1,1 @@
+"""Small jobs that concern Python, the machine and the job's processes."""

@@ -1,0 +1,147 @@
+"""Chooses a worker count before training, by timing throwaway loaders on a subset."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+
+from feedline._autotune.budget import Budget
+from feedline._autotune.host import Host
+from feedline._autotune.measures import Choices, Kind
+from feedline._system.units import count, duration, number, percent
+from feedline._tune import search
+from feedline._tune.measure import Lap, Reading, Trial, measure
+from feedline._tune.result import Candidate, Tuning
+
+SHARES = 15  # each timing gets this fraction of the budget, if its batches are quick enough
+REPEATS = 2
+RELIABLE = 2.0  # seconds of timing after which a repeat adds little
+
+
+def time_candidates(
+    trial: Trial,
+    *,
+    steps: int,
+    seconds: float,
+    step_time: float = 0.0,
+    current: int | None = None,
+    length: int | None = None,
+    max_workers: int | None = None,
+    memory_limit: int | None = None,
+    allow_inline: bool = False,
+    announce: Callable[[int], None] | None = None,
+) -> Tuning:
+    """Time worker counts on up to `steps` batches each, for about `seconds` in all.
+
+    `current` is the count in use. It is timed first, and stands unless another does as well, so
+    a budget too short for the data does no harm. `length` is the batches in an epoch, which no more
+    workers than that could share. `announce` is told each count before its timing.
+    """
+    start, host = time.perf_counter(), Host()
+    choices = Choices(kinds=(), max_workers=max_workers, memory_limit=memory_limit)
+    budget = Budget(choices, host.cores(), min(steps, length or steps), host.spare_memory())
+    timings = _Timings(budget, step_time)
+    first = 1 if current is None else current
+    if max_workers is not None:
+        first = min(first, max_workers)
+
+    if length == 0:
+        return Tuning(first, "there are no batches to time", (), step_time, 0.0)
+
+    def left() -> float:
+        return seconds - (time.perf_counter() - start)
+
+    finished = False
+    for workers in _plan(timings, first, allow_inline, lambda: left() / timings.cost):
+        if timings.readings and left() < timings.cost:
+            break
+        if announce:
+            announce(workers)
+        reading = measure(trial, workers, steps, seconds / SHARES, left())
+        if reading is None:
+            break
+        timings.add(workers, reading)
+    else:
+        finished = True
+
+    table, took = timings.table(), time.perf_counter() - start
+    if not table:
+        return Tuning(first, f"no batch came in {duration(took)} of timing", (), step_time, took)
+    chosen = search.choose(table, step_time)
+    reason = _explain(chosen, table, step_time) + ", before time ran out" * (not finished)
+    return Tuning(chosen.num_workers, reason, table, step_time, took)
+
+
+def _plan(
+    timings: _Timings, first: int, allow_inline: bool, trials_left: Callable[[], float]
+) -> Iterator[int]:
+    """The counts to time, the most telling first. Each is timed before the next is asked for."""
+    yield first
+    if timings.budget.choices.max_workers == 0:
+        return
+    if not first:
+        yield 1
+    while workers := search.more(timings.table(), timings.budget, timings.kind, trials_left()):
+        yield workers
+    if allow_inline and first:
+        yield 0
+    while workers := search.fewer(timings.table()):
+        yield workers
+    for _ in range(REPEATS):
+        for workers in search.contenders(timings.table()):
+            # Repeats are a luxury: having no time for one doesn't leave the search unfinished.
+            if trials_left() > 1.5 and timings.lap(workers).seconds < RELIABLE:
+                yield workers
+
+
+class _Timings:
+    """The readings so far, and what they imply."""
+
+    def __init__(self, budget: Budget, step_time: float) -> None:
+        self.budget, self.step_time = budget, step_time
+        self.readings: dict[int, list[Reading]] = {}
+        self.kind: Kind = "thread"
+        self.cost = 1e-9  # the least that another timing is likely to take, in seconds
+
+    def add(self, workers: int, reading: Reading) -> None:
+        self.readings.setdefault(workers, []).append(reading)
+        budget = self.budget
+        budget.worker_bytes = max(budget.worker_bytes or 0, reading.worker_bytes or 0) or None
+        budget.batch_bytes = max(budget.batch_bytes, reading.batch_bytes)
+        if reading.processes:
+            self.kind = "process"
+        self.cost = max(reading.least, 1e-9)
+
+    def lap(self, workers: int) -> Lap:
+        laps = (reading.lap for reading in self.readings[workers])
+        return Lap._make(map(sum, zip(*laps, strict=True)))
+
+    def table(self) -> tuple[Candidate, ...]:
+        return tuple(map(self._row, sorted(self.readings)))
+
+    def _row(self, workers: int) -> Candidate:
+        lap, latest = self.lap(workers), self.readings[workers][-1]
+        # The step is allowed for rather than slept through, so a slow one costs no budget.
+        # Workers load during it; only the trainer's own share of a batch is added to it.
+        stepping = lap.batches * self.step_time
+        looping = max(lap.seconds, stepping + lap.trainer) if workers else stepping + lap.seconds
+        return Candidate(
+            num_workers=workers,
+            samples_per_second=lap.samples / lap.seconds,
+            loop_samples_per_second=lap.samples / looping,
+            wait_fraction=1 - stepping / looping,
+            cores=latest.cores,
+            memory=latest.worker_bytes and latest.worker_bytes * workers,
+            batches=lap.batches,
+        )
+
+
+def _explain(chosen: Candidate, table: tuple[Candidate, ...], step_time: float) -> str:
+    rate = f"{number(chosen.loop_samples_per_second)} samples/s"
+    if step_time:
+        rate += f" with a step of {duration(step_time)}, waiting {percent(chosen.wait_fraction)}"
+    if len(table) == 1:
+        return f"{rate}, and the only count timed"
+    best = all(chosen.loop_samples_per_second >= row.loop_samples_per_second for row in table)
+    rank = "the best" if best else "the fewest workers close to the best"
+    return f"{rate}, {rank} of {count(len(table), 'count')} timed on a subset"
