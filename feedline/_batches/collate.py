@@ -1,4 +1,4 @@
-"""Samples in, one batch out, written once into memory that the caller provides."""
+"""Collates samples into a batch, which is written once, into memory that the caller provides."""
 
 from __future__ import annotations
 
@@ -23,21 +23,18 @@ _SCALARS = (bool, int, float, complex, np.generic)
 _NUMPY = (np.ndarray, *_SCALARS)
 _PLAIN_ARRAYS = (np.ndarray, np.memmap)
 _LISTED = (str, bytes, bytearray, memoryview, os.PathLike, type(None))
-_SMALL_ROW = 1024  # bytes
+_SMALL_ROW_BYTES = 1024
 
 
 class Mismatch(Exception):
-    """A field can't be collated. Its path is filled in on the way up, off the fast path."""
+    """A field can't be collated. Each enclosing container adds its step to `path`."""
 
     def __init__(self, kind: type[Exception], *findings: tuple[int, str]) -> None:
         self.kind, self.findings, self.path = kind, findings, ""
 
     def explain(self, keys: Sequence[Any] | None) -> Exception:
         where = f"field {self.path}" if self.path else "the samples"
-        names = [
-            f"row {row}" if keys is None else f"index {keys[row]!r}" for row, _ in self.findings
-        ]
-        found = [f"{name} {text}" for name, (_, text) in zip(names, self.findings, strict=True)]
+        found = [f"{name_row(row, keys)} {text}" for row, text in self.findings]
         return self.kind(f"Cannot collate {where}: {', but '.join(found)}")
 
 
@@ -85,11 +82,11 @@ class Collator:
         if isinstance(first, Mapping):
             _require(values, kinds, Mapping)
             items = self._fields(values, allocate, "[{!r}]")
-            return items if kinds == {dict} else tree.like_mapping(first, items, extras(values))
+            return items if kinds == {dict} else tree.rebuild(first, items, extras(values))
         if dataclasses.is_dataclass(first):
             _require(values, kinds, type(first))
             fields = [tree.fields_of(value) for value in values]
-            return tree.like_dataclass(first, self._fields(fields, allocate, ".{}"), extras(values))
+            return tree.rebuild(first, self._fields(fields, allocate, ".{}"), extras(values))
         if _is_array_like(type(first)):
             return stack(values, kinds, allocate)
         advice = "add a rule with default_collate.register, or pass collate_fn"
@@ -127,8 +124,13 @@ class Collator:
         return collated
 
 
+def name_row(row: int, keys: Sequence[Any] | None) -> str:
+    """Name a sample for an error message, by its index in the dataset if that is known."""
+    return f"row {row}" if keys is None else f"index {keys[row]!r}"
+
+
 def extras(samples: Sequence[Any]) -> dict[str, Any]:
-    """The attributes that all these dataclasses or dicts have beside their fields, for the batch.
+    """Collate the attributes that all these dataclasses or dicts have besides their fields.
 
     Numbers and arrays are stacked, and the rest are listed. The exception is a private flag or
     setting that all the samples share, which the class's own methods may need as it is.
@@ -185,7 +187,7 @@ def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate) -> Any:
 
 
 def stack_alike(values: Sequence[Any], allocate: Allocate) -> Any:
-    """The usual cases, with the checks done in C. None if the values differ after all."""
+    """Stack values of one type quickly. Return None if their shapes or dtypes differ."""
     first = values[0]
     if isinstance(first, np.ndarray):
         return _stack_alike_arrays(values, allocate) if type(first) in _PLAIN_ARRAYS else None
@@ -202,8 +204,8 @@ def _stack_alike_arrays(arrays: Sequence[Any], allocate: Allocate) -> Any:
         return None
     if [array.dtype for array in arrays].count(dtype) != count:
         return None
-    if 0 < arrays[0].nbytes <= _SMALL_ROW and dtype.kind in "biufc":
-        try:  # A tight loop of copies overlaps its cache misses, and NumPy's doesn't.
+    if 0 < arrays[0].nbytes <= _SMALL_ROW_BYTES and dtype.kind in "biufc":
+        try:  # For small rows, `join` is faster than NumPy because its cache misses overlap.
             joined = b"".join(arrays)
         except TypeError:  # Some aren't contiguous.
             pass
@@ -222,7 +224,7 @@ def _stack_alike_tensors(tensors: Sequence[Any], allocate: Allocate) -> Any:
     torch, first = sys.modules["torch"], tensors[0]
     with suppress(RuntimeError):
         if not first.is_cpu or first.layout != torch.strided:
-            return torch.stack(tensors)  # NumPy has no counterpart.
+            return torch.stack(tensors)  # A NumPy array can't hold these.
         if len({tensor.dtype for tensor in tensors}) == 1:
             batch = allocate((len(tensors), *first.shape), as_array(first).dtype)
             torch.stack(tensors, out=from_array(batch, "torch"))
@@ -231,7 +233,7 @@ def _stack_alike_tensors(tensors: Sequence[Any], allocate: Allocate) -> Any:
 
 
 def _is_array_like(kind: type) -> bool:
-    if issubclass(kind, (str, bytes)):  # NumPy's own are scalars too.
+    if issubclass(kind, (str, bytes)):  # NumPy's strings would otherwise count as scalars.
         return False
     protocols = ("__array__", "__array_interface__")
     return issubclass(kind, _SCALARS) or any(hasattr(kind, name) for name in protocols)
@@ -249,7 +251,7 @@ def _require(values: Sequence[Any], kinds: set[type], family: Any) -> None:
 def _differing(
     values: Sequence[Any], describe: Callable[[Any], str], key: Callable[[Any], Any] | None = None
 ) -> Mismatch:
-    """The first value, against the first one whose `key` (or description) differs from its."""
+    """Contrast the first value with the first one that has another `key` or description."""
     key = key or describe
     row = next((i for i, value in enumerate(values) if key(value) != key(values[0])), 0)
     return Mismatch(ValueError, (0, describe(values[0])), (row, describe(values[row])))

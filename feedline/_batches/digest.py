@@ -16,9 +16,9 @@ from feedline._system.attributes import PLAIN_TYPES
 def digest(
     value: Any, describe: Callable[[Any], Any] = id, depth: int = 8, most: int | None = None
 ) -> bytes:
-    """Hashes numbers, text, arrays, and the first `most` items of containers `depth` deep.
+    """Hash numbers, text, arrays, and containers that are nested at most `depth` deep.
 
-    `describe` turns anything else into one of those.
+    Only a container's first `most` items count. `describe` gives a substitute for any other object.
     """
     import hashlib
 
@@ -31,7 +31,7 @@ def digest(
         pairs = islice(dict.items(value), most)
         return digest([item for pair in pairs for item in pair], describe, depth, most and 2 * most)
     elif kind in (list, tuple) and PLAIN_TYPES.issuperset(map(type, value[:most])):
-        data = marshal.dumps(value[:most], 2)  # Later versions depend on which items are shared.
+        data = marshal.dumps(value[:most], 2)  # Later formats also encode which items are shared.
     elif kind in (list, tuple):
         data = b"".join(digest(item, describe, depth - 1, most) for item in value[:most])
     elif kind is np.ndarray and not value.dtype.hasobject:

@@ -45,7 +45,7 @@ def common_dtype(arrays: Sequence[Array]) -> np.dtype[Any]:
 
 
 def changed_row(arrays: Sequence[Array], dtype: np.dtype[Any]) -> int | None:
-    """The first of the arrays that would not be the same in that type."""
+    """Return the position of the first array whose values would change if cast to `dtype`."""
     for row, array in enumerate(arrays):
         if array.dtype == dtype or array is np.ma.masked:
             continue
@@ -60,6 +60,6 @@ def changed_row(arrays: Sequence[Array], dtype: np.dtype[Any]) -> int | None:
 
 
 def _has_nulls(column: Any, array: Array, library: str) -> bool:
-    if library == "pandas":  # In a column of floats, pandas itself stands NaN for them.
+    if library == "pandas":  # In a column of floats, pandas itself stores a null as NaN.
         return bool(column.dtype.kind in "iu" and array.dtype.kind == "f")
     return bool(np.asarray(column.is_null()).any())

@@ -1,8 +1,8 @@
-"""Padding sequences to a batch's longest, and trimming those that were padded further."""
+"""Pads sequences to a common length, and trims batches that were padded further than needed."""
 
 from __future__ import annotations
 
-import dataclasses
+import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,39 +10,57 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._batches import tree
-from feedline._batches.collate import Allocate, default_collate, extras
+from feedline._batches.collate import Allocate, default_collate, extras, name_row
 from feedline._batches.exact import as_exact_array, changed_row, common_dtype
-from feedline._batches.tensors import as_array, framework_of, is_numeric
-from feedline._system.checks import choice, integer
+from feedline._batches.tensors import as_array, framework_of, is_numeric, to_tensor
+from feedline._system.checks import choice, integer, optional_integer
 
-Field = str | int
+Path = tuple[Any, ...]  # The keys that lead from a sample to one of its fields.
+Field = str | int | Path
 _NUMBERS = (int, float, np.number, np.bool_)
+_MOST_AXES = 64  # This is NumPy's limit.
 
 
 class PadCollate:
-    """A `collate_fn` that pads sequences along their first axis to the longest in the batch.
+    """A `collate_fn` that pads sequences to a common length, and collates other fields as usual.
 
-    A sample is one sequence, or a dict, tuple or dataclass of fields. `fields` names those to pad
-    (by position in a tuple); by default, all arrays and lists of numbers. The rest are collated
-    as usual. `value` fills the gaps: one number, or a dict by field in which the default is 0.
+    A sample is one sequence, or a dict, tuple or dataclass of fields. Samples that hold torch or
+    Paddle tensors give a batch of tensors, and other samples give NumPy arrays.
 
-    A boolean mask, true at the real entries of the first padded field, is added under the name
-    `mask`, or as a tuple's last item. A dict of names to fields adds several, and None adds none.
+    Args:
+        value: The number that fills the gaps, or a dict of them by field.
+        fields: The fields to pad. By default, these are the arrays and lists of numbers at the
+            sample's top level. Name a nested one as "target.boxes" or ("target", "boxes").
+        axis: The axis of each sequence that is padded, or a dict of them by field.
+        length: A fixed length to pad to, or a dict of them by field. A longer sequence is an error.
+        side: "right" puts the padding after each sequence, and "left" puts it before.
+        multiple_of: Without a fixed length, the batch's longest length is rounded up to this.
+        mask: The name of a boolean mask that is true at the first padded field's real entries.
+            A tuple gets it as its last item. A dict of names to fields adds several masks.
     """
+
+    _keeps_tensors = False
 
     def __init__(
         self,
         value: float | Mapping[Any, float] = 0,
         *,
         fields: Collection[Field] | None = None,
+        axis: int | Mapping[Any, int] = 0,
+        length: int | Mapping[Any, int] | None = None,
         side: str = "right",
         multiple_of: int = 1,
         mask: str | Mapping[str, Field] | None = "mask",
     ) -> None:
-        self.values = dict(value) if isinstance(value, Mapping) else {}
-        self.value = 0 if isinstance(value, Mapping) else value
+        self.value, self.values = _default_and_by_field(value, 0)
         if not all(isinstance(fill, _NUMBERS) for fill in (self.value, *self.values.values())):
             raise TypeError(f"value must be a number, or a dict of numbers by field, got {value!r}")
+        self.axis, self.axes = _default_and_by_field(axis, 0)
+        for each in (self.axis, *self.axes.values()):
+            integer("axis", each, -_MOST_AXES)
+        self.length, self.lengths = _default_and_by_field(length, None)
+        for each in (self.length, *self.lengths.values()):
+            optional_integer("length", each, 1)
         if not (mask is None or isinstance(mask, (str, Mapping))):
             raise TypeError(f"mask must be a name, a dict of names to fields or None, got {mask!r}")
         self.fields = _field_list(fields)
@@ -51,67 +69,84 @@ class PadCollate:
         self.mask = mask
 
     def __call__(self, samples: Iterable[Any]) -> Any:
-        return self._into(samples, np.empty, None)
+        return self._keeping_tensors()._into(samples, np.empty, None)
+
+    def _keeping_tensors(self) -> PadCollate:
+        """Return a copy whose `_into` gives tensors for tensors, as a direct call does."""
+        clone = copy.copy(self)
+        clone._keeps_tensors = True
+        return clone
 
     def _into(self, samples: Iterable[Any], allocate: Allocate, keys: Sequence[Any] | None) -> Any:
         if not (samples := list(samples)):
             raise ValueError("Cannot collate an empty list of samples")
         rows = [{0: sample} if _is_sequence(sample) else _split(sample) for sample in samples]
-        first = rows[0]
-        padded = self.fields or [field for field, value in first.items() if _is_sequence(value)]
-        if not padded:
-            raise ValueError(f"found nothing to pad in a sample with fields {list(first)}")
-        masks = {self.mask: padded[0]} if isinstance(self.mask, str) else dict(self.mask or {})
-        _require_fields(padded, first, "a sample")
-        _require_fields([*self.values, *masks.values()], padded, "what is padded")
+        first = {0: samples[0]} if _is_sequence(samples[0]) else samples[0]
+        paths = _paths_to_pad(first, self.fields)
+        values = _by_path(self.values, first, paths)
+        axes, lengths = _by_path(self.axes, first, paths), _by_path(self.lengths, first, paths)
+        masks = {self.mask: paths[0]} if isinstance(self.mask, str) else dict(self.mask or {})
+        masked = {name: _padded_in(field, first, paths)[0] for name, field in masks.items()}
 
-        rest = [{field: row[field] for field in row if field not in padded} for row in rows]
-        batch, real = default_collate._into(rest, allocate, keys), {}
-        for field in padded:
+        padded, real = {}, {}
+        for path in paths:
             # A sample's own mask must stay false in the padding, whatever the pad token is.
-            default = 0 if field in masks or field == "attention_mask" else self.value
-            arrays = _sequences(rows, field, keys)
-            batch[field], real[field] = self._pad(arrays, self.values.get(field, default), allocate)
-        batch = {field: batch[field] for field in first}
-        batch.update({name: real[field] for name, field in masks.items() if name not in first})
-        return _joined(samples[0], batch, extras(samples))
+            is_mask = path[-1] in masks or path[-1] == "attention_mask"
+            value = values.get(path, 0 if is_mask else self.value)
+            axis, length = axes.get(path, self.axis), lengths.get(path, self.length)
+            arrays = _sequences(rows, path, axis, length, keys)
+            padded[path], real[path] = self._pad(arrays, value, axis, length, allocate)
+        rest = default_collate._into([_without(row, paths) for row in rows], allocate, keys)
+        fields = _merged(rows, rest, padded)
+        fields.update({name: real[path] for name, path in masked.items() if name not in fields})
+        batch = _joined(samples[0], fields, extras(samples))
+
+        # The first sample's sequence may be an empty list where the others have tensors.
+        inputs = [samples[0], *(_value_at(row, paths[0]) for row in rows)]
+        if not (self._keeps_tensors and (framework := _framework_in(inputs))):
+            return batch
+        return tree.map_leaves(
+            lambda leaf: to_tensor(leaf, framework) if type(leaf) is np.ndarray else leaf, batch
+        )
 
     def _pad(
-        self, arrays: list[NDArray[Any]], value: float, allocate: Allocate
+        self,
+        arrays: list[NDArray[Any]],
+        value: float,
+        axis: int,
+        length: int | None,
+        allocate: Allocate,
     ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        lengths = np.array([len(array) for array in arrays])
-        width = _rounded_up(int(lengths.max()), self.multiple_of)
-        filled = [array for array in arrays if len(array)] or arrays  # [] has no dtype of its own
-        dtype = common_dtype(filled)
-        with np.errstate(invalid="ignore"):
-            if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
-                dtype = np.result_type(dtype, np.min_scalar_type(value))
-        if changed_row(filled, dtype) is not None:
-            raise ValueError(f"Cannot pad with {value!r}: as {dtype}, some values would change")
-        batch = allocate((len(arrays), width, *filled[0].shape[1:]), dtype)
+        """Return the batch and its mask. The arrays have the padded axis first, for now."""
+        sizes = np.array([len(array) for array in arrays])
+        width = length or _rounded_up(int(sizes.max()), self.multiple_of)
+        filled = [array for array in arrays if len(array)] or arrays  # [] has no dtype of its own.
+        shape, axis = list(filled[0].shape[1:]), axis % filled[0].ndim
+        shape.insert(axis, width)
+        batch = allocate((len(arrays), *shape), _dtype_for(filled, value))
         batch[...] = value
         left = self.side == "left"
-        for row, array in zip(batch, arrays, strict=True):
+        for row, array in zip(np.moveaxis(batch, axis + 1, 1), arrays, strict=True):
             if size := len(array):
                 row[slice(width - size, None) if left else slice(size)] = array
         places = np.arange(width)
-        return batch, (places[::-1] if left else places) < lengths[:, None]
+        return batch, (places[::-1] if left else places) < sizes[:, None]
 
 
 def trim_padding(
     batch: Any,
-    by: Field | None = None,
+    by: str | int | None = None,
     *,
     value: float = 0,
-    fields: Collection[Field] | None = None,
+    fields: Collection[str | int] | None = None,
     side: str = "right",
     multiple_of: int = 1,
 ) -> Any:
     """Cut a collated batch of already padded sequences down to its longest.
 
-    Columns on that `side` go where field `by` (a mask, or tokens) equals `value` in every row.
-    They go from `fields`: by default, all whose first two axes match those of `by`. A batch that
-    is a single array needs no `by`. Arrays and tensors both work, and come back contiguous.
+    A column on that `side` is cut if field `by`, a mask or tokens, equals `value` in every row.
+    It is cut from `fields`, which by default are all whose first two axes match those of `by`.
+    A batch that is a single array needs no `by`. Arrays and tensors both come back contiguous.
     """
     choice("side", side, ("right", "left"))
     columns: dict[Any, Any] = {by: batch} if _is_array(batch) else _split(batch)
@@ -140,28 +175,149 @@ def trim_padding(
     return _joined(batch, columns, tree.extras_of(batch))
 
 
+def _default_and_by_field(setting: Any, default: Any) -> tuple[Any, dict[Any, Any]]:
+    return (default, dict(setting)) if isinstance(setting, Mapping) else (setting, {})
+
+
+def _paths_to_pad(sample: Any, fields: list[Field]) -> list[Path]:
+    """Find the fields. A nested dict or dataclass stands for the sequences directly inside it."""
+    paths = []
+    for path in [_find(sample, field) for field in fields] or [()]:
+        value = _value_at(sample, path)
+        if path and (isinstance(value, (tuple, list)) or tree.children(value) is None):
+            paths.append(path)
+        elif inside := [(*path, key) for key, item in _split(value).items() if _is_sequence(item)]:
+            paths += inside
+        else:
+            raise ValueError(
+                f"found nothing to pad among the fields {list(_split(value))}. "
+                'Name nested sequences in `fields`, as in fields=["target.boxes"]'
+            )
+    return list(dict.fromkeys(paths))
+
+
+def _find(sample: Any, field: Field) -> Path:
+    """Return a field's path. A key that the sample really has wins over a nested reading of it."""
+    path: list[Any] = []
+    steps = list(field) if type(field) is tuple and field not in _split(sample) else [field]
+    while steps:
+        step, inside = steps.pop(0), tree.children(sample) or {}
+        # In a dotted name, a position is written as a number, or as a namedtuple's name for it.
+        names = {str(key): key for key in inside}
+        names.update(
+            zip(sample._fields if hasattr(type(sample), "_make") else (), inside, strict=False)
+        )
+        if step not in inside and step not in names:
+            starts = [name for name in names if str(step).startswith(f"{name}.")]
+            if not starts:
+                where = f"field {_name(path)!r}" if path else "a sample"
+                raise ValueError(f"there is no field {step!r} in {where}, only {list(inside)}")
+            start = max(starts, key=len)
+            steps.insert(0, step[len(start) + 1 :])
+            step = start
+        path.append(step if step in inside else names[step])
+        sample = inside[path[-1]]
+    return tuple(path)
+
+
+def _padded_in(field: Field, sample: Any, paths: list[Path]) -> list[Path]:
+    """Return the padded paths that a field stands for: its own, or those nested in it."""
+    start = _find(sample, field)
+    if not (found := [path for path in paths if path[: len(start)] == start]):
+        names = list(map(_name, paths))
+        raise ValueError(f"there is no field {field!r} in what is padded, only {names}")
+    return found
+
+
+def _by_path(settings: dict[Any, Any], sample: Any, paths: list[Path]) -> dict[Path, Any]:
+    """Key the settings by path. A field's own setting wins over that of the dict around it."""
+    fields = sorted(settings, key=lambda field: len(_find(sample, field)))
+    return {path: settings[field] for field in fields for path in _padded_in(field, sample, paths)}
+
+
+def _name(path: Sequence[Any]) -> Any:
+    return path[0] if len(path) == 1 else ".".join(map(str, path))
+
+
+def _value_at(value: Any, path: Path) -> Any:
+    for key in path:
+        inside = value if type(value) is dict else tree.children(value) or {}
+        if key not in inside:
+            raise ValueError("it is missing")
+        value = inside[key]
+    return value
+
+
 def _sequences(
-    rows: list[dict[Any, Any]], field: Field, keys: Sequence[Any] | None
+    rows: list[Any], path: Path, axis: int, length: int | None, keys: Sequence[Any] | None
 ) -> list[NDArray[Any]]:
+    """Return each row's sequence as an array that has the padded axis first."""
     arrays: list[NDArray[Any]] = []
     item_shape = None
     for number, row in enumerate(rows):
         try:
-            if field not in row:
-                raise ValueError("it is missing")
-            array = as_exact_array(row[field])
+            array = as_exact_array(value := _value_at(row, path))
             if np.ma.is_masked(array):
                 raise ValueError("it has masked values; fill them in first")
             if not (array.ndim and is_numeric(array.dtype)):
-                raise ValueError(f"{row[field]!r:.60} is no sequence of numbers")
+                raise ValueError(f"{value!r:.60} is no sequence of numbers")
+            if axis and array.shape != (0,):  # [] is an empty sequence along any axis.
+                if not -array.ndim <= axis < array.ndim:
+                    raise ValueError(f"it has shape {array.shape}, so it has no axis {axis}")
+                array = np.moveaxis(array, axis, 0)
             if len(array) and item_shape not in (None, array.shape[1:]):
                 raise ValueError(f"its items have shape {array.shape[1:]}, others {item_shape}")
+            if length and len(array) > length:
+                raise ValueError(f"its length is {len(array)}, which is more than length={length}")
         except ValueError as error:
-            sample = f"row {number}" if keys is None else f"index {keys[number]!r}"
-            raise ValueError(f"Cannot pad field {field!r} of {sample}: {error}") from None
+            sample = name_row(number, keys)
+            raise ValueError(f"Cannot pad field {_name(path)!r} of {sample}: {error}") from None
         item_shape = array.shape[1:] if len(array) else item_shape
         arrays.append(array)
     return arrays
+
+
+def _dtype_for(arrays: list[NDArray[Any]], value: float) -> np.dtype[Any]:
+    """Return the arrays' common dtype, widened if it can't hold `value`."""
+    dtype = common_dtype(arrays)
+    if dtype.names and value:
+        raise ValueError(f"Padding {dtype.names[0]} with {value!r} needs the ml_dtypes package")
+    with np.errstate(invalid="ignore"):
+        if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
+            dtype = np.result_type(dtype, np.min_scalar_type(value))
+    if changed_row(arrays, dtype) is not None:
+        raise ValueError(f"Cannot pad with {value!r}: as {dtype}, some values would change")
+    return dtype
+
+
+def _without(row: dict[Any, Any], paths: list[Path]) -> dict[Any, Any]:
+    """Return the row without the padded fields. The containers around those become dicts."""
+    rest = {key: value for key, value in row.items() if (key,) not in paths}
+    for key in {path[0] for path in paths if len(path) > 1} & rest.keys():
+        rest[key] = _without(_split(row[key]), [path[1:] for path in paths if path[0] == key])
+    return rest
+
+
+def _merged(rows: list[Any], rest: dict[Any, Any], padded: dict[Path, Any]) -> dict[Any, Any]:
+    """Undo `_without` for a batch: put the padded fields back, in containers like the rows' own."""
+    fields = {}
+    for key, model in rows[0].items():
+        inside = {path[1:]: array for path, array in padded.items() if path[0] == key}
+        if not inside or () in inside:
+            fields[key] = inside[()] if inside else rest[key]
+        else:
+            records = [row[key] for row in rows]
+            merged = _merged(list(map(_split, records)), rest[key], inside)
+            fields[key] = tree.rebuild(model, merged, extras(records))
+    return fields
+
+
+def _framework_in(value: Any) -> str | None:
+    """Return "torch" or "paddle" if the value is or holds one of their tensors."""
+    if (framework := framework_of(value)) in ("torch", "paddle"):
+        return framework
+    inside = None if _is_sequence(value) else tree.children(value)
+    return next(filter(None, map(_framework_in, inside.values())), None) if inside else None
 
 
 def _is_array(value: Any) -> bool:
@@ -175,25 +331,18 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _split(record: Any) -> dict[Any, Any]:
-    if isinstance(record, Mapping):
-        return dict(record)
-    if isinstance(record, (tuple, list)):
-        return dict(enumerate(record))
-    if dataclasses.is_dataclass(record):
-        return tree.fields_of(record)
-    raise TypeError(f"expected an array, dict, tuple or dataclass, got {record!r:.60}")
+    if (fields := tree.children(record)) is None:
+        raise TypeError(f"expected an array, dict, tuple or dataclass, got {record!r:.60}")
+    return fields
 
 
 def _joined(model: Any, fields: dict[Any, Any], attributes: dict[str, Any]) -> Any:
-    """A record like `model`, or the nearest plain one if that has no room for a mask."""
-    if isinstance(model, Mapping):
-        return tree.like_mapping(model, fields, attributes)
+    """Return a record like `model`, or a plain tuple or dict if that has no room for a mask."""
     if _is_sequence(model):
         return tuple(fields.values()) if len(fields) > 1 else next(iter(fields.values()))
-    grown = len(fields) > len(_split(model))
-    if isinstance(model, (tuple, list)):
-        return tree.like_sequence(() if grown else model, list(fields.values()))
-    return fields if grown else tree.like_dataclass(model, fields, attributes)
+    if isinstance(model, Mapping) or len(fields) == len(_split(model)):
+        return tree.rebuild(model, fields, attributes)
+    return tuple(fields.values()) if isinstance(model, (tuple, list)) else fields
 
 
 def _field_list(fields: Collection[Field] | None) -> list[Field]:

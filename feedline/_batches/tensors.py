@@ -1,4 +1,4 @@
-"""Framework tensors as NumPy arrays and back, sharing memory. Imports no framework unasked."""
+"""Converts tensors to NumPy arrays and back, sharing their memory where that is possible."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def on_accelerator(value: Any) -> bool:
 
 
 def as_array(value: Any) -> np.ndarray[Any, Any]:
-    """The value as an array: the same memory, where that is on the host."""
+    """Return the value as an array, which shares its memory if that is on the host."""
     framework = None if type(value) is np.ndarray else framework_of(value)
     if framework == "torch":
         return _from_torch(value)
@@ -52,14 +52,14 @@ def as_array(value: Any) -> np.ndarray[Any, Any]:
 
 
 def unmasked(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """The array, for a framework's tensor, which has no mask."""
+    """Return the array, after checking that it has no masked values."""
     if type(array) is not np.ndarray and np.ma.is_masked(array):
         raise ValueError("A tensor can't hold masked values. Fill them in, with numpy.ma.filled.")
     return array
 
 
 def from_array(array: np.ndarray[Any, Any], framework: str) -> Any:
-    """The array as a CPU tensor of that framework: the same memory, where it can hold it."""
+    """Return the array as a CPU tensor, which shares its memory if the framework allows that."""
     module = sys.modules.get(framework) or importlib.import_module(framework)
     if framework == "jax":
         return module.device_put(array)
@@ -86,6 +86,15 @@ def paddle_tensor(array: np.ndarray[Any, Any]) -> Any:
     tensor = core.DenseTensor()
     tensor.set(dense, core.CPUPlace(), True)
     return tensor
+
+
+def to_tensor(array: np.ndarray[Any, Any], framework: str) -> Any:
+    """Return one of a batch's arrays as a tensor, or unchanged if it doesn't hold numbers."""
+    if not is_numeric(array.dtype):
+        return array
+    if framework == "paddle" and array.dtype == np.uint16:
+        array = array.astype(np.int32)  # Paddle would read its bits as bfloat16.
+    return from_array(unmasked(array), framework)
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
@@ -121,6 +130,6 @@ def _from_torch(tensor: Any) -> np.ndarray[Any, Any]:
 def _extended_dtype(name: str, size: int) -> np.dtype[Any]:
     try:
         import ml_dtypes
-    except ImportError:  # A named field carries the bits just as well, but can't do arithmetic.
+    except ImportError:  # A structured dtype can carry the bits, though not compute with them.
         return np.dtype([(name, f"u{size}")])
     return np.dtype(getattr(ml_dtypes, name))  # type: ignore[no-any-return]

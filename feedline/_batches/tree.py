@@ -1,4 +1,4 @@
-"""Nested dicts, tuples, lists, namedtuples and dataclasses."""
+"""Takes apart and rebuilds nested dicts, tuples, lists, namedtuples and dataclasses."""
 
 from __future__ import annotations
 
@@ -16,32 +16,65 @@ from feedline._system.attributes import attributes
 _LEAVES = frozenset({np.ndarray, str, bytes, int, float, bool, type(None)})
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """A tree of the same containers, with `function` applied to everything else."""
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """Return a tree of the same containers, with `function` applied to everything else.
+
+    A container for which `is_leaf` is true is given to `function` whole. `is_leaf` isn't asked
+    about plain dicts, tuples and lists.
+    """
     kind = type(tree)
     if kind in _LEAVES:
         return function(tree)
     if kind is tuple or kind is list:
-        items = [function(x) if type(x) in _LEAVES else map_leaves(function, x) for x in tree]
+        items = [
+            function(x) if type(x) in _LEAVES else map_leaves(function, x, is_leaf) for x in tree
+        ]
         return items if kind is list else tuple(items)
-    if isinstance(tree, (tuple, list)):
-        return like_sequence(tree, [map_leaves(function, item) for item in tree])
     if kind is dict:
-        return {key: map_leaves(function, item) for key, item in tree.items()}
-    if not (isinstance(tree, Mapping) or dataclasses.is_dataclass(kind)):
+        return {
+            key: function(x) if type(x) in _LEAVES else map_leaves(function, x, is_leaf)
+            for key, x in tree.items()
+        }
+    if (is_leaf and is_leaf(tree)) or (fields := children(tree)) is None:
         return function(tree)
-    extras = map_extras(function, tree)
-    if isinstance(tree, Mapping):
-        return like_mapping(tree, map_leaves(function, dict(tree.items())), extras)
-    return like_dataclass(tree, map_leaves(function, fields_of(tree)), extras)
-
-
-def map_extras(function: Callable[[Any], Any], record: Any) -> dict[str, Any]:
-    """Only arrays and tensors are mapped, since other attributes may refer back to the record."""
-    return {
+    # Of the extra attributes, only arrays are mapped. The others may refer back to the container.
+    extras = {
         name: function(value) if type(value) is np.ndarray or framework_of(value) else value
-        for name, value in extras_of(record).items()
+        for name, value in extras_of(tree).items()
     }
+    return rebuild(tree, map_leaves(function, fields, is_leaf), extras)
+
+
+def children(tree: Any) -> dict[Any, Any] | None:
+    """Return what a container holds, by key, position or field name. A leaf gives None."""
+    if isinstance(tree, (tuple, list)):
+        return dict(enumerate(tree))
+    if isinstance(tree, Mapping):
+        return dict(tree.items())
+    return fields_of(tree) if dataclasses.is_dataclass(type(tree)) else None
+
+
+def rebuild(model: Any, fields: dict[Any, Any], extras: dict[str, Any]) -> Any:
+    """Return a container of the model's type, with these `children` and extra attributes."""
+    if isinstance(model, (tuple, list)):
+        return like_sequence(model, list(fields.values()))
+    if type(model) is dict:
+        return fields
+    if isinstance(model, (dict, UserDict)):
+        clone = _clone(model, extras)
+        for key, item in fields.items():
+            clone[key] = item
+        if getattr(model, "__dict__", None) is model:  # Its items are its attributes.
+            object.__setattr__(clone, "__dict__", clone)
+        return clone
+    if not isinstance(model, Mapping):
+        return _clone(model, {**extras, **fields})
+    try:
+        return type(model)(fields)  # type: ignore[call-arg]
+    except TypeError:
+        return fields
 
 
 def fields_of(instance: Any) -> dict[str, Any]:
@@ -61,10 +94,6 @@ def extras_of(record: Any) -> dict[str, Any]:
 
 def like_sequence(model: Any, items: list[Any]) -> Any:
     kind = type(model)
-    if kind is tuple:
-        return tuple(items)
-    if kind is list:
-        return items
     if hasattr(kind, "_make"):
         return kind._make(items)
     try:
@@ -73,29 +102,9 @@ def like_sequence(model: Any, items: list[Any]) -> Any:
         return tuple(items) if isinstance(model, tuple) else items
 
 
-def like_mapping(model: Any, items: dict[Any, Any], extras: dict[str, Any]) -> Any:
-    if type(model) is dict:
-        return items
-    if isinstance(model, (dict, UserDict)):
-        clone = _clone(model, extras)
-        for key, item in items.items():
-            clone[key] = item
-        if getattr(model, "__dict__", None) is model:  # Its items are its attributes.
-            object.__setattr__(clone, "__dict__", clone)
-        return clone
-    try:
-        return type(model)(items)
-    except TypeError:
-        return items
-
-
-def like_dataclass(model: Any, fields: dict[str, Any], extras: dict[str, Any]) -> Any:
-    return _clone(model, {**extras, **fields})
-
-
 def _clone(model: Any, values: dict[str, Any]) -> Any:
-    """A copy with these attributes. It keeps none of the model's `extras_of`."""
-    clone = copy.copy(model)  # The checks in `__init__` were written for one sample.
+    """Copy the model, set these attributes on the copy, and remove its other extra attributes."""
+    clone = copy.copy(model)  # `__init__` may have checks that only a single sample passes.
     for name in extras_of(clone).keys() - values.keys():
         object.__delattr__(clone, name)
     for name, value in values.items():

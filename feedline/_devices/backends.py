@@ -6,18 +6,10 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import is_dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
-from feedline._batches.tree import (
-    fields_of,
-    like_dataclass,
-    like_mapping,
-    like_sequence,
-    map_extras,
-    map_leaves,
-)
+from feedline._batches.tree import map_leaves
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device, not just the current one.
 
@@ -108,10 +100,10 @@ class TorchBackend(Backend):
         return bool(accelerators.is_available() and not torch.backends.mps.is_available())
 
     def pin(self, batch: Any) -> Any:
-        return map_parts(lambda part: _call(self._dense(part), "pin_memory"), batch, "pin_memory")
+        return map_leaves(lambda part: _call(self._dense(part), "pin_memory"), batch, _pins_itself)
 
     def move(self, batch: Any) -> Any:
-        return map_parts(lambda part: _call(part, "to", self._device), batch, "to")
+        return map_leaves(lambda part: _call(part, "to", self._device), batch, moves_itself)
 
     def span(self, value: Any) -> tuple[int, int] | None:
         torch = self._torch
@@ -238,18 +230,16 @@ class PaddleBackend(Backend):
         return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, tensor) else leaf, batch)
 
 
-def map_parts(function: Callable[[Any], Any], tree: Any, method: str) -> Any:
-    """Like `map_leaves`, but a container that has the method, as PackedSequence does, is a leaf."""
-    if isinstance(tree, Mapping) and not (method == "pin_memory" and hasattr(tree, method)):
-        items = {key: map_parts(function, item, method) for key, item in tree.items()}
-        return like_mapping(tree, items, map_extras(function, tree))
-    if not callable(getattr(tree, method, None)):
-        if isinstance(tree, (tuple, list)):
-            return like_sequence(tree, [map_parts(function, item, method) for item in tree])
-        if is_dataclass(type(tree)):
-            fields = map_parts(function, fields_of(tree), method)
-            return like_dataclass(tree, fields, map_extras(function, tree))
-    return function(tree)
+def moves_itself(container: Any) -> bool:
+    """Whether a container has its own `to` method, as torch's PackedSequence does.
+
+    A mapping is always moved item by item.
+    """
+    return not isinstance(container, Mapping) and callable(getattr(container, "to", None))
+
+
+def _pins_itself(container: Any) -> bool:
+    return callable(getattr(container, "pin_memory", None))
 
 
 def _call(part: Any, method: str, *arguments: Any) -> Any:

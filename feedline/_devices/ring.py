@@ -15,7 +15,8 @@ import threading
 from collections import deque
 from typing import Any, NamedTuple
 
-from feedline._devices.backends import Backend, Event, map_parts
+from feedline._batches.tree import map_leaves
+from feedline._devices.backends import Backend, Event, moves_itself
 from feedline._devices.converters import Converter
 from feedline._devices.pins import Pins, default_cap
 
@@ -73,7 +74,7 @@ class RingConverter(Converter):
         with self._lock:
             self._flights.land(_MOST_IN_FLIGHT - 1)
             pins.staged = sum(flight.staged for flight in self._flights)
-            batch = map_parts(send, batch, "to")
+            batch = map_leaves(send, batch, moves_itself)
             if not copies:
                 return batch, None, []
             done = backend.copy_aside(copies)
