@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._batches import tree
-from feedline._batches.collate import Allocate, default_collate, extras, name_row
+from feedline._batches.collate import Allocate, Mismatch, default_collate, extras, name_row
 from feedline._batches.exact import as_exact_array, changed_row, common_dtype
 from feedline._batches.tensors import as_array, framework_of, is_numeric, to_tensor
 from feedline._system.checks import choice, integer, optional_integer
@@ -96,7 +96,11 @@ class PadCollate:
             axis, length = axes.get(path, self.axis), lengths.get(path, self.length)
             arrays = _sequences(rows, path, axis, length, keys)
             padded[path], real[path] = self._pad(arrays, value, axis, length, allocate)
-        rest = default_collate._into([_without(row, paths) for row in rows], allocate, keys)
+        try:
+            rest = default_collate._collate([_without(row, paths) for row in rows], allocate)
+        except Mismatch as mismatch:
+            advice = f"PadCollate pads only {list(map(_name, paths))}. Name others in `fields`."
+            raise mismatch.kind(f"{mismatch.explain(keys)}. {advice}") from None
         fields = _merged(rows, rest, padded)
         fields.update({name: real[path] for name, path in masked.items() if name not in fields})
         batch = _joined(samples[0], fields, extras(samples))
@@ -117,7 +121,7 @@ class PadCollate:
         length: int | None,
         allocate: Allocate,
     ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        """Return the batch and its mask. The arrays have the padded axis first, for now."""
+        """Return the batch and its mask. The given arrays have the padded axis first."""
         sizes = np.array([len(array) for array in arrays])
         width = length or _rounded_up(int(sizes.max()), self.multiple_of)
         filled = [array for array in arrays if len(array)] or arrays  # [] has no dtype of its own.
@@ -184,7 +188,8 @@ def _paths_to_pad(sample: Any, fields: list[Field]) -> list[Path]:
     paths = []
     for path in [_find(sample, field) for field in fields] or [()]:
         value = _value_at(sample, path)
-        if path and (isinstance(value, (tuple, list)) or tree.children(value) is None):
+        is_array_like = isinstance(value, (tuple, list)) or hasattr(type(value), "__array__")
+        if path and (is_array_like or tree.children(value) is None):
             paths.append(path)
         elif inside := [(*path, key) for key, item in _split(value).items() if _is_sequence(item)]:
             paths += inside
@@ -203,17 +208,15 @@ def _find(sample: Any, field: Field) -> Path:
     while steps:
         step, inside = steps.pop(0), tree.children(sample) or {}
         # In a dotted name, a position is written as a number, or as a namedtuple's name for it.
-        names = {str(key): key for key in inside}
-        names.update(
-            zip(sample._fields if hasattr(type(sample), "_make") else (), inside, strict=False)
-        )
+        names: dict[Any, Any] = {str(key): key for key in inside}
+        names.update(zip(getattr(type(sample), "_fields", ()), inside, strict=False))
         if step not in inside and step not in names:
             starts = [name for name in names if str(step).startswith(f"{name}.")]
             if not starts:
                 where = f"field {_name(path)!r}" if path else "a sample"
                 raise ValueError(f"there is no field {step!r} in {where}, only {list(inside)}")
             start = max(starts, key=len)
-            steps.insert(0, step[len(start) + 1 :])
+            steps.insert(0, str(step).removeprefix(f"{start}."))
             step = start
         path.append(step if step in inside else names[step])
         sample = inside[path[-1]]

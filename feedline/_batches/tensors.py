@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline._system.libraries.paddle import paddle_tensor as paddle_tensor
+
 _TENSOR_TYPES = {"torch": "Tensor", "paddle": "Tensor", "jax": "Array"}
 
 
@@ -71,21 +73,6 @@ def from_array(array: np.ndarray[Any, Any], framework: str) -> Any:
     if name := extended_name(array.dtype):
         return wrap(array.view(f"i{array.itemsize}")).view(getattr(module, name))
     return wrap(array)
-
-
-def paddle_tensor(array: np.ndarray[Any, Any]) -> Any:
-    """A CPU tensor over the same memory, if the array is contiguous.
-
-    `paddle.from_dlpack` would be the public way. But Paddle deadlocks when it frees such a tensor
-    after the user has passed it through DLPack again, and NumPy 1.24 exports no booleans.
-    """
-    paddle = sys.modules["paddle"]
-    dense, core = array if array.flags.carray else array.copy(), paddle.base.core
-    if paddle.in_dynamic_mode():
-        return core.eager.Tensor(dense, core.CPUPlace(), False, True, "", True)
-    tensor = core.DenseTensor()
-    tensor.set(dense, core.CPUPlace(), True)
-    return tensor
 
 
 def to_tensor(array: np.ndarray[Any, Any], framework: str) -> Any:

@@ -1,4 +1,4 @@
-"""The few device calls that a handover needs, as torch and Paddle spell them."""
+"""The few device calls that a converter needs, for torch and for Paddle."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, Protocol
 
+from feedline._batches.tensors import is_plain_tensor
 from feedline._batches.tree import map_leaves
+from feedline._system.libraries.paddle import cuda_runtime, general_place, place_named
 
-_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device, not just the current one.
+_PORTABLE = 1  # cudaHostRegisterPortable pins for every device, not just the current one.
 
 
 class Event(Protocol):
@@ -74,9 +76,9 @@ class TorchBackend(Backend):
             raise ValueError(f"device={device!r} is not a torch device: {error}") from None
         self.kind = device.type
         if self.kind not in ("cpu", "meta"):
-            module = getattr(torch, self.kind, None)
+            module: Any = getattr(torch, self.kind, None)
             if hasattr(module, "device_count"):
-                _check_index(device, device.index or 0, getattr(torch, self.kind).device_count())
+                _check_index(device, device.index or 0, module.device_count())
             else:
                 try:
                     torch.empty(0, device=device)
@@ -106,12 +108,7 @@ class TorchBackend(Backend):
         return map_leaves(lambda part: _call(part, "to", self._device), batch, moves_itself)
 
     def span(self, value: Any) -> tuple[int, int] | None:
-        torch = self._torch
-        if type(value) is not torch.Tensor or not value.is_cpu or value.layout != torch.strided:
-            return None
-        if value.requires_grad or value.is_quantized or value.is_nested:
-            return None
-        return value.data_ptr(), value.nbytes
+        return (value.data_ptr(), value.nbytes) if is_plain_tensor(value) else None
 
     def empty_like(self, tensor: Any) -> Any:
         return self._torch.empty_like(tensor, device=self._device)
@@ -127,14 +124,14 @@ class TorchBackend(Backend):
     def wait(self, event: Event, targets: list[Any]) -> None:
         stream = self._torch.cuda.current_stream(self._device)
         stream.wait_event(event)
-        for target in targets:  # In case the loop has changed streams since they were made.
+        for target in targets:  # The loop may have changed streams since they were made.
             target.record_stream(stream)
 
     def register(self, address: int, size: int) -> bool:
-        with self._torch.cuda.device(self._device):  # Or every rank makes a context on GPU 0.
+        with self._torch.cuda.device(self._device):  # Otherwise each rank would open GPU 0.
             if super().register(address, size):
                 return True
-            # CUDA reports a failure again at the next kernel launch. Let that be one of ours.
+            # CUDA reports the failure again at the next kernel launch, so launch one here.
             with suppress(RuntimeError):
                 self._torch.ones(1, device=self._device)
             return False
@@ -165,22 +162,19 @@ class PaddleBackend(Backend):
 
     def __init__(self, device: Any) -> None:
         self._paddle = paddle = sys.modules["paddle"]
-        core = paddle.base.core
         device = "cpu" if device is None else device
         name = device.lower().replace("cuda", "gpu") if isinstance(device, str) else ""
         if (number := name.removeprefix("gpu:")).isdecimal() or name == "gpu":
             # Paddle ends the process when asked for a place that doesn't exist.
             _check_index(device, 0 if name == "gpu" else int(number), self._gpus())
         try:
-            place = paddle.device._convert_to_place(name) if name else device
+            place = place_named(name) if name else device
         except ValueError as error:
             raise ValueError(f"device={device!r} is not a Paddle device: {error}") from None
-        if not isinstance(place, (core.Place, core.CPUPlace, *_other_places(core))):
+        if (general := general_place(place)) is None:
             raise ValueError(f'device must be a Paddle place or a name like "gpu:0", not {place!r}')
-        general = core.Place()
-        general.set_place(place)
         if general.is_gpu_place():
-            self.kind, self._place = "cuda", core.CUDAPlace(general.gpu_device_id())
+            self.kind, self._place = "cuda", paddle.CUDAPlace(general.gpu_device_id())
             self._name = f"gpu:{general.gpu_device_id()}"
         else:
             self.kind = self._name = "cpu" if general.is_cpu_place() else "other"
@@ -200,7 +194,7 @@ class PaddleBackend(Backend):
             return None
         if not (value.place.is_cpu_place() and value.is_contiguous() and value.stop_gradient):
             return None
-        if not self._is_current():
+        if self._paddle.get_device() != self._name:
             return None
         return value.data_ptr(), int(value.size) * value.element_size()
 
@@ -216,14 +210,11 @@ class PaddleBackend(Backend):
         self._paddle.device.current_stream(self._place).wait_event(event)
 
     def _runtime(self) -> Any:
-        return getattr(self._paddle.base.libpaddle, "_cudart", None)  # Older releases have none.
+        return cuda_runtime()
 
     def _gpus(self) -> int:
         paddle = self._paddle
         return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
-
-    def _is_current(self) -> bool:
-        return bool(self._paddle.get_device() == self._name)
 
     def _map_tensors(self, function: Callable[[Any], Any], batch: Any) -> Any:
         tensor = self._paddle.Tensor
@@ -245,10 +236,6 @@ def _pins_itself(container: Any) -> bool:
 def _call(part: Any, method: str, *arguments: Any) -> Any:
     bound = getattr(part, method, None)
     return bound(*arguments) if callable(bound) else part
-
-
-def _other_places(core: Any) -> tuple[type, ...]:
-    return core.CUDAPlace, core.CUDAPinnedPlace, core.XPUPlace, core.CustomPlace
 
 
 def _check_index(device: Any, index: int, count: int) -> None:

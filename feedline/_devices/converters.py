@@ -1,4 +1,4 @@
-"""A batch's arrays as a framework's values, where the user wants them."""
+"""Converts a batch's arrays to a framework's tensors, on the device that the user asked for."""
 
 from __future__ import annotations
 
@@ -8,14 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._batches.tensors import (
-    as_array,
-    framework_of,
-    from_array,
-    is_numeric,
-    paddle_tensor,
-    unmasked,
-)
+from feedline._batches.tensors import as_array, framework_of, paddle_tensor, to_tensor
 from feedline._batches.tree import map_leaves
 from feedline._system.checks import require
 
@@ -25,12 +18,15 @@ _USUAL_DTYPES = frozenset(map(np.dtype, ["?", "u1", "i4", "i8", "f2", "f4", "f8"
 
 
 class Converter:
-    """The last stage before the loop. This one leaves batches as they are.
+    """The last stage before the loop. This base class applies `convert`, if any, to each batch.
 
-    A loader's iterators share one. A batch that is begun may never be finished.
+    A loader's iterators share one converter. A batch that is begun may never be finished.
     """
 
     ahead = 0  # How many batches beyond the one asked for to `begin`, if they are loaded.
+
+    def __init__(self, convert: Callable[[Any], Any] | None = None) -> None:
+        self._convert = convert
 
     def split(self, shard: Any, seed: Any) -> tuple[Any, Any]:
         """The loader's `shard` and `seed`, amended if the device spans several processes."""
@@ -41,17 +37,18 @@ class Converter:
 
     def begin(self, batch: Any) -> Any:
         """Start on a batch, and return whatever `finish` needs."""
-        return batch
+        return batch if self._convert is None else self._convert(batch)
 
     def finish(self, begun: Any) -> Any:
+        """Return the batch for the loop."""
         return begun
 
     def close(self) -> None:
-        """Release what is held. It may be used again afterwards."""
+        """Release any buffers. The converter may still be used afterwards."""
 
 
 class FrameworkConverter(Converter):
-    """torch's or Paddle's CPU tensors, over the same memory."""
+    """Gives torch's or Paddle's CPU tensors, which share the arrays' memory."""
 
     def __init__(self, framework: str) -> None:
         module = require(framework, framework)
@@ -59,33 +56,16 @@ class FrameworkConverter(Converter):
         self._wrap = module.from_numpy if framework == "torch" else paddle_tensor
 
     def begin(self, batch: Any) -> Any:
-        return map_leaves(self._convert, batch)
+        return map_leaves(self._convert_leaf, batch)
 
-    def _convert(self, value: Any) -> Any:
+    def _convert_leaf(self, value: Any) -> Any:
         if type(value) is np.ndarray and value.dtype in _USUAL_DTYPES and value.flags.carray:
             return self._wrap(value)
         if not isinstance(value, np.ndarray):
             if framework_of(value) in (None, self._framework):
                 return value
             value = as_array(value)
-        if not is_numeric(value.dtype):
-            return value
-        if self._framework == "paddle" and value.dtype == np.uint16:
-            value = value.astype(np.int32)  # Paddle would read its bits as bfloat16.
-        return from_array(unmasked(value), self._framework)
-
-
-class CopyingConverter(Converter):
-    """Follows another handover with a copy that is over when it returns."""
-
-    def __init__(self, host: Converter, copy: Callable[[Any], Any]) -> None:
-        self._host, self._copy = host, copy
-
-    def begin(self, batch: Any) -> Any:
-        return self._copy(self._host.finish(self._host.begin(batch)))
-
-    def close(self) -> None:
-        self._host.close()
+        return to_tensor(value, self._framework)
 
 
 def make_converter(framework: str, device: Any, pin_memory: bool) -> Converter:
@@ -108,7 +88,7 @@ def make_converter(framework: str, device: Any, pin_memory: bool) -> Converter:
 
 
 def placed(host: Converter, framework: str, device: Any, pin_memory: bool) -> Converter:
-    """`host`, followed by whatever puts its tensors on the device or in pinned memory."""
+    """Return a converter that puts the CPU tensors from `host` on a device or in pinned memory."""
     if device is None and not pin_memory:
         return host
     from feedline._devices.backends import PaddleBackend, TorchBackend
@@ -117,7 +97,9 @@ def placed(host: Converter, framework: str, device: Any, pin_memory: bool) -> Co
     backend = (TorchBackend if framework == "torch" else PaddleBackend)(device)
     if backend.kind == "cuda":
         return RingConverter(host, backend)
-    if backend.kind != "cpu":
-        return CopyingConverter(host, backend.move)
-    # Never the slot itself: we can't see the user's own copy, and would recycle the slot under it.
-    return CopyingConverter(host, backend.pin) if pin_memory and backend.can_pin() else host
+    if backend.kind == "cpu" and not (pin_memory and backend.can_pin()):
+        return host
+    # Pinning copies the batch out of its slot. If we pinned the slot itself, we could not see when
+    # the user's own copy to the device had finished, and might recycle the slot too early.
+    copy = backend.pin if backend.kind == "cpu" else backend.move
+    return Converter(lambda batch: copy(host.finish(host.begin(batch))))

@@ -1,4 +1,4 @@
-"""Which of the loader's recycled regions are page-locked, up to a cap."""
+"""Pins the loader's recycled memory in place, so that a device can copy straight from it."""
 
 from __future__ import annotations
 
@@ -14,18 +14,15 @@ from feedline._transport.regions import Region, region_at, set_inheritable
 _MOST_BYTES = 4 << 30
 
 
-def default_cap() -> int:
-    """The system can't reclaim pinned pages, so leave it most of its memory."""
-    return min(_MOST_BYTES, machine.available_memory() // (4 * local_ranks()))
-
-
 class Pins:
-    """A region is pinned the first time a batch lies in it, until its pages go or are forked."""
+    """Pins a region when a batch first lies in it, until the region is freed or a fork comes."""
 
-    def __init__(self, backend: Backend, cap: int, drain: Callable[[], None]) -> None:
-        self.staged = 0  # Bytes that the caller has in the framework's pinned memory.
+    def __init__(self, backend: Backend, cap: int | None, wait_for_copies: Callable[[], None]):
+        if cap is None:  # The system can't reclaim pinned pages, so leave it most of its memory.
+            cap = min(_MOST_BYTES, machine.available_memory() // (4 * local_ranks()))
+        self.staged = 0  # The caller's bytes in the framework's pinned memory count as well.
         self._unspent = cap
-        self._backend, self._drain = backend, drain
+        self._backend, self._wait_for_copies = backend, wait_for_copies
         self._refused = False
         self._pinned: dict[int, tuple[int, weakref.ref[Region], Callable[[], None]]] = {}
 
@@ -34,12 +31,12 @@ class Pins:
         return self._unspent - self.staged
 
     def cover(self, address: int) -> bool:
-        """Whether this address is pinned, now or already."""
+        """Pin the region around this address if that is possible, and say whether it is pinned."""
         for start, (size, _, _) in list(self._pinned.items()):
             if start <= address < start + size:
                 return True
         region = None if self._refused else region_at(address)
-        # One that has a callback is pinned by another loader, and CUDA allows that only once.
+        # A region with a callback was pinned by another loader, and CUDA allows that only once.
         if region is None or region.before_release or region.size > self.room:
             return False
         with forks.lock:
@@ -61,7 +58,7 @@ class Pins:
                 unpin()
 
     def _unpin(self, address: int, is_shared: bool) -> None:
-        self._drain()  # A fork swaps a slot's pages even while a copy holds its lease.
+        self._wait_for_copies()  # A fork replaces a slot's pages even while a copy reads them.
         self._backend.unregister(address)
         size = self._pinned.pop(address)[0]
         self._unspent += size

@@ -23,7 +23,7 @@ class _Current(threading.local):
     info: WorkerInfo | None = None
     entropy: int | None = None
     generator: np.random.Generator | None = None
-    was_asked = False  # `get_worker_info` has been called since this was cleared.
+    was_asked = False  # `get_worker_info` sets this, so that the loader can tell that it ran.
 
 
 current = _Current()

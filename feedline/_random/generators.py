@@ -15,31 +15,32 @@ import numpy as np
 from feedline._batches.digest import digest
 from feedline._random.seeding import EPOCH_STRIDE, MASK32, batch_entropy, global_generators
 from feedline._system.attributes import CONTAINERS, is_long, reachable, search, search_further
+from feedline._system.libraries.numpy import bit_generator
 
-States = list[tuple[Any, Any]]  # generators, each with a state of its own
+States = list[tuple[Any, Any]]  # Each pair is a generator and a state for it.
 
 _MOST_WATCHED = 64
 _WATCHED_CONTAINERS = (dict, list, defaultdict)
 
 
-class Held(NamedTuple):
+class FoundGenerator(NamedTuple):
     path: str
     generator: Any
-    first_state: Any  # when it was found
+    first_state: Any  # Its state when it was found.
     number: int  # It decides the seed. Generators that started in one state share a number.
 
 
 class HeldGenerators:
-    """The generators inside `owners`.
+    """Finds the generators that `owners` hold, and seeds each of them differently.
 
     Args:
-        states: Overrides the state that some of them count as having started in.
+        states: The first states of some generators, to use in place of their present ones.
         as_version_1: Find and seed them as the release that wrote checkpoint version 1 did.
     """
 
     def __init__(self, states: States | None = None, as_version_1: bool = False, **owners: Any):
         self._as_version_1 = as_version_1
-        self.found: list[Held] = []
+        self.found: list[FoundGenerator] = []
         self._owners, self._batches = owners, 0
         self._layouts: set[tuple[frozenset[type], int]] = set()
         self._search(states or [])
@@ -48,7 +49,7 @@ class HeldGenerators:
         for _, generator, _, number in self.found:
             seed = batch_entropy(entropy, number, 0) & ~MASK32
             seed |= (entropy + number * EPOCH_STRIDE) & MASK32
-            bits = _bits_of(generator)
+            bits = bit_generator(generator)
             if isinstance(generator, random.Random):
                 generator.seed(seed + (number << 64))
             elif bits is None:
@@ -61,7 +62,7 @@ class HeldGenerators:
     def states(self) -> States:
         return [(held.generator, get_state(held.generator)) for held in self.found]
 
-    def look_again(self) -> list[Held] | None:
+    def look_again(self) -> list[FoundGenerator] | None:
         """Call this after each batch. It returns any new generators, or None if it didn't search.
 
         A search is slow. It is made after batches 1, 16, 256 and so on, and whenever one of the
@@ -69,7 +70,7 @@ class HeldGenerators:
         """
         self._batches = batches = self._batches + 1
         is_due = batches & (batches - 1) == 0 and batches.bit_length() % 4 == 1
-        is_watched = batches < 64 or batches % 16 == 0  # Even that look shows on tiny batches.
+        is_watched = batches < 64 or batches % 16 == 0  # Even this check slows tiny batches.
         if not (is_due or (is_watched and self._has_new_layout())):
             return None
         paths = {held.path for held in self.found}
@@ -81,7 +82,7 @@ class HeldGenerators:
         parts = list(reachable(list(owners.values())) if self._as_version_1 else search(**owners))
         skipped = set(map(id, global_generators()))
         found = [(path, value) for path, value in parts if issubclass(type(value), kinds)]
-        skipped |= {id(_bits_of(value)) for _, value in found}
+        skipped |= {id(bit_generator(value)) for _, value in found}
         found += [part for part in parts if issubclass(type(part[1]), np.random.BitGenerator)]
         earlier = {id(generator): state for generator, state in states}
         numbers: dict[bytes, int] = {}
@@ -91,7 +92,7 @@ class HeldGenerators:
                 state = earlier[id(generator)] if id(generator) in earlier else get_state(generator)
                 number = len(self.found) + 1
                 number = number if self._as_version_1 else numbers.setdefault(digest(state), number)
-                self.found.append(Held(path, generator, state, number))
+                self.found.append(FoundGenerator(path, generator, state, number))
         nearest = [value for _, value in parts[:_MOST_WATCHED] if _is_small(value)]
         classes = {type(value) for value in nearest if type(value).__module__ != "builtins"}
         dicts = [x for x in gc.get_referents(*nearest, *classes) if type(x) is dict]
@@ -103,7 +104,7 @@ class HeldGenerators:
         self._has_new_layout()
 
     def _has_new_layout(self) -> bool:
-        """A layout is the types that the nearest objects hold, and their number of generators."""
+        """Whether the nearest objects hold a new set of types, or a new number of generators."""
         if max(map(len, self._containers), default=0) > _MOST_WATCHED:
             self._containers = list(filter(_is_small, self._containers))
         kinds = list(map(type, gc.get_referents(*self._objects, *self._containers)))
@@ -130,7 +131,7 @@ def get_state(generator: Any) -> Any:
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
-    bits = _bits_of(generator)
+    bits = bit_generator(generator)
     return generator.get_state() if bits is None else bits.state
 
 
@@ -138,7 +139,7 @@ def set_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, (np.random.Generator, np.random.BitGenerator)):
-        _bits_of(generator).state = state
+        bit_generator(generator).state = state
     else:
         generator.set_state(state)
 
@@ -162,11 +163,3 @@ def swapped_in(states: States) -> Iterator[None]:
 
 def _is_small(value: Any) -> bool:
     return not is_long(value, _MOST_WATCHED)
-
-
-def _bits_of(generator: Any) -> Any:
-    """The bit generator behind one of NumPy's generators, and None for any other kind."""
-    if isinstance(generator, np.random.BitGenerator):
-        return generator
-    is_numpys = isinstance(generator, (np.random.Generator, np.random.RandomState))
-    return generator._bit_generator if is_numpys else None

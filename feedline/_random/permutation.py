@@ -1,7 +1,7 @@
 """Random numbers and permutations that are pure functions of a key and a position.
 
-Nothing here rests on a NumPy random stream, so an order is the same in every NumPy version, and
-any position is reached at once. Checkpoints depend on these exact values.
+Nothing here uses NumPy's generators, so an order is the same in every NumPy version, and any
+position can be computed directly. Checkpoints depend on these exact values.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 Lookup = Callable[[Indices], NDArray[Any]]
 
-_SORTED_UP_TO = 1 << 14  # a Feistel network is measurably uneven on tiny domains; sorting isn't
+_SORTED_UP_TO = 1 << 14  # A Feistel network is measurably uneven on small sizes, so we sort those.
 _ROUNDS = 6
-_TABULATED_UP_TO = 1 << 14  # rows of the grid; beyond that its shifts are computed on each use
+_TABULATED_UP_TO = 1 << 14  # A grid with more rows computes its shifts on each use.
 _GAMMA, _MIX_1, _MIX_2 = np.array(
     [0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64
 )
@@ -49,47 +49,42 @@ def shuffled(key: int, size: int) -> Indices:
 
 
 def permutation(key: int, size: int) -> Lookup:
-    """A random permutation of range(size) that takes next to no memory."""
-    return shuffled(key, size).take if size <= _SORTED_UP_TO else _Feistel(key, size)
+    """Return a random permutation of range(size) that takes next to no memory.
+
+    It is a Feistel network, which lays the positions on a nearly square grid and then shifts the
+    grid's rows and columns in turn.
+    """
+    if size <= _SORTED_UP_TO:
+        return shuffled(key, size).take
+    rows = math.isqrt(size - 1) + 1
+    spans = np.uint64(rows), np.uint64(-(-size // rows))
+    rounds: list[Lookup] = []
+    for number, round_key in enumerate(hashes(key, np.arange(_ROUNDS)).tolist()):
+        shifts = partial(_shifts, round_key, spans[number % 2])
+        rounds.append(shifts(np.arange(rows)).take if rows <= _TABULATED_UP_TO else shifts)
+    return partial(_feistel, size, spans, rounds)
 
 
 def identity(positions: Indices) -> Indices:
     return positions
 
 
-class _Feistel:
-    """Lays the positions on a near-square grid, then shifts its rows and columns in turn."""
-
-    def __init__(self, key: int, size: int) -> None:
-        self._size = size
-        self._rows = math.isqrt(size - 1) + 1
-        self._columns = -(-size // self._rows)
-        self._shifts: list[Lookup] = []
-        for number, round_key in enumerate(hashes(key, np.arange(_ROUNDS)).tolist()):
-            span = np.uint64(self._columns if number % 2 else self._rows)
-            shifts: Lookup = partial(_shifts, round_key, span)
-            if self._rows <= _TABULATED_UP_TO:
-                shifts = shifts(np.arange(self._rows)).take
-            self._shifts.append(shifts)
-
-    def __call__(self, positions: Indices) -> Indices:
-        values = self._encrypt(positions)
-        # The grid has a few spare cells. Following their cycles back into range keeps a bijection.
-        outside = np.flatnonzero(values >= self._size)
-        if len(outside):
-            values[outside] = self(values[outside])
-        return values
-
-    def _encrypt(self, positions: Indices) -> Indices:
-        span, other_span = np.uint64(self._rows), np.uint64(self._columns)
-        cells = positions.astype(np.uint64)
-        half = cells // other_span
-        other = cells - half * other_span
-        for shifts in self._shifts:
-            half += shifts(other.view(np.int64))
-            half = np.minimum(half, half - span)  # modulo without a division: the rest underflow
-            half, other, span, other_span = other, half, other_span, span
-        return (half * other_span + other).view(np.int64)
+def _feistel(
+    size: int, spans: tuple[Any, Any], rounds: list[Lookup], positions: Indices
+) -> Indices:
+    span, other_span = spans
+    cells = positions.astype(np.uint64)
+    half = cells // other_span
+    other = cells - half * other_span
+    for shifts in rounds:
+        half += shifts(other.view(np.int64))
+        half = np.minimum(half, half - span)  # This is `half % span`: smaller values wrap around.
+        half, other, span, other_span = other, half, other_span, span
+    values: Indices = (half * other_span + other).view(np.int64)
+    # The grid has a few spare cells. Permuting those again until they are in range loses none.
+    if len(outside := np.flatnonzero(values >= size)):
+        values[outside] = _feistel(size, spans, rounds, values[outside])
+    return values
 
 
 def _shifts(key: int, span: np.uint64, lines: Indices) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""Seeds for each batch, and the means to keep them away from the trainer's generators."""
+"""Derives each batch's seed, and seeds the global generators without disturbing the trainer."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from feedline._system.libraries import numpy, paddle
 
 MASK32 = 0xFFFFFFFF
 # Multiples of 2**32 / golden ratio stay evenly spread, so epochs of any length number their
@@ -30,7 +32,7 @@ def fresh_seed() -> int:
 
 
 def batch_entropy(key: int, epoch: int, serial: int) -> int:
-    """A batch's seed. Its low 32 bits, all that torch keeps, are a bijection of the counter."""
+    """Return a batch's seed. torch keeps only its low 32 bits, so those differ for each batch."""
     x = (epoch * EPOCH_STRIDE + serial + key) & MASK32
     x = (x ^ x >> 16) * 0x85EBCA6B & MASK32
     x = (x ^ x >> 13) * 0xC2B2AE35 & MASK32
@@ -42,13 +44,14 @@ def framework_generators() -> list[Any]:
     found = []
     if (torch := sys.modules.get("torch")) is not None:
         found.append(torch.default_generator)
-    if (paddle := sys.modules.get("paddle")) is not None:
-        found.append(paddle.framework.core.default_cpu_generator())
+    if sys.modules.get("paddle") is not None:
+        found.append(paddle.default_generator())
     return found
 
 
 def global_generators() -> list[Any]:
-    return [random.seed.__self__, _NUMPY, *framework_generators()]  # type: ignore[attr-defined]
+    python = random.seed.__self__  # type: ignore[attr-defined]
+    return [python, numpy.GLOBAL_GENERATOR, *framework_generators()]
 
 
 def seed_globals(entropy: int, frameworks: list[Any]) -> None:
@@ -59,34 +62,26 @@ def seed_globals(entropy: int, frameworks: list[Any]) -> None:
         generator.manual_seed((entropy ^ 0x5BD1E995) & MASK32)
 
 
-_NUMPY: Any = np.random.mtrand._rand
-_SMALL_BITS = np.random.SFC64(0)
-
-
 class GlobalState:
-    """The global generators' state, to be restored once another bit generator has had its turn.
+    """The state of the global generators, which `restore` puts back.
 
-    Copying NumPy's Mersenne Twister costs 100 µs, so this keeps the object instead.
+    It keeps NumPy's bit generator itself, because a copy is slow. Before drawing from NumPy, give
+    it another one with `use_bits`.
     """
 
     def __init__(self) -> None:
         self._python = random.getstate()
         self._frameworks = [(each, each.get_state()) for each in framework_generators()]
-        self._bits = _NUMPY._bit_generator
-        # A swap forgets the spare normal deviate. Read it with a small state standing in.
-        _NUMPY._bit_generator = _SMALL_BITS
-        try:
-            self._numpy = _NUMPY.get_state(legacy=False)
-        finally:
-            _NUMPY._bit_generator = self._bits
+        self._bits, self._normal = numpy.global_state()
 
     def restore(self) -> None:
         random.setstate(self._python)
         for generator, state in self._frameworks:
             generator.set_state(state)
         use_bits(self._bits)
-        if self._numpy["has_gauss"]:
-            _NUMPY.set_state({**self._bits.state, "has_gauss": 1, "gauss": self._numpy["gauss"]})
+        if self._normal is not None:  # `use_bits` discards the saved normal deviate.
+            state = {**self._bits.state, "has_gauss": 1, "gauss": self._normal}
+            numpy.GLOBAL_GENERATOR.set_state(state)
 
 
 use_bits: Callable[[np.random.BitGenerator], None] = np.random.mtrand.set_bit_generator
@@ -95,7 +90,7 @@ use_bits: Callable[[np.random.BitGenerator], None] = np.random.mtrand.set_bit_ge
 class PrivateGlobals:
     """Inside this context the global generators follow a stream of their own.
 
-    It continues from one entry to the next, and the trainer's generators never notice.
+    The stream continues each time the context is entered. The trainer's state is restored on exit.
     """
 
     def __init__(self, seed: int) -> None:

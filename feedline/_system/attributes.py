@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 MAX_OBJECTS = 20_000
-MAX_CONTAINER = 2048  # Longer ones hold samples, not transforms.
+MAX_CONTAINER = 2048  # Longer containers hold samples rather than transforms, and are skipped.
 _MAX_SCANNED = 300_000
 
 PLAIN_TYPES = frozenset({str, bytes, int, float, bool, type(None)})
@@ -23,7 +23,7 @@ CONTAINERS: tuple[Any, ...] = (list, tuple, dict, set, frozenset, deque)
 # These lead to the whole program rather than to a part of the dataset.
 _OUTSIDE = (types.ModuleType, logging.Logger, types.FrameType, types.CodeType, weakref.ref)
 
-Found = Iterator[tuple[str, Any]]  # objects, each with a path such as "dataset.steps[0]"
+Found = Iterator[tuple[str, Any]]  # Each object comes with a path such as "dataset.steps[0]"
 
 
 def own_attribute(value: Any, name: str) -> Any:
@@ -79,9 +79,10 @@ def search(**roots: Any) -> Found:
 
 
 def search_further(parts: list[tuple[str, Any]], kinds: tuple[type, ...]) -> str | None:
-    """The path of one of `search`'s parts that hides such an object, in a long list for instance.
+    """Return the path of a part that holds one of `kinds` where `search` doesn't look.
 
-    It reads a level of objects at a time, which is quick, but keeps no paths.
+    A long list is such a place. This reads a level of objects at a time, which is quick, but it
+    can't tell the path inside the part.
     """
     closed = (type, types.FunctionType, types.BuiltinFunctionType, *_OUTSIDE)
     seen, budget = {id(part) for _, part in parts}, _MAX_SCANNED

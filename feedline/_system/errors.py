@@ -1,4 +1,4 @@
-"""A dataset's exceptions, made to say where they happened."""
+"""The loader's own exceptions, and helpers that add to a dataset's where they were raised."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ class Unsendable(TypeError):
 
 
 def user_errors() -> tuple[type[BaseException], ...]:
-    """All but an interrupt. Libraries add their own, such as a Rust panic or a cancelled task."""
+    """Return every exception class but KeyboardInterrupt, even a library's, such as a panic."""
     return tuple(kind for kind in BaseException.__subclasses__() if kind is not KeyboardInterrupt)
 
 
 def is_out_of_descriptors(error: BaseException) -> bool:
-    """This says nothing about the file or the sample that was being opened."""
+    """Whether file descriptors ran out, which is no fault of the file that was being opened."""
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
@@ -63,7 +63,7 @@ def located(error: BaseException, where: str) -> BaseException:
         return wrapper
     with suppress(Exception):  # Its class may have made `args` anything.
         if all(isinstance(arg, str) for arg in error.args) and error.args in ((), (message,)):
-            # Not by assignment, which a frozen dataclass refuses.
+            # A frozen dataclass would refuse a plain assignment.
             object.__setattr__(error, "args", (f"{message} ({where})" if message else where,))
     if where not in message_of(error):
         vars(error).setdefault("__notes__", []).append(f"Raised {where}")

@@ -1,7 +1,8 @@
-"""Cleaning up after an object without losing a Ctrl-C.
+"""Cleans up after an object without losing a Ctrl-C.
 
-Python drops any exception that is raised in a `__del__` or a weak reference's callback, and a
-signal's handler runs in whichever Python code comes next. So these run none, or raise it again.
+Python runs a signal's handler in whichever Python code comes next, and drops any exception that is
+raised in a `__del__` or in a weak reference's callback. So the tools here either run no Python
+code when an object dies, or raise the interrupt again afterwards.
 """
 
 from __future__ import annotations
@@ -56,5 +57,5 @@ def _wait_to(clean_up: Callable[[], object]) -> Generator[None, None, None]:
             if not is_finalizing():  # By then `atexit` has run, and modules may have been emptied.
                 clean_up()
     except KeyboardInterrupt:
-        _again = Claim(_thread.interrupt_main)  # It dies with this frame, so strikes outside it.
+        _again = Claim(_thread.interrupt_main)  # This interrupts after the frame has ended.
         clean_up()

@@ -1,6 +1,6 @@
-"""Keeps a loader's sockets and files out of every forked child, ours or anyone's.
+"""Closes a loader's sockets and files in every forked child, whoever forked it.
 
-A stray copy of a socket would hide its owner's death, and one of a slot file would pin its memory.
+A stray copy of a socket would hide its owner's death. A copy of a slot file would keep its memory.
 """
 
 from __future__ import annotations
@@ -8,24 +8,19 @@ from __future__ import annotations
 import os
 import socket
 import threading
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 
 from feedline._system.finalizers import WeakBag
 
+T = TypeVar("T")
 
-class Closable(Protocol):
-    def close(self) -> None: ...
-
-
-C = TypeVar("C", bound=Closable)
-
-# Held across every fork. Re-entrant, since the garbage collector may close a loader anywhere.
+# Every fork holds this. It is re-entrant because the garbage collector may close a loader anywhere.
 lock = threading.RLock()
-_private: WeakBag[Closable] = WeakBag()
+_private: WeakBag[Any] = WeakBag()
 
 
-def private(resource: C) -> C:
-    """Have children close this resource. Hold `lock` from its creation until now."""
+def private(resource: T) -> T:
+    """Have forked children call `resource.close()`. Hold `lock` from its creation until now."""
     with lock:
         _private.add(resource)
     return resource
@@ -35,7 +30,7 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     with lock:
         ours, theirs = socket.socketpair()
         for end in (ours, theirs):
-            end.setblocking(True)  # Whatever socket.setdefaulttimeout says.
+            end.setblocking(True)  # The user may have called socket.setdefaulttimeout.
         return private(ours), private(theirs)
 
 

@@ -19,8 +19,8 @@ _MEMORY_FILES = (
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file", "total_active_file"),
 )
 _ROW = re.compile(r"^(\w+):?[ \t]+(\d+)", re.MULTILINE)
-_USUALLY_WRITTEN_KB = 4096  # by a forked worker with a trivial dataset, as measured on Linux
-_UNLIMITED = 1 << 60  # cgroup v1 writes "no limit" as a number near 2**63
+_USUALLY_WRITTEN_KB = 4096  # What a forked worker with a trivial dataset writes to, on Linux.
+_UNLIMITED = 1 << 60  # cgroup v1 writes "no limit" as a number near 2**63.
 
 
 def cpu_budget(root: Path = _ROOT) -> float:
@@ -72,7 +72,7 @@ def private_memory(pid: int, root: Path = _ROOT) -> int | None:
         dirty = fields["Private_Dirty"]
         return 1024 * (min(dirty, fields.get("Pss_Anon", dirty)) + fields.get("SwapPss", 0))
     fields = _totals(root / f"proc/{pid}/smaps")
-    if fields["Rss"] and fields["Pss"] == fields["Rss"]:  # On Linux, even libc would differ.
+    if fields["Rss"] and fields["Pss"] == fields["Rss"]:  # This is gVisor, which hides sharing.
         return _memory_since_fork(pid, fields["Anonymous"], root)
 
     import psutil
@@ -169,7 +169,7 @@ def _text(path: Path) -> str:
         with open(path, "rb", buffering=0) as file:
             return os.fsdecode(file.readall())
     except OSError as error:
-        if is_out_of_descriptors(error):  # Taking that for "no limit" would be remembered.
+        if is_out_of_descriptors(error):  # Otherwise "no limit" would be cached as the answer.
             raise with_descriptor_advice(error) from None
         return ""
 

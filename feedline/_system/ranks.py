@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from feedline._system import machine
 from feedline._system.checks import integer
+from feedline._system.libraries import jax
 
 
 class Shard(NamedTuple):
@@ -21,7 +22,9 @@ class Shard(NamedTuple):
 
 ALONE = Shard(0, 1)
 
-# Innermost launcher first: srun may start mpirun or torchrun, never the other way round.
+jax_is_running = jax.is_running
+
+# The innermost launcher comes first. srun may start mpirun or torchrun, but they never start srun.
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
@@ -38,14 +41,8 @@ _MPI_SIZE_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"
 
 def detect() -> Shard:
     """Ask the frameworks whose process group is up, then the launchers' variables."""
-    return (
-        _from_torch()
-        or _from_paddle()
-        or _from_jax()
-        or _from_ray_train()
-        or _from_launcher()
-        or ALONE
-    )
+    found = _from_group("torch") or _from_group("paddle") or jax.rank_and_world()
+    return Shard(*(found or _from_ray_train() or _from_launcher() or ALONE))
 
 
 def resolve(shard: str | Sequence[int] | None) -> Shard:
@@ -64,12 +61,12 @@ def resolve(shard: str | Sequence[int] | None) -> Shard:
 
 
 def local_ranks() -> int:
-    """How many ranks share this host. Only a hint, so a malformed variable is passed over."""
+    """How many ranks share this host. This is only a hint, so a bad variable is ignored."""
     if count := _first_number(_LOCAL_SIZE_VARIABLES) or _local_tasks():
         return count
-    # Lightning and mp.spawn name no local size; with the master on loopback, all ranks are here.
+    # Lightning and mp.spawn set no local size. If the master is on loopback, all ranks are here.
     if os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost", "::1"):
-        return _number("WORLD_SIZE") or (_from_torch() or ALONE).world
+        return _number("WORLD_SIZE") or (_from_group("torch") or ALONE).world
     return 1
 
 
@@ -107,34 +104,11 @@ def _job_cores(tasks: int, own: int) -> int:
     return machine.container_cores()
 
 
-def jax_is_running() -> bool:
-    jax = sys.modules.get("jax._src.xla_bridge")
-    cluster = sys.modules.get("jax._src.distributed")
-    return bool((jax and jax._backends) or (cluster and cluster.global_state.client))
-
-
-def _from_torch() -> Shard | None:
-    dist = sys.modules.get("torch.distributed")
-    if dist and dist.is_available() and dist.is_initialized():
+def _from_group(framework: str) -> Shard | None:
+    """Ask torch's or Paddle's process group, if there is one."""
+    dist = sys.modules.get(f"{framework}.distributed")
+    if dist and (framework == "paddle" or dist.is_available()) and dist.is_initialized():
         return Shard(dist.get_rank(), dist.get_world_size())
-    return None
-
-
-def _from_paddle() -> Shard | None:
-    dist = sys.modules.get("paddle.distributed")
-    if dist and dist.is_initialized():
-        return Shard(dist.get_rank(), dist.get_world_size())
-    return None
-
-
-def _from_jax() -> Shard | None:
-    # jax.process_index() starts the backend, after which this process can no longer fork.
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    if bridge and bridge.backends_are_initialized() and bridge.process_count() > 1:
-        return Shard(bridge.process_index(), bridge.process_count())
-    dist = sys.modules.get("jax._src.distributed")
-    if dist and dist.global_state.client is not None:
-        return Shard(dist.global_state.process_id, dist.global_state.num_processes)
     return None
 
 
@@ -161,7 +135,7 @@ def _from_launcher() -> Shard | None:
                 f"{world_name}={env[world_name]!r}"
             )
         if world_name == "SLURM_NTASKS" and rank == 0 and "SLURM_JOB_ID" in env:
-            return None  # an sbatch script itself: it has the job's task count, but no peers
+            return None  # This is the sbatch script, which sees the task count but has no peers.
         return Shard(rank, world)
     return None
 

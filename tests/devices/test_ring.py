@@ -1,6 +1,7 @@
 import itertools
 import os
 import re
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -83,7 +84,7 @@ def test_the_fake_notices_a_loop_that_does_not_wait_for_its_copy():
 
 
 def test_the_fake_notices_a_copy_that_does_not_wait_for_the_loop(monkeypatch):
-    monkeypatch.setattr(ring, "_MOST_IN_FLIGHT", 1)
+    monkeypatch.setattr(ring, "_MOST_PENDING", 1)
     gpu = Gpu()
     assert train(gpu, engine_on(gpu)) == EXPECTED
     gpu.side.wait_stream = lambda stream: None
@@ -91,8 +92,12 @@ def test_the_fake_notices_a_copy_that_does_not_wait_for_the_loop(monkeypatch):
 
 
 def test_the_fake_notices_a_slot_recycled_under_its_copy(monkeypatch):
-    flight = ring._Flight
-    monkeypatch.setattr(ring, "_Flight", lambda done, copies, staged: flight(done, [], staged))
+    class WithoutTensors(deque):
+        def append(self, pending):
+            done, _, staged = pending
+            super().append((done, [], staged))
+
+    monkeypatch.setattr(ring, "deque", WithoutTensors)
     gpu = Gpu()
     assert train(gpu, engine_on(gpu)) != EXPECTED
 
