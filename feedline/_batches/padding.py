@@ -85,8 +85,10 @@ class PadCollate:
         paths = _paths_to_pad(first, self.fields)
         values = _by_path(self.values, first, paths)
         axes, lengths = _by_path(self.axes, first, paths), _by_path(self.lengths, first, paths)
-        masks = {self.mask: paths[0]} if isinstance(self.mask, str) else dict(self.mask or {})
-        masked = {name: _padded_in(field, first, paths)[0] for name, field in masks.items()}
+        if isinstance(self.mask, Mapping):
+            masks = {name: _padded_in(field, first, paths)[0] for name, field in self.mask.items()}
+        else:
+            masks = {} if self.mask is None else {self.mask: paths[0]}
 
         padded, real = {}, {}
         for path in paths:
@@ -102,12 +104,14 @@ class PadCollate:
             advice = f"PadCollate pads only {list(map(_name, paths))}. Name others in `fields`."
             raise mismatch.kind(f"{mismatch.explain(keys)}. {advice}") from None
         fields = _merged(rows, rest, padded)
-        fields.update({name: real[path] for name, path in masked.items() if name not in fields})
+        fields.update({name: real[path] for name, path in masks.items() if name not in fields})
         batch = _joined(samples[0], fields, extras(samples))
+        if not self._keeps_tensors:
+            return batch
 
         # The first sample's sequence may be an empty list where the others have tensors.
-        inputs = [samples[0], *(_value_at(row, paths[0]) for row in rows)]
-        if not (self._keeps_tensors and (framework := _framework_in(inputs))):
+        framework = _framework_in([samples[0], *(_value_at(row, paths[0]) for row in rows)])
+        if framework is None:
             return batch
         return tree.map_leaves(
             lambda leaf: to_tensor(leaf, framework) if type(leaf) is np.ndarray else leaf, batch

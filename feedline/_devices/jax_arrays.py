@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline._batches.tensors import as_array, framework_of, is_numeric, unmasked
 from feedline._batches.tree import map_leaves
-from feedline._devices.converters import Converter
+from feedline._devices.base import Converter
 from feedline._devices.jax_processes import agree_on_split, compare_shapes
 from feedline._system.attributes import reachable
 

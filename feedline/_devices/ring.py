@@ -18,7 +18,7 @@ from typing import Any
 
 from feedline._batches.tree import map_leaves
 from feedline._devices.backends import Backend, Event, moves_itself
-from feedline._devices.converters import Converter
+from feedline._devices.base import Converter
 from feedline._devices.pins import Pins
 
 _MOST_PENDING = 4  # The host waits for the device when this many batches are still being copied.

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feedline._devices import ring
-from feedline._devices.converters import FrameworkConverter
+from feedline._devices.base import FrameworkConverter
 from feedline._loader.engine import Engine
 from feedline._loader.options import Options
 from tests.devices.late import Gpu
