@@ -137,7 +137,7 @@ def _passes(loader: feedline.DataLoader) -> Any:
 
 def _strike(event: str, loader: Any, family: list[psutil.Process], roll: float) -> None:
     if event == "resize":  # What the tuner does, but at random.
-        loader._engine.monitor.fix_workers(1 + int(roll * 6), "chaos")
+        loader._feedline_engine.monitor.fix_workers(1 + int(roll * 6), "chaos")
     elif family:
         victim = family[int(roll * len(family))]  # a worker, or the template that forks them
         _send(victim, signal.SIGKILL if event == "kill" else signal.SIGSTOP)

@@ -121,7 +121,7 @@ def measure(dataset: Any, batch_size: int, workers: int) -> Cost:
         work += facts["loading"]["total"] - facts["loop"]["blocked"]
 
     def replay() -> None:
-        recorder = Recorder(loader._engine.monitor.choices)
+        recorder = Recorder(loader._feedline_engine.monitor.choices)
         for method, arguments in calls:
             method(recorder, *arguments)
 

@@ -9,6 +9,7 @@ _HOMES = {
     "Dataset": ".datasets._base",
     "IterableDataset": ".datasets._base",
     "PadCollate": "._batches.padding",
+    "Report": "._report.report",
     "Stepper": "._api.stepper",
     "default_collate": "._batches.collate",
     "get_worker_info": "._random.context",
@@ -23,6 +24,7 @@ __all__ = [
     "Dataset",
     "IterableDataset",
     "PadCollate",
+    "Report",
     "Stepper",
     "datasets",
     "default_collate",
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from feedline._batches.collate import default_collate
     from feedline._batches.padding import PadCollate, trim_padding
     from feedline._random.context import get_worker_info, rng
+    from feedline._report.report import Report
     from feedline._tune.config import set_autotune_config
     from feedline.datasets._base import Dataset, IterableDataset
 else:

@@ -1,18 +1,18 @@
-"""What a loader has to know to be checkpointed by Lightning.
+"""What a loader has to know to be checkpointed and rebuilt by Lightning.
 
 Lightning saves and restores any loader that has `state_dict()`, but tells it nothing of the loop.
 The only way to find out is to look at who is calling.
+
+This is the only module that uses Lightning's private names. It was checked against Lightning 2.6.
+If a function has been renamed, we find no such caller, and behave as in a plain loop.
 """
 
 from __future__ import annotations
 
 import inspect
-import weakref
 from typing import Any
 
-from feedline._compat.base import Batches
-from feedline._compat.rules import Driver
-from feedline._loader.epoch import BatchIterator
+_PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 
 def restoring_trainer() -> Any:
@@ -53,25 +53,28 @@ def iterating_fetcher() -> Any:
     return _caller("fetchers", "__iter__")
 
 
-class FetchedBatches(Batches):
+def reads_ahead(fetcher: Any) -> bool:
     """Without a length, Lightning reads one batch ahead, which a checkpoint mustn't pass over."""
-
-    def __init__(self, batches: BatchIterator, sampler: Any, driver: Driver, fetcher: Any) -> None:
-        super().__init__(batches, sampler)
-        self._driver, self._fetcher = driver, weakref.ref(fetcher)
-
-    def __next__(self) -> Any:
-        fetcher: Any = self._fetcher()
-        if getattr(fetcher, "prefetch_batches", 0) and fetcher.length is None:
-            self._driver.bookmark()
-        return super().__next__()
+    return bool(getattr(fetcher, "prefetch_batches", 0)) and fetcher.length is None
 
 
-def _caller(module: str, method: str) -> Any:
-    modules = (f"lightning.pytorch.loops.{module}", f"pytorch_lightning.loops.{module}")
+def loader_being_rebuilt() -> Any:
+    """The loader that Lightning is copying in order to change its sampler, if there is one."""
+    return _caller("data", "_reinstantiate_wrapped_cls", variable="orig_object")
+
+
+def tracks_indices(batch_sampler: Any) -> bool:
+    """Whether this is the wrapper by which `Trainer.predict` sees the indices of each batch."""
+    return type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
+
+
+def _caller(module: str, function: str, variable: str = "self") -> Any:
+    """A local variable of that function of Lightning's, if it is among our callers."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name == method and frame.f_globals.get("__name__") in modules:
-            return frame.f_locals["self"]
+        if frame.f_code.co_name == function:
+            name = frame.f_globals.get("__name__", "")
+            if name.startswith(_PACKAGES) and name.endswith(f".{module}"):
+                return frame.f_locals.get(variable)
         frame = frame.f_back
     return None

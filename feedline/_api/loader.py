@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
+from feedline._api.base import BaseLoader, attribute, is_subclassed, iterate, sampler_of
 from feedline._devices.converters import FRAMEWORKS, make_converter
 from feedline._loader.engine import Engine
-from feedline._loader.options import Options, flag
-from feedline._system.checks import choice, integer
+from feedline._loader.options import Options
+from feedline._system.checks import choice, flag
+from feedline._system.ranks import detect
+from feedline.samplers import BatchSampler
 
 if TYPE_CHECKING:
-    from feedline._report import Report
     from feedline._workers.executor import Executor
 
-_Self = TypeVar("_Self", bound="DataLoader")
+_READ_ONLY = ("dataset", "batch_size", "seed", "epoch", "padding")
 
 
-class DataLoader:
+class DataLoader(BaseLoader):
     """Batches from a dataset, loaded in parallel by as many workers as the loop needs.
 
     Each pass is the next epoch. The batches depend on `seed`, and never on the workers.
@@ -87,92 +90,67 @@ class DataLoader:
         choice("framework", framework, FRAMEWORKS)
         converter = make_converter(framework, device, flag("pin_memory", pin_memory))
         shard, seed = converter.split(shard, seed)
-        options = Options(
-            batch_size=batch_size,
-            shuffle=shuffle,
-            sampler=sampler,
-            batch_sampler=batch_sampler,
-            collate_fn=collate_fn,
-            drop_last=drop_last,
-            num_workers=num_workers,
-            worker_mode=worker_mode,
-            prefetch_factor=prefetch_factor,
-            max_workers=max_workers,
-            memory_limit=memory_limit,
-            lanes=lanes,
-            shuffle_buffer=shuffle_buffer,
-            steps_per_epoch=steps_per_epoch,
-            persistent_workers=persistent_workers,
-            overlap_epochs=overlap_epochs,
-            worker_init_fn=worker_init_fn,
-            timeout=timeout,
-            seed=seed,
-            shard=shard,
-            on_error=on_error,
-            executor=executor,
-            progress=progress,
-        )
-        self._engine = Engine(dataset, options, converter)
+        self._feedline_engine = Engine(dataset, Options.from_arguments(locals()), converter)
 
-    @property
+    @attribute
     def dataset(self) -> Any:
-        return self._engine.dataset
+        return self._feedline_engine.dataset
 
-    @property
+    @attribute
     def batch_size(self) -> int | None:
         """None if batching is off or up to a batch sampler."""
-        options = self._engine.options
+        options = self._feedline_engine.options
         return options.batch_size if options.batch_sampler is None else None
 
-    @property
+    @attribute
     def seed(self) -> int:
         """The seed in use. Pass it to another loader to get the same batches."""
-        return self._engine.seed
+        return self._feedline_engine.seed
 
-    @property
-    def epoch(self) -> int:
-        """The epoch of the next pass. After `load_state_dict`, the one that it will resume."""
-        requested = self._engine.requested_epoch()
-        return self._engine.epoch if requested is None else requested
+    @attribute
+    def num_workers(self) -> int:
+        """The number that was given. "auto" gives an integer that equals both "auto" and 2."""
+        return self._feedline_engine.options.num_workers  # type: ignore[no-any-return]
 
-    @property
-    def padding(self) -> int:
-        """How many of the latest batch's last rows are repeats that keep the ranks in step."""
-        return self._engine.padding
+    @attribute
+    def sampler(self) -> Any:
+        """Your sampler, or the one that stands for `shuffle`. None for a stream or a table."""
+        return sampler_of(self._feedline_engine)
+
+    @attribute
+    def batch_sampler(self) -> Any:
+        """Your batch sampler, or one that groups the keys of `sampler`, for all ranks together."""
+        options, sampler = self._feedline_engine.options, sampler_of(self._feedline_engine)
+        if options.batch_sampler is not None or sampler is None or options.batch_size is None:
+            return options.batch_sampler
+        return BatchSampler(sampler, options.batch_size, options.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
-        self._engine.converter.begin_pass()
-        return self._engine.start()
+        engine = self._feedline_engine
+        if not engine.passes and engine.options.shard is None:
+            _warn_if_ranks_get_the_same(engine)
+        return iterate(self, engine, engine.__len__)
 
     def __len__(self) -> int:
         """Batches per epoch. TypeError where that can't be known."""
-        return len(self._engine)
+        return len(self._feedline_engine)
 
     def __bool__(self) -> bool:
-        return self._engine.source.length() != 0
+        return self._feedline_engine.source.length() != 0
 
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. A loaded checkpoint of the same epoch keeps its place."""
-        self._engine.set_epoch(integer("epoch", epoch))
+    if not TYPE_CHECKING:  # A type checker would take this to allow any attribute.
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as plain JSON values."""
-        return self._engine.state_dict()
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in _READ_ONLY and not is_subclassed(self):
+                raise AttributeError(f"A DataLoader's {name} can't be assigned")
+            super().__setattr__(name, value)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from that position, with whatever workers this loader has."""
-        self._engine.load_state_dict(state)
 
-    def report(self) -> Report:
-        """Whether the loop waits for data, why, and what the tuner has done about it."""
-        return self._engine.monitor.recorder.report()
-
-    def close(self) -> None:
-        """End all workers and live iterators, and free their memory. Kept batches stay valid."""
-        self._engine.close()
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+def _warn_if_ranks_get_the_same(engine: Engine) -> None:
+    if (world := detect().world) > 1 and not engine.source.may_divide_ranks():
+        warnings.warn(
+            f"This process is one of {world} ranks, but nothing divides the loader's data among "
+            'them, so each rank reads all of it. Pass shard="auto". If each rank has a dataset of '
+            "its own, or should read everything, pass shard=(0, 1).",
+            stacklevel=3,
+        )

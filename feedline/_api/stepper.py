@@ -25,14 +25,16 @@ class Stepper:
         """The next batch, from the next epoch if this one is over."""
         loader = self._loader
         if self._batches is not None:
-            if loader._engine.moves != self._moves:  # by set_epoch or load_state_dict
+            if loader._feedline_engine.moves != self._moves:  # by set_epoch or load_state_dict
                 self._batches = None
-            elif self._batches._epoch not in loader._engine.live:  # closed, or interrupted
+            elif (
+                self._batches._epoch not in loader._feedline_engine.epochs.live
+            ):  # closed, or interrupted
                 self._batches = None
                 loader.load_state_dict(loader.state_dict())
         for _ in range(3):  # This epoch's end, a checkpoint's empty remainder, a whole epoch.
             if self._batches is None:
-                self._batches, self._moves = iter(loader), loader._engine.moves
+                self._batches, self._moves = iter(loader), loader._feedline_engine.moves
             try:
                 return next(self._batches)
             except StopIteration:

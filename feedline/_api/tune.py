@@ -70,7 +70,7 @@ def tune(
         DataLoader(dataset, batch_size, **loader_options) as loader,
         _progress_bar(time_budget, progress) as announce,
     ):
-        tuning = time_workers(loader._engine, steps, time_budget, step_time, announce)
+        tuning = time_workers(loader._feedline_engine, steps, time_budget, step_time, announce)
     if tuning.table:
         logging.getLogger("feedline").info("num_workers=%d: %s", tuning.num_workers, tuning.reason)
         return tuning

@@ -1,1 +1,1 @@
-"""What the torch and Paddle facades share: the ways in which both stock loaders behave alike."""
+"""What the drop-ins for torch and Paddle share. A "stock" loader is the framework's own."""

@@ -1,113 +1,167 @@
-"""What a facade adds to its framework's loader class."""
+"""What a drop-in adds to its framework's loader class: more options, and an engine."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from feedline._compat.rules import Driver
-from feedline._loader.epoch import BatchIterator
-from feedline._loader.options import Options
+from feedline._api.base import BaseLoader, attribute, is_subclassed, sampler_of
+from feedline._devices.converters import FRAMEWORKS, Converter
+from feedline._loader.engine import Engine
+from feedline._loader.options import Auto, Options, count_or_auto
+from feedline._system.checks import choice
+from feedline.datasets._base import is_declared_stream
+from feedline.datasets._traits import traits
 
-if TYPE_CHECKING:
-    from feedline._loader.engine import Engine
-    from feedline._report import Report
-
-_Self = TypeVar("_Self", bound="Facade")
-
-
-class Auto(int):
-    """Stands for "auto" in an attribute that trainers do arithmetic on, and copy to new loaders."""
-
-    def __repr__(self) -> str:
-        return "'auto'"
-
-
-AUTO = Auto(2)
-
-
-def count_or_auto(num_workers: Any) -> Any:
-    if not isinstance(num_workers, str):
-        return num_workers
-    if num_workers != "auto":
-        raise ValueError(f'num_workers must be "auto" or an integer, got {num_workers!r}')
-    return AUTO
+# Each of these asks for an order that a stock loader can't give.
+_ORDER_OPTIONS = ("seed", "shard", "lanes", "steps_per_epoch", "shuffle_buffer")
+_ASSIGNABLE = ("device", "executor", "max_workers", "memory_limit")
+_DEFAULTS = {
+    **dict.fromkeys((*_ORDER_OPTIONS, *_ASSIGNABLE, "framework")),
+    "worker_mode": "auto",
+    "overlap_epochs": False,
+    "on_error": "raise",
+    "progress": False,
+}
+_DATA = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last", "collate_fn")
 
 
-class Facade:
-    """The stock class keeps the options. Trainers change them, so they are read at each pass."""
+class Settings(NamedTuple):
+    """What a drop-in was given, and the stock class doesn't keep. The dicts are never changed."""
 
-    _OPTIONS: ClassVar[tuple[str, ...]]
+    options: Mapping[str, Any] = _DEFAULTS  # the arguments that the stock loader lacks
+    # Under feedline's rules, the arguments that say what is loaded. None under the stock rules.
+    data: Mapping[str, Any] | None = None
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], framework: str, stock_stream: type) -> Settings:
+        """Pick the settings out of a constructor's arguments, and decide whose rules apply."""
+        options = {name: arguments[name] for name in _DEFAULTS}
+        choice("framework", options["framework"], FRAMEWORKS)
+        is_stock = (
+            options["framework"] == framework
+            and all(options[name] is None for name in _ORDER_OPTIONS)
+            and is_readable_by_stock(arguments["dataset"], stock_stream)
+        )
+        return cls(options) if is_stock else cls(options).with_data(**arguments)
+
+    def with_options(self, **options: Any) -> Settings:
+        return self._replace(options={**self.options, **options})
+
+    def with_data(self, /, **arguments: Any) -> Settings:
+        """Any arguments other than those that say what is loaded are ignored."""
+        data = {name: arguments[name] for name in _DATA if name in arguments}
+        return self._replace(data={**(self.data or {}), **data})
+
+    def with_batch_sampler(self, batch_sampler: Any) -> Settings:
+        unbatched = {"batch_size": None, "shuffle": False, "sampler": None, "drop_last": False}
+        return self.with_data(batch_sampler=batch_sampler, **unbatched)
+
+
+def is_readable_by_stock(dataset: Any, stock_stream: type) -> bool:
+    """A stock loader indexes whatever isn't a stream of its own framework."""
+    kind = traits(dataset).kind
+    if kind == "stream" and not isinstance(dataset, stock_stream):
+        return hasattr(type(dataset), "__getitem__") and not is_declared_stream(dataset)
+    return kind != "table"
+
+
+class DropInLoader(BaseLoader):
+    """The stock class keeps its own arguments as attributes, and trainers assign to those.
+
+    So the engine is built from the attributes, and built again when they have changed.
+    """
+
     num_workers: int
-    _driving: tuple[list[Any], Driver] | None = None
+    batch_sampler: Any
+    _feedline_settings = Settings()
+    _feedline_built: tuple[list[Any], Engine] | None = (
+        None  # what it was built from, and the engine
+    )
 
-    def report(self) -> Report:
-        """Whether the loop waits for data, why, and what the tuner has done about it."""
-        return self._engine.monitor.recorder.report()
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as plain JSON values."""
-        return self._driver().state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from that position."""
-        self._driver().load_state_dict(state)
+    @attribute
+    def seed(self) -> int | None:
+        """The seed in use under feedline's rules, and None under the framework's."""
+        return None if self._feedline_settings.data is None else self._feedline_engine.seed
 
     def close(self) -> None:
         """End all workers and live iterators, and free their memory. Kept batches stay valid."""
-        if self._driving is not None:
-            self._driving[1].close()
-
-    def __enter__(self: _Self) -> _Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        if self._feedline_built is not None:
+            self._feedline_built[1].close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_driving"}
+        return {name: value for name, value in vars(self).items() if name != "_feedline_built"}
 
-    @property
-    def _engine(self) -> Engine:
-        return self._driver().engine
+    if not TYPE_CHECKING:  # A type checker would take this to allow any attribute.
 
-    def _set_caps(self, max_workers: int | None, memory_limit: int | str | None) -> None:
-        Options(max_workers=max_workers, memory_limit=memory_limit)  # Checks them now.
-        self.max_workers, self.memory_limit = max_workers, memory_limit
+        def __setattr__(self, name: str, value: Any) -> None:
+            super().__setattr__(name, count_or_auto(value) if name == "num_workers" else value)
+            settings = self._feedline_settings
+            if name in _ASSIGNABLE and not is_subclassed(self):
+                settings = settings.with_options(**{name: value})
+            elif settings.data is not None and name == "batch_sampler":
+                settings = settings.with_batch_sampler(value)
+            elif settings.data is not None and name in ("dataset", "collate_fn"):
+                settings = settings.with_data(**{name: value})
+            vars(self)["_feedline_settings"] = settings
 
-    def _caps(self) -> dict[str, Any]:
-        most = self.max_workers if isinstance(self.num_workers, Auto) else None
-        return {"max_workers": most, "memory_limit": self.memory_limit}
+    @attribute
+    def _feedline_engine(self) -> Engine:
+        built = self._feedline_built
+        return built[1] if built and built[1].epochs.live else self._feedline_current_engine()
 
-    def _make_driver(self) -> Driver:
+    def _feedline_current_engine(self) -> Engine:
+        """Return an engine for the attributes as they are now."""
+        before = self._feedline_built
+        if before and all(map(operator.is_, before[0], self._feedline_inputs())):
+            return before[1]
+        engine = self._feedline_new_engine()
+        if before:
+            engine.continue_from(before[1])
+        data = self._feedline_settings.data
+        is_ours = data is not None and data["sampler"] is data["batch_sampler"] is None
+        if is_ours and (sampler := sampler_of(engine)) is not None:
+            # Users and trainers call `set_epoch` on the samplers that they find in the attributes.
+            vars(self)["sampler"] = sampler
+            if hasattr(self.batch_sampler, "sampler"):
+                self.batch_sampler.sampler = sampler
+        # Lightning would repeat an ordinary assignment on its copies of the loader.
+        vars(self)["_feedline_built"] = self._feedline_inputs(), engine
+        return engine
+
+    def _feedline_configure(self, settings: Settings) -> None:
+        """Take these settings, and raise at once if they are wrong."""
+        vars(self)["_feedline_settings"] = settings
+        for name, value in settings.options.items():
+            if name in _ASSIGNABLE or value is not _DEFAULTS[name]:
+                vars(self).setdefault(name, value)  # A subclass may have set one of its own.
+        if settings.data is None:
+            Options.from_arguments({**settings.options, "persistent_workers": True})
+        else:
+            self._feedline_current_engine()
+
+    def _feedline_options(self, **stock: Any) -> Options:
+        """Join the settings with the options that come from the stock attributes."""
+        options, data = self._feedline_settings
+        arguments = {**options, **(data or {}), **stock}
+        if not isinstance(self.num_workers, Auto):
+            arguments["max_workers"] = None
+        if options["worker_mode"] != "auto":
+            arguments["worker_mode"] = options["worker_mode"]
+        return Options.from_arguments(arguments)
+
+    def _feedline_own_engine(self, converter: Converter, **stock: Any) -> Engine:
+        """Return the engine that `feedline.DataLoader` would have."""
+        options, data = self._feedline_settings
+        assert data is not None
+        shard, seed = converter.split(options["shard"], options["seed"])
+        stock.update(shard=shard, seed=seed)
+        return Engine(data["dataset"], self._feedline_options(**stock), converter)
+
+    def _feedline_inputs(self) -> list[Any]:
+        """All that the engine is built from. The items are compared by identity."""
         raise NotImplementedError
 
-    def _driver(self) -> Driver:
-        options, before = [getattr(self, name, None) for name in self._OPTIONS], self._driving
-        if before is not None and all(map(operator.is_, options, before[0])):
-            return before[1]
-        driver = self._make_driver()
-        if before is not None and before[1].loaded is not None:
-            driver.load_state_dict(*before[1].loaded)
-        vars(self)["_driving"] = options, driver  # Lightning repeats assignments on its copies.
-        return driver
-
-
-class Batches(Iterator[Any]):
-    """The frameworks' iterators have a length."""
-
-    def __init__(self, batches: BatchIterator, sampler: Any) -> None:
-        self._batches = batches  # The epoch closes when this is let go of.
-        self._epoch, self._sampler = batches._epoch, sampler
-
-    def __next__(self) -> Any:
-        epoch = self._epoch
-        del self  # Or an exception's traceback would keep the workers alive.
-        return epoch.next()
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __bool__(self) -> bool:
-        return True
+    def _feedline_new_engine(self) -> Engine:
+        raise NotImplementedError

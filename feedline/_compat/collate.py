@@ -1,4 +1,4 @@
-"""A framework's default collate, with the usual cases written once, straight into the slot."""
+"""Gives what a framework's default collate function gives, with one copy fewer."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from feedline._batches.tensors import is_numeric
 
 
 class StockCollator(Collator):
-    """Stacks into NumPy arrays what is plainly alike. All else, errors too, is left to `stock`."""
+    """Stacks values of one type and shape straight into shared memory, as NumPy arrays.
+
+    It leaves everything else to `stock`, which also raises the framework's own errors.
+    """
 
     def __init__(self, stock: Callable[[Any], Any], *tensors: type) -> None:
         super().__init__()
@@ -24,7 +27,10 @@ class StockCollator(Collator):
         return self._collate(samples, allocate) if type(samples) is list else self._stock(samples)
 
     def _collate(self, values: Sequence[Any], allocate: Allocate) -> Any:
-        if len(set(map(type, values))) == 1:
+        kinds = set(map(type, values))
+        if memoryview in kinds:
+            values = [views_as_bytes(value) for value in values]
+        elif len(kinds) == 1:
             first = values[0]
             kind = type(first)
             if kind is dict:
@@ -42,3 +48,13 @@ class StockCollator(Collator):
                     if (batch := stack_alike(values, allocate)) is not None:
                         return batch
         return self._stock(values)
+
+
+def views_as_bytes(value: Any) -> Any:
+    """Copy the files of an undecoded tar sample. The frameworks would take them for sequences."""
+    kind = type(value)
+    if kind is dict:
+        return {key: views_as_bytes(item) for key, item in value.items()}
+    if kind is tuple or kind is list:
+        return kind(map(views_as_bytes, value))
+    return bytes(value) if kind is memoryview and value.readonly and value.format == "B" else value

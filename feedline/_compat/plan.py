@@ -16,26 +16,25 @@ import numpy as np
 from feedline._compat.sampler_state import SamplerState, States, recording_draws, replaying_draws
 from feedline._random.permutation import Indices
 from feedline._system.ranks import ALONE, detect
-from feedline.datasets._traits import gather_of
-from feedline.samplers._foreign import _checksum, _keys_of
-from feedline.samplers._order import Batches, Order, Plan, describe_dataset
+from feedline.datasets._traits import traits
+from feedline.samplers._foreign import checksum_of, keys_of
+from feedline.samplers._order import Batches, Order, Plan, Unreplayable
 
-# A batch sampler's batches in runs, each an array with a row per batch; None if it has to be asked.
-Shortcut = Callable[[Any], Iterator[Indices] | None]
-
-
-class Unreplayable(ValueError):
-    """A sampler can't be brought back to a checkpoint's place."""
+# Gives a framework's own batch sampler's batches as arrays, each with a row per batch. For any
+# other batch sampler it gives None, and then that sampler is iterated.
+BatchArrays = Callable[[Any], Iterator[Indices] | None]
 
 
 @dataclass(eq=False)
 class StockPlan(Plan):
+    """The order of an indexed dataset under torch's or Paddle's rules."""
+
     dataset: Any
     sampler: Any
     batched: bool  # The sampler yields lists of keys.
-    shortcut: Shortcut
+    batch_arrays: BatchArrays
     eager: bool  # It is pulled within iter() and ahead of the loop, not as each batch is asked for.
-    rotates: bool = False  # The workers' turns run on from one epoch into the next.
+    rotates: bool = False  # An epoch starts with the worker after the one that ended the last.
     turn: int = field(default=0, init=False)
     shard, seed, indexed = ALONE, None, False
 
@@ -60,34 +59,30 @@ class StockPlan(Plan):
     def length(self) -> int | None:
         return SamplerState(self.sampler).length()
 
-    def requested_epoch(self) -> None:
-        """The sampler's epoch is its own business here."""
-
     def fingerprint(self) -> dict[str, Any]:
-        memory = SamplerState(self.sampler)
-        sizes = (getattr(sampler, "batch_size", None) for sampler in memory.nested)
+        state = SamplerState(self.sampler)
+        sizes = (getattr(sampler, "batch_size", None) for sampler in state.nested)
         return {
-            **describe_dataset(self.dataset),
-            "order": " of ".join(type(sampler).__name__ for sampler in memory.nested),
-            "batches": memory.length(),
+            "order": " of ".join(type(sampler).__name__ for sampler in state.nested),
+            "batches": state.length(),
             "batch_size": next((size for size in sizes if isinstance(size, int)), None),
-            "world_size": memory.shard().world,
+            "world_size": state.shard().world,
         }
 
     def shuffles_alone(self, cursor: States | None) -> bool:
         """Whether the order is drawn at random, by a sampler that takes no heed of other ranks."""
-        memory = SamplerState(self.sampler)
+        state = SamplerState(self.sampler)
         moments = [cursor["opening"], cursor["first"]] if cursor else []
         drew = any(moment and moment["globals"] for moment in moments)
-        return memory.shard() == ALONE and (drew or bool(memory.generator_states()))
+        return state.shard() == ALONE and (drew or bool(state.generator_states()))
 
     def _replayed(self, cursor: States) -> _StockOrder:
-        memory, opening, first = SamplerState(self.sampler), cursor["opening"], cursor["first"]
-        generators = memory.generator_states() if first is None else first["generators"]
-        memory.restore(opening["sampler"])
+        state, opening, first = SamplerState(self.sampler), cursor["opening"], cursor["first"]
+        generators = state.generator_states() if first is None else first["generators"]
+        state.restore(opening["sampler"])
         with replaying_draws(opening["globals"]):
             order = _StockOrder(self, _Runs(self), opening)
-        memory.restore_generators(generators)
+        state.restore_generators(generators)
         if first is not None:
             with replaying_draws(first["globals"]):
                 order.prime()
@@ -98,14 +93,14 @@ class StockPlan(Plan):
             place["rank"] == cursor["rank"] and place["checksum"] != cursor["checksum"]
         ):
             raise Unreplayable(
-                f"Can't resume: replayed, {memory.name} gave other keys than before the "
+                f"Can't resume: replayed, {state.name} gave other keys than before the "
                 "checkpoint. Give it a generator of its own, or state_dict() and load_state_dict()."
             )
         return order
 
 
 def cut(chunks: Iterable[Indices], size: int, drop_last: bool) -> Iterator[Indices]:
-    """Runs of batches. A chunk is drawn only once a batch that needs it is."""
+    """Cut chunks of indices into arrays of batches. A chunk is drawn only when a batch needs it."""
     rest: Indices = np.empty(0, np.int64)
     for chunk in chunks:
         indices = np.concatenate([rest, chunk]) if len(rest) else chunk
@@ -121,19 +116,19 @@ def counting(stop: int, step: int = 1 << 16) -> Iterator[Indices]:
 
 
 def all_at_once(sampler: Iterable[int]) -> Iterator[Indices]:
-    """For a sampler that makes all its draws before its first index."""
+    """Read a whole sampler. It has to be one that makes all its draws before its first index."""
     yield np.fromiter(sampler, np.int64)
 
 
 class _Runs:
-    """One pass over the sampler."""
+    """One pass over the sampler, which gives one or more batches at a time."""
 
     def __init__(self, plan: StockPlan) -> None:
-        runs: Any = plan.shortcut(plan.sampler) if plan.batched else None
+        runs: Any = plan.batch_arrays(plan.sampler) if plan.batched else None
         self.whole = runs is not None
         if runs is None:
-            keys_of = _indices_of if gather_of(plan.dataset) else _keys_of
-            runs = ([keys_of(item) if plan.batched else [item]] for item in iter(plan.sampler))
+            listed = _indices_of if traits(plan.dataset).gather() else keys_of
+            runs = ([listed(item) if plan.batched else [item]] for item in iter(plan.sampler))
         self.iterator: Iterator[Batches] = runs
 
 
@@ -145,7 +140,8 @@ class _StockOrder(Order):
         self._first: States | None = None
         self._run: Batches = []  # pulled, and not yet taken
         self._error: Exception | None = None
-        self._turn, self._rank = plan.turn, detect().rank
+        self.first_serial = self._turn = plan.turn
+        self._rank = detect().rank
         self._skipped = self._taken = 0
         self._recent: deque[tuple[int, Batches]] = deque()  # each with the step that follows it
 
@@ -160,6 +156,7 @@ class _StockOrder(Order):
         while self._taken < steps and len(self.take(min(steps - self._taken, 1024))):
             self.release(self._taken)
         self._skipped = self._taken
+        self.first_serial += self._skipped
         if self.steps is not None:
             self.steps -= self._skipped
 
@@ -182,12 +179,6 @@ class _StockOrder(Order):
             self._recent.append((self._taken, batches))
         return batches
 
-    def serial(self, step: int) -> int:
-        return self._turn + self._skipped + step
-
-    def padding(self, step: int) -> int:
-        return 0
-
     def cursor(self, delivered: int) -> Any:
         step = self._skipped + delivered
         latest: list[Any] = [
@@ -197,7 +188,7 @@ class _StockOrder(Order):
             "step": step,
             "opening": self._opening,
             "first": self._first,
-            "checksum": _checksum(latest, 0),
+            "checksum": checksum_of(latest, 0),
             "rank": self._rank,
         }
 
@@ -208,5 +199,5 @@ class _StockOrder(Order):
 
 def _indices_of(batch: Any) -> Any:
     """Whole numbers as an array, by which the dataset's rows are gathered in one go."""
-    keys = _keys_of(batch)
+    keys = keys_of(batch)
     return np.array(keys) if set(map(type, keys)) == {int} else keys

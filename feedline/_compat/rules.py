@@ -1,162 +1,148 @@
-"""Runs an engine by a stock loader's rules for seeds, persistence and samplers."""
+"""The rules that torch's and Paddle's loaders have in common."""
 
 from __future__ import annotations
 
 import functools
 import random
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from feedline._compat.plan import StockPlan
 from feedline._compat.sampler_state import SamplerState
-from feedline._devices.converters import Converter
-from feedline._loader import checkpoint
-from feedline._loader.engine import Engine
-from feedline._loader.epoch import BatchIterator
+from feedline._loader.checkpoint import Position
 from feedline._loader.options import Options
-from feedline._loader.sources import IndexSource, StreamSource
+from feedline._loader.rules import Rules, SeedWorker
 from feedline._random.seeding import derive
+from feedline._sources.base import Source
+from feedline._sources.epoch_setter import EpochSetter
+from feedline._sources.indexed.source import IndexSource
+from feedline._sources.streams.source import StreamSource
 from feedline._system.ranks import detect
+from feedline.datasets._traits import traits
 
-SeedWorker = Callable[[int, int], int]  # (base seed, worker) -> the seed that the worker is shown
 
+class StockRules(Rules):
+    """Each epoch draws a base seed from the trainer's generator, and that seeds the workers.
 
-class Driver:
-    """An engine, and what a stock loader keeps from one epoch to the next.
+    The sampler alone decides the order, and only the user calls `set_epoch`. With
+    `num_workers="auto"` there is no fixed set of workers, so the base seed seeds each batch.
 
     Args:
         plan: None for a stream.
-        generator: torch's `generator=`, which a checkpoint holds.
-        origin: Gives the number that the source of base seeds was itself seeded with.
+        keeps_seed: The loader has persistent workers, so only its first epoch draws a seed.
     """
 
+    workers_are_lanes = True
+    generator: Any = None  # torch's `generator=`, which a checkpoint holds
+
     def __init__(
-        self,
-        dataset: Any,
-        options: Options,
-        converter: Converter,
-        plan: StockPlan | None,
-        seed_worker: SeedWorker,
-        generator: Any = None,
-        origin: Callable[[], int] = int,
+        self, dataset: Any, plan: StockPlan | None, round_robin: bool, keeps_seed: bool
     ) -> None:
-        source = IndexSource(dataset, options, plan) if plan else StreamSource(dataset, options)
-        source.rank = detect().rank
-        self.engine = Engine(dataset, options, converter, source)
-        self.seeded = False  # An earlier epoch has drawn a base seed.
-        self.loaded: tuple[Any, bool] | None = None  # a checkpoint that no pass has started from
-        self._plan, self._seed_worker = plan, seed_worker
-        self._generator, self._origin = generator, origin
-        self._bookmark: checkpoint.Position | None = None
-        self._reads = 0
-        self._resuming = False
-        self._latest: weakref.ref[BatchIterator] | None = None
+        self.dataset, self.plan, self.round_robin = dataset, plan, round_robin
+        self._keeps_seed, self._has_seed = keeps_seed, False
+        self._rank = detect().rank
 
-    def start(self, draw_seed: Callable[[], int] | None) -> BatchIterator:
-        """`draw_seed` is left out where the stock loader draws none."""
-        engine, options = self.engine, self.engine.options
-        if options.persistent_workers and self._latest and (earlier := self._latest()):
-            earlier._epoch.close()  # There is one set of workers, and so one pass at a time.
-        if not self._resuming:
-            self.rewind()
-            if draw_seed is not None:
-                engine.seed = draw_seed()
-        seed = engine.seed
-        if self.loaded and self._plan and (self._resuming or draw_seed is None):
+    def draw_seed(self) -> int | None:
+        """Draw an epoch's base seed. Return None where the stock loader draws none."""
+        raise NotImplementedError
+
+    @staticmethod
+    def seed_worker(base: int, worker: int) -> int:
+        """Seed a new worker, and return the seed that `get_worker_info()` shows in it."""
+        raise NotImplementedError
+
+    def initial_seed(self) -> int:
+        """The number that the generator of base seeds was itself seeded with, if that is known."""
+        return 0
+
+    def source(self, dataset: Any, options: Options) -> Source:
+        self._is_tuned = options.fixed_workers is None
+        self.overlapping_passes = not options.persistent_workers
+        source: Source
+        if self.plan is None:
+            source = StreamSource(dataset, options, seeds_generators=False, copies=self._is_tuned)
+        else:
+            source = IndexSource(dataset, options, self.plan, self.round_robin)
+        source.rank = self._rank
+        return source
+
+    def epoch_setter(self, source: Source) -> EpochSetter:
+        return EpochSetter(self.dataset, True, self.plan is None, self._is_tuned)
+
+    def begin_epoch(self, position: Position, is_loaded: bool) -> tuple[int, SeedWorker | None]:
+        drawn, place = None, position.cursor
+        if place is None:
+            if self.plan is not None:
+                self.plan.rewind()
+            if not (self._keeps_seed and self._has_seed):
+                drawn = self.draw_seed()
+        self._has_seed = True
+        base = seed = position.seed if drawn is None else drawn
+        if is_loaded and self.plan is not None and drawn is None:
             # New workers would otherwise repeat the draws that the old ones began with.
-            place = engine.position().cursor
             step = place["order"]["step"] if place else 0
-            seed = derive(seed, "resumed", engine.epoch, step) >> 2
-        tuned = options.fixed_workers is None
-        batches = engine.start(None if tuned else functools.partial(self._seed_worker, seed))
-        self.seeded, self.loaded, self._resuming = True, None, False
-        self._bookmark, self._reads = None, 0
-        self._latest = weakref.ref(batches)
-        return batches
+            base = derive(seed, "resumed", position.epoch, step) >> 2
+        return seed, None if self._is_tuned else functools.partial(self.seed_worker, base)
 
-    def rewind(self) -> None:
-        if self._plan is not None:
-            self._plan.rewind()
+    def user_set_epoch(self, epoch: int) -> bool:
+        """Make the calls that a loop over the stock loader would make itself."""
+        if self.plan is not None:
+            SamplerState(self.plan.sampler).set_epoch(epoch)
+        known, is_told = traits(self.dataset), hasattr(self.dataset, "set_epoch")
+        for target in [self.dataset] if is_told else known.mixtures:
+            target.set_epoch(epoch)
+        return is_told and known.draws and self._keeps_seed  # Persistent workers have old copies.
 
-    def bookmark(self, every: int = 1) -> None:
-        """Make checkpoints hold the present position: a trainer is about to read a batch ahead.
+    def fingerprint(self, source: Source) -> dict[str, Any]:
+        return {**source.fingerprint(), "rank": None, "loader": "facade"}
 
-        If it takes several batches for a step, only the call before the first of them counts.
-        """
-        if self._reads % every == 0 or not self.engine.live:
-            self._bookmark = self._position()
-        self._reads += 1
-
-    def state_dict(self) -> dict[str, Any]:
-        return checkpoint.save(self._bookmark or self._position(), self._fingerprint())
-
-    def load_state_dict(self, state: Any, epoch_over: bool = False) -> None:
-        """With `epoch_over`, the next pass is the next epoch, whatever was left of this one."""
-        position, saved = checkpoint.read(state)
-        checkpoint.compare(position, saved, self._fingerprint(), None)
-        if position.cursor["rank"] != self.engine.source.rank:
-            position = self._as_this_ranks(position)
-        cursor = position.cursor
-        place = cursor["place"]
-        if self._generator is not None and cursor["generator"] is not None:
-            self._generator.set_state(cursor["generator"])
-        if self._plan is not None:
-            SamplerState(self._plan.sampler).restore(cursor["sampler"], epochs_later=epoch_over)
-        if place is not None and epoch_over:
-            place, position = None, position._replace(epoch=position.epoch + 1, begun=False)
-        self.engine.replay_set_epoch(position)
-        self.engine.seek(position._replace(cursor=place))
-        self.loaded, self._resuming, self._bookmark = (state, epoch_over), place is not None, None
-        self.seeded = self._resuming or position.epoch > 0
-
-    def start_afresh(self) -> None:
-        """Give up a loaded checkpoint's place within its epoch."""
-        self.engine.seek(checkpoint.Position(self.engine.seed, self.engine.epoch, None))
-        self.loaded, self._resuming, self.seeded = None, False, False
-
-    def close(self) -> None:
-        self.engine.close()
-        self.seeded = False
-        if self._plan is not None:
-            self._plan.turn = 0
-
-    def _position(self) -> checkpoint.Position:
-        position = self.engine.position()
+    def save(self, position: Position) -> Position:
         cursor = {
             "place": position.cursor,
-            "rank": self.engine.source.rank,
-            "sampler": self._plan and SamplerState(self._plan.sampler).save(),
-            "generator": self._generator and self._generator.get_state(),
-            "origin": self._origin(),
+            "rank": self._rank,
+            "sampler": self.plan and SamplerState(self.plan.sampler).save(),
+            "generator": self.generator and self.generator.get_state(),
+            "origin": self.initial_seed(),
         }
         return position._replace(cursor=cursor)
 
-    def _as_this_ranks(self, position: checkpoint.Position) -> checkpoint.Position:
+    def restore(self, saved: Position, epoch_over: bool) -> Position:
+        if saved.cursor["rank"] != self._rank:
+            saved = self._for_this_rank(saved)
+        cursor = saved.cursor
+        if self.generator is not None and cursor["generator"] is not None:
+            self.generator.set_state(cursor["generator"])
+        if self.plan is not None:
+            SamplerState(self.plan.sampler).restore(cursor["sampler"], epochs_later=epoch_over)
+        self._has_seed = cursor["place"] is not None or saved.epoch > 0
+        return saved._replace(cursor=cursor["place"])
+
+    def reset(self) -> None:
+        self._has_seed = False
+        if self.plan is not None:
+            self.plan.turn = 0
+
+    def _for_this_rank(self, saved: Position) -> Position:
         """Trainers give every rank the first one's checkpoint, not all of which applies to it."""
-        cursor, plan = position.cursor, self._plan
+        cursor, plan = saved.cursor, self.plan
         place = cursor["place"]
         if plan is None and place is not None:
-            for lane in place["lanes"]:  # Only the count applies to another stream.
+            for lane in place["lanes"]:  # Only the count of batches applies to another stream.
                 lane["state"] = None
-        if cursor["origin"] == self._origin():
-            return position
+        if cursor["origin"] == self.initial_seed():
+            return saved
         # The ranks were seeded apart. With that one's draws, this one would load the same data.
         if plan and plan.shuffles_alone(place and place["order"]):
             raise ValueError(
                 f"The checkpoint is from rank {cursor['rank']}, which shuffled from another seed"
             )
-        seed = derive(position.seed, "rank", self.engine.source.rank) >> 2
-        return position._replace(seed=seed, cursor={**cursor, "generator": None})
-
-    def _fingerprint(self) -> dict[str, Any]:
-        return {**self.engine.source.fingerprint(), "rank": None, "loader": "facade"}
+        seed = derive(saved.seed, "rank", self._rank) >> 2
+        return saved._replace(seed=seed, cursor={**cursor, "generator": None})
 
 
 def seed_python_and_numpy(base: int, worker: int) -> None:
-    """As both frameworks do in a new worker."""
+    """Seed them as both frameworks do in a new worker."""
     random.seed(base + worker)
     entropy = [worker, base & 0xFFFFFFFF, base >> 32, 0]
     np.random.seed(np.random.SeedSequence(entropy).generate_state(4))

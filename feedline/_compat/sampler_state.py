@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from feedline._system.libraries.paddle import set_generator_state
 from feedline._system.ranks import Shard
-from feedline.samplers._user_sampler import UserSampler, state_of
+from feedline.samplers._inspector import SamplerInspector, state_of
 
 States = dict[str, Any]
 
 
-class SamplerState(UserSampler):
+class SamplerState(SamplerInspector):
     """A sampler and those inside it: their epochs, their generators and any state of their own."""
 
     def __init__(self, sampler: Any) -> None:
@@ -27,7 +28,7 @@ class SamplerState(UserSampler):
         while (inner := getattr(self.nested[-1], "batch_sampler", None)) is not None:
             if any(inner is outer for outer in self.nested):
                 break
-            self.nested += UserSampler(inner).nested
+            self.nested += SamplerInspector(inner).nested
 
     def shard(self) -> Shard:
         for sampler in self.nested:
@@ -92,11 +93,7 @@ def _set_global_states(states: States) -> None:
         torch = sys.modules["torch"]
         torch.set_rng_state(torch.from_numpy(states["torch"]))
     if "paddle" in states:
-        paddle = sys.modules["paddle"]
-        kind = paddle.base.core.GeneratorState
-        (state := kind.__new__(kind)).__setstate__(states["paddle"])
-        # `paddle.set_rng_state` does the same, but fails in Paddle 3.0.
-        paddle.base.core.default_cpu_generator().set_state(state)
+        set_generator_state(states["paddle"])
 
 
 def _epoch_of(sampler: Any) -> int | None:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from feedline._loader import json_state
 from feedline._sources.epoch_setter import Calls
+from feedline.datasets._traits import PART_PREFIX
 
-VERSION = 2
+VERSION = 3
 
 
 class Position(NamedTuple):
     seed: int
     epoch: int
-    cursor: Any  # within the epoch; its form is the feed's
+    cursor: Any  # the place within the epoch, in whatever form the source's task queue gives it
     calls: Calls = ()  # of the dataset's `set_epoch`, which resuming makes again
     begun: bool = False  # The epoch has begun, so the calls include the one for it.
     version_1_epoch: int | None = None  # It began under version 1, and keeps that version's seeds.
@@ -73,17 +74,22 @@ def read(state: Any) -> tuple[Position, dict[str, Any]]:
     return position, saved["fingerprint"]
 
 
-def compare(
-    position: Position, saved: dict[str, Any], fingerprint: dict[str, Any], seed: int | None
-) -> None:
-    """`seed` is the one that the user asked for, if any."""
-    theirs = {**saved, "seed": position.seed}
-    ours = {**json.loads(json.dumps(fingerprint)), "seed": position.seed if seed is None else seed}
-    differences = [
-        f"{key} was {theirs.get(key)!r} and is now {ours.get(key)!r}"
-        for key in {**theirs, **ours}
-        if theirs.get(key) != ours.get(key)
+def differences(version: int, saved: dict[str, Any], fingerprint: dict[str, Any]) -> list[str]:
+    """Describe each way in which the loader's fingerprint differs from a checkpoint's."""
+    ours = json.loads(json.dumps(fingerprint))
+    if version < 3:  # Those versions knew nothing of the datasets inside a wrapper.
+        ours = {key: value for key, value in ours.items() if not key.startswith(PART_PREFIX)}
+    return [
+        f"{key} was {saved.get(key)!r} and is now {ours.get(key)!r}"
+        for key in {**saved, **ours}
+        if saved.get(key) != ours.get(key)
     ]
+
+
+def require_same(differences: list[str], saved_seed: int, asked_seed: int | None) -> None:
+    """A loader that wasn't given a seed takes the checkpoint's."""
+    if asked_seed not in (None, saved_seed):
+        differences = [*differences, f"seed was {saved_seed} and is now {asked_seed}"]
     if differences:
         raise ValueError(
             f"The checkpoint is for other data or another order: {'; '.join(differences)}"
@@ -91,7 +97,7 @@ def compare(
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
-    """Its loader undid each call of `set_epoch` before the next, so only the latest one counts."""
+    """Version 1 undid each call of `set_epoch` before the next, so only the latest one counts."""
     latest = state["fingerprint"].pop("dataset_epoch", None)
     calls = [] if latest is None else [(state["seed"], latest, 1)]
     is_drop_ins = state["fingerprint"].get("loader") == "facade"

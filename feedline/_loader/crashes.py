@@ -20,29 +20,29 @@ class CrashDiagnosis:
 
     def __init__(self) -> None:
         self._strikes: Counter[tuple[int, ...]] = Counter()
-        self._unexplained: Counter[int] = Counter()
-
-    def survived(self, worker: int) -> None:
-        self._unexplained.pop(worker, None)
+        # For each worker, its deaths outside any task since it last loaded a batch.
+        self.unexplained: Counter[int] = Counter()
 
     def examine(self, death: WorkerDeath) -> str:
-        """Amend the task that the worker died in, and describe the death."""
-        story = f"Worker {death.worker} {death.cause}"
+        """Describe the death, and mark in the worker's task the batch or sample that it died in."""
+        description = f"Worker {death.worker} {death.cause}"
         if (
             death.status[TASK] == READY and not death.pending_tasks
         ):  # Nothing that we gave it is to blame.
-            self.survived(death.worker)
-            return story
+            self.unexplained.pop(death.worker, None)
+            return description
         position, row = death.status[POSITION], death.status[ROW]
         pending = next((t for t in death.pending_tasks if t.task.id == death.status[TASK]), None)
         if pending is None:
-            self._unexplained[death.worker] += 1
-            if self._unexplained[death.worker] >= _MOST_UNEXPLAINED_DEATHS:
-                raise RuntimeError(f"{story}, and so did each that replaced it, before loading")
-            return story
+            self.unexplained[death.worker] += 1
+            if self.unexplained[death.worker] >= _MOST_UNEXPLAINED_DEATHS:
+                raise RuntimeError(
+                    f"{description}, and so did each that replaced it, before loading"
+                )
+            return description
 
         if any(fatal[:2] == (position, row) for fatal in pending.task.fatal):
-            raise RuntimeError(f"{story}, and so did each that replaced it")
+            raise RuntimeError(f"{description}, and so did each that replaced it")
         task = pending.task = pending.task._replace(suspect=position)
         batch = task.id, position, len(task.fatal)
         self._strikes.update([batch, (*batch, row)])
@@ -53,7 +53,7 @@ class CrashDiagnosis:
         ):
             why = f"{deaths} workers in a row died; the last {death.cause}"
             pending.task = task._replace(fatal=(*task.fatal, (position, row, why)))
-        return f"{story} while loading {_sample_at(task, position, row)}"
+        return f"{description} while loading {_sample_at(task, position, row)}"
 
 
 def describe_stall(pool: Pool[Any], pending: PendingTask | None) -> str:

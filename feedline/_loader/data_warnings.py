@@ -20,13 +20,14 @@ FRESH_INTERPRETERS = DataWarning(
 )
 
 
-class Findings:
+class DataWarnings:
     def __init__(self) -> None:
+        self.quiet = False
         self._origins: dict[tuple[str, bytes], int] = {}
         self._said: set[str] = set()
 
-    def add(self, findings: Iterable[DataWarning]) -> None:
-        for message, evidence, origin in findings:
+    def add(self, found: Iterable[DataWarning]) -> None:
+        for message, evidence, origin in () if self.quiet else found:
             if origin is not None and len(self._origins) < _MOST_REMEMBERED:
                 self._origins.setdefault((message, evidence), origin)
             is_confirmed = (

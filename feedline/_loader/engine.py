@@ -1,77 +1,67 @@
-"""A loader's life across epochs: its position, and the workers that it keeps in between."""
+"""The engine behind every loader. It alone holds the seed, the epoch and the position."""
 
 from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import replace
-from time import perf_counter
 from typing import Any
 
 from feedline._batches.collate import default_collate, is_plain
 from feedline._devices.converters import Converter
 from feedline._loader import checkpoint, data_warnings
-from feedline._loader.epoch import BatchIterator, Epoch
-from feedline._loader.live_epochs import LiveEpochs, live_epochs
+from feedline._loader.checkpoint import Position
+from feedline._loader.epoch import Epoch
+from feedline._loader.live_epochs import LiveEpochs, copy_dataset_for_live_epochs
 from feedline._loader.monitor import Monitor
 from feedline._loader.options import Options
+from feedline._loader.rules import Rules, SeedWorker
 from feedline._loader.scheduler import Scheduler
-from feedline._loader.skips import SkipBudget
-from feedline._loader.sources import Source, make_source
 from feedline._random.seeding import fresh_seed
 from feedline._sources.base import EpochKey, TaskQueue
-from feedline._sources.epoch_setter import EpochSetter
-from feedline._sources.indexed.reader import IndexReader
 from feedline._sources.job import DatasetJob
-from feedline._sources.streams import source
-from feedline._sources.streams.reader import LaneReader
-from feedline._sources.tables.reader import TableReader
 from feedline._system.finalizers import finalizer
 from feedline._system.ranks import detect
-from feedline._tune.config import subset_steps
-from feedline.datasets._blocks import in_blocks
-from feedline.datasets._traits import Builtin, is_fork_safe, is_ours, traits
-
-_SUBSET_SECONDS = 3.0
+from feedline.datasets._traits import traits
 
 
 class Engine:
-    """What `DataLoader` and the frameworks' facades are made of."""
+    """Starts a loader's epochs, and saves and restores its position."""
 
     def __init__(
-        self, dataset: Any, options: Options, converter: Converter, source: Source | None = None
+        self, dataset: Any, options: Options, converter: Converter, rules: Rules | None = None
     ) -> None:
         self.dataset, self.options, self.converter = dataset, options, converter
-        if source is not None and in_blocks(dataset):
-            raise TypeError(
-                f"A {type(dataset).__name__} makes whole batches in an order of its own, which "
-                "this loader's samplers can't follow. Use feedline.DataLoader, with framework= "
-                "for tensors."
-            )
-        self.source = source = source or make_source(dataset, options)
-        if not is_fork_safe(dataset):
-            self.options = replace(options, spawn=True)
-        self.monitor = Monitor(dataset, options, source.stream)
-        self.asked_seed = source.seed if options.seed is None else options.seed
-        # Ranks have to agree on the order without talking.
-        drawn = fresh_seed() if options.shard is None and source.shard.world == 1 else 0
-        self.seed = drawn if self.asked_seed is None else self.asked_seed
-        self.epoch = 0  # of the next pass
-        self._cursor: Any = None  # where the next pass starts, if it is resumed
-        self._latest: TaskQueue | None = None  # the pass that a checkpoint is about, if one is
-        self._passes = 0
-        self._begun = self._just_loaded = False  # `_begun`: the next pass has had its `set_epoch`.
-        self._ignored_request: int | None = None
-        self.moves = 0  # How often the position has been set from outside.
-        stream, is_drop_in = source.stream, not options.own_globals
-        seeds_held = stream.seed_held if stream else not is_drop_in or options.fixed_workers is None
-        self._setter = EpochSetter(dataset, is_drop_in, stream is not None, seeds_held)
-        self._early_fingerprint: Any = None
-        self.live: set[Epoch] = set()
-        self._staff = LiveEpochs(converter)
-        self._finalizer = finalizer(self._staff.close)
+        self.rules = rules = rules or Rules()
+        self.source = source = rules.source(dataset, options)
+        self.monitor = Monitor(source, options, rules)
+        self.epochs = LiveEpochs(converter)
+        self.passes = 0  # how many epochs have been started
+        self.moves = 0  # how often the position has been set from outside
+        self._setter = rules.epoch_setter(source)
+        self._finalizer = finalizer(self.epochs.close)
+
+        self._asked_seed = seed = source.seed if options.seed is None else options.seed
+        if seed is None:  # Ranks have to agree on the order without talking, so they use 0.
+            seed = fresh_seed() if options.shard is None and source.shard.world == 1 else 0
+        self._next = Position(seed, epoch=0, cursor=None)  # where the next pass starts
+        self._running: TaskQueue | None = None  # the latest pass, unless it has been completed
+        self._held: Position | None = None  # what checkpoints hold while a trainer reads ahead
+        self._reads = 0  # calls of `hold_position` in this pass
+        self._loaded: tuple[Any, bool] | None = None  # a checkpoint that no pass has started from
+        self._ignored_request: int | None = None  # a sampler's epoch that has been overridden
+        self._early_fingerprint: Any = None  # as it was when the next epoch was opened early
+
+    @property
+    def seed(self) -> int:
+        return self._next.seed
+
+    @property
+    def epoch(self) -> int:
+        """The next pass's epoch. The user may have set it on the sampler."""
+        requested = self.source.requested_epoch()
+        if requested is None or requested == self._ignored_request:
+            return self._next.epoch
+        return requested
 
     def __len__(self) -> int:
         if (length := self.source.length()) is None:
@@ -81,104 +71,167 @@ class Engine:
             )
         return length
 
-    @property
-    def padding(self) -> int:
-        return self._staff.latest.padding if self._staff.latest else 0
+    def start(self) -> Epoch:
+        """Begin the next pass. The caller has to close the epoch if it leaves before the end."""
+        options, source = self.options, self.source
+        if self.passes:
+            has_processes = "process" in self.monitor.choices.kinds
+            source.check_epoch(False, has_processes and not options.persistent_workers)
+        if not self.rules.overlapping_passes:
+            self.epochs.close_latest()
+        self._follow_sampler()
+        seed, seed_worker = self.rules.begin_epoch(self._next, self._loaded is not None)
+        self._next = self._next._replace(seed=seed)
+        self.passes += 1
+        self._tell_dataset()
+        key = EpochKey(seed, self._next.epoch, self._setter.calls)
+        queue = source.open(key, self._next.cursor)
+        self.monitor.begin_epoch(key.epoch, queue.steps)
 
-    def start(self, seed_worker: Callable[[int], int] | None = None) -> BatchIterator:
-        """Begin the next epoch. With `seed_worker`, a framework's rule replaces seeds per batch."""
-        if not self._passes:
-            self._time_subset_if_asked()
-        elif self.options.own_globals:
-            source.check_another_pass(self.dataset, self.options, self.monitor.choices.kinds)
-        self._passes += 1
-        which = self._begin_pass()
-        queue = self.source.open(which, self._cursor)
-        self.monitor.begin_epoch(perf_counter(), which.epoch, queue.steps)
-        scheduler = self._staff.take_idle() or Scheduler(self.options, self.monitor)
+        scheduler = self.epochs.take_idle() or Scheduler(options, self.monitor)
         early = scheduler.following
-        is_next = early and self._cursor is None and early.which == which
-        if early and is_next and self._early_fingerprint == self.source.fingerprint():
+        is_open_already = early and early.key == key and self._next.cursor is None
+        if early and is_open_already and self._early_fingerprint == source.fingerprint():
             queue = early
-        self.epoch, self._cursor, self._latest = which.epoch + 1, None, queue
-        self._ignored_request, self._just_loaded, self._begun = None, False, False
+        self._move_to(Position(seed, key.epoch + 1, cursor=None))
+        self._running, self._ignored_request = queue, None
 
-        skips = SkipBudget(self.monitor.recorder)
-        epoch = Epoch(queue, scheduler, self.monitor, self.converter, skips, self._epoch_ended)
-        iterator = self._staff.add(epoch)
-        self.live.add(epoch)
-        overlap = self._may_overlap() and self.source.predictable and not which.calls
-        following = functools.partial(self._open_early, which._replace(epoch=self.epoch))
+        epoch = Epoch(queue, scheduler, self.monitor, self.converter, self._epoch_ended)
+        self.epochs.add(epoch)
+        open_following = functools.partial(self._open_early, key._replace(epoch=key.epoch + 1))
+        may_overlap = self._may_overlap() and source.predictable and not key.calls
         try:
-            scheduler.begin(self._job(seed_worker), queue, following if overlap else None)
+            scheduler.begin(self._job(seed_worker), queue, open_following if may_overlap else None)
         except BaseException:
             scheduler.close()
             epoch.close()
             raise
-        if self.options.progress:
-            epoch.progress = self._progress_bar(queue)
-        return iterator
+        if options.progress:
+            epoch.show_progress(source.length(), source.shard.rank)
+        return epoch
 
     def set_epoch(self, epoch: int) -> None:
-        if self._just_loaded and epoch < self.epoch:
+        if self._loaded and epoch < self._next.epoch:
             warnings.warn(
                 f"set_epoch({epoch}) goes back from the loaded checkpoint, which is in epoch "
-                f"{self.epoch}. To resume, count the epochs from loader.epoch.",
+                f"{self._next.epoch}. To resume, count the epochs from loader.epoch.",
                 stacklevel=3,
             )
-        if epoch != self.epoch:  # Loops call this on resuming too, which mustn't lose the place.
-            self._cursor, self._just_loaded, self._begun = None, False, False
-        self.seek(checkpoint.Position(self.seed, epoch, self._cursor, begun=self._begun))
-
-    def requested_epoch(self) -> int | None:
-        """One that the user has set on the sampler, and that the next pass will follow."""
-        requested = self.source.requested_epoch()
-        return None if requested == self._ignored_request else requested
-
-    def position(self) -> checkpoint.Position:
-        if (queue := self._latest) is not None:
-            epoch, cursor, calls, begun = queue.which.epoch, queue.cursor(), queue.which.calls, True
+        # Loops call this after resuming too, and then the checkpoint's position has to be kept.
+        if epoch == self._next.epoch:
+            self.seek(self._next, self._loaded)
         else:
-            self._follow_sampler()
-            epoch, calls, begun = self.epoch, self._setter.calls, self._begun
-            cursor = self._cursor or self.source.initial_cursor()
-        old_epoch = self._setter.version_1_epoch
-        return checkpoint.Position(self.seed, epoch, cursor, calls, begun, old_epoch)
+            self.seek(Position(self.seed, epoch, cursor=None))
 
-    def seek(self, position: checkpoint.Position) -> None:
-        self.seed, self.epoch, self._cursor, _, self._begun, _ = position
-        self._latest, self._ignored_request = None, self.source.requested_epoch()
+    def skip(self, steps: int) -> bool:
+        """Start the next pass after this many batches. False if they would have to be read."""
+        if self._next.cursor is not None or (cursor := self.source.cursor_at(steps)) is None:
+            return False
+        self._follow_sampler()
+        self.seek(self._next._replace(cursor=cursor))
+        return True
+
+    def seek(self, position: Position, loaded: tuple[Any, bool] | None = None) -> None:
+        """Make the next pass start at this position."""
+        self._move_to(position)
+        self._loaded, self._ignored_request = loaded, self.source.requested_epoch()
         self.moves += 1
 
-    def state_dict(self) -> dict[str, Any]:
-        return checkpoint.save(self.position(), self.source.fingerprint())
+    def hold_position(self, every: int = 1) -> None:
+        """Make checkpoints hold the present position, since a trainer is about to read ahead.
 
-    def load_state_dict(self, state: Any) -> None:
+        If the trainer takes `every` batches for a step, only the first call of each step counts.
+        """
+        if self._reads % every == 0 or not self.epochs.live:
+            self._held = self._position()
+        self._reads += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint.save(self._held or self._position(), self.rules.fingerprint(self.source))
+
+    def load_state_dict(self, state: Any, epoch_over: bool = False) -> None:
+        """With `epoch_over`, the next pass is the next epoch, whatever was left of this one."""
         position, saved = checkpoint.read(state)
-        if self.source.rewind(saved):
-            self._staff.close()
+        version, source = state["version"], self.source
+        if source.rewind(saved):
+            self.epochs.close()
+
+        def differences() -> list[str]:
+            return checkpoint.differences(version, saved, self.rules.fingerprint(source))
+
         # Version 1 undid its call of `set_epoch` after an epoch, and before a stream's lanes made
         # their own. That call counts only if the dataset's length depends on it.
-        is_undone = state["version"] == 1 and (self.source.stream or not position.begun)
-        is_left_out = is_undone and saved == self.source.fingerprint()
-        self.replay_set_epoch(position._replace(calls=()) if is_left_out else position)
-        checkpoint.compare(position, saved, self.source.fingerprint(), self.asked_seed)
-        source.check_resumable(self.dataset, position.epoch)
-        self.seek(position)
-        self._just_loaded = True
+        if version == 1 and (source.stream or not position.begun) and not differences():
+            position = position._replace(calls=())
+        self._replay_set_epoch(position)
+        checkpoint.require_same(differences(), position.seed, self._asked_seed)
+        if position.epoch:
+            source.check_epoch(True, False)
+        position = self.rules.restore(position, epoch_over)
+        if epoch_over and position.begun:
+            position = Position(position.seed, position.epoch + 1, cursor=None)
+        self.seek(position, loaded=(state, epoch_over))
 
-    def replay_set_epoch(self, position: checkpoint.Position) -> None:
+    def continue_from(self, other: Engine) -> None:
+        """Take over from the engine that the same loader had before its options were changed."""
+        if other._loaded is not None:
+            return self.load_state_dict(*other._loaded)
+        seed = other.seed if self._asked_seed is None else self.seed
+        self._next, self.moves = Position(seed, other.epoch, cursor=None), other.moves + 1
+        if other.dataset is self.dataset:
+            self._setter.calls = other._setter.calls
+        return None
+
+    def close(self) -> None:
+        self.epochs.close()
+        self.rules.reset()
+
+    def _move_to(self, position: Position) -> None:
+        self._next, self._running, self._loaded = position, None, None
+        self._held, self._reads = None, 0
+
+    def _position(self) -> Position:
+        """The position after the last batch that the loop has been given."""
+        if (queue := self._running) is not None:
+            position = Position(self.seed, queue.key.epoch, queue.cursor(), queue.key.calls, True)
+        else:
+            self._follow_sampler()
+            cursor = self._next.cursor or self.source.initial_cursor()
+            position = self._next._replace(cursor=cursor, calls=self._setter.calls)
+        return self.rules.save(position._replace(version_1_epoch=self._setter.version_1_epoch))
+
+    def _follow_sampler(self) -> None:
+        if self.source.requested_epoch() not in (None, self._ignored_request):
+            self.set_epoch(self.epoch)
+
+    def _tell_dataset(self) -> None:
+        """Call the dataset's `set_epoch` for the next pass, and look at what it has become."""
+        setter, position = self._setter, self._next
+        if not position.begun:
+            copy_dataset_for_live_epochs(setter.affected_users_objects())
+            setter.begin_pass(position.seed, position.epoch)
+        elif setter.overruled:  # Since the checkpoint was loaded, another loader has called it.
+            copy_dataset_for_live_epochs(setter.affected_users_objects())
+            setter.catch_up(setter.calls)
+        self.source.refresh()
+        if self.passes == 1 and self._runs_users_code() and self.options.fixed_workers != 0:
+            found = data_warnings.unseeded_generators(self.dataset, self.options.collate_fn)
+            self.monitor.warnings.add(found)
+        elif self.passes == 2 and traits(self.dataset).draws:
+            self.monitor.warnings.add(data_warnings.idle_mixtures(self.dataset))
+
+    def _replay_set_epoch(self, position: Position) -> None:
         """Bring the dataset to the state that it had when the checkpoint was taken."""
         setter = self._setter
         if setter.version_1_epoch != position.version_1_epoch:
             setter.version_1_epoch = position.version_1_epoch
-            self._staff.close()  # Persistent workers have a setter of their own.
+            self.epochs.close()  # Persistent workers have a setter of their own.
         if setter.calls == position.calls:
             return
-        runs_users_code = self._protect_live_passes()
+        copy_dataset_for_live_epochs(users_objects := setter.affected_users_objects())
         if not setter.catch_up(position.calls):
-            self._staff.close()  # Persistent workers have had the same calls.
-            if runs_users_code:
+            self.epochs.close()  # Persistent workers have had the same, later calls.
+            if users_objects:
                 warnings.warn(
                     "The dataset's set_epoch has been called for later epochs than the "
                     "checkpoint's. If each call builds on the last, as a shuffle in place does, "
@@ -187,111 +240,40 @@ class Engine:
                 )
         self.source.refresh()
 
-    def close(self) -> None:
-        self._staff.close()
-
-    def trial(self, workers: int, seconds: float) -> AbstractContextManager[Any]:
-        """Batches from a throwaway loader with this many workers, for at most about `seconds`."""
-        from feedline._tune.subset import trial
-
-        return trial(self, workers, seconds)
-
-    def _follow_sampler(self) -> None:
-        if (requested := self.requested_epoch()) is not None:
-            self.set_epoch(requested)
-
-    def _begin_pass(self) -> EpochKey:
-        """Tell the dataset its epoch, and then look at what it has become."""
-        self._follow_sampler()
-        setter, options = self._setter, self.options
-        if options.is_trial:
-            return EpochKey(self.seed, self.epoch)
-        if not self._begun or setter.overruled:
-            self._protect_live_passes()
-            if self._begun:
-                setter.catch_up(setter.calls)
-            else:
-                setter.begin_pass(self.seed, self.epoch)
-        self.source.refresh()
-        if self._passes == 1 and self._runs_users_code() and options.fixed_workers != 0:
-            self.monitor.findings.add(
-                data_warnings.unseeded_generators(self.dataset, options.collate_fn)
-            )
-        elif self._passes == 2 and traits(self.dataset).draws:
-            self.monitor.findings.add(data_warnings.idle_mixtures(self.dataset))
-        return EpochKey(self.seed, self.epoch, setter.calls)
-
-    def _protect_live_passes(self) -> bool:
-        """Before a call of `set_epoch`. Returns whether that call will run the user's code."""
-        affected = [
-            x
-            for x in self._setter.affected()
-            if not (isinstance(x, Builtin) and is_ours(x, "set_epoch"))
-        ]
-        for epoch in live_epochs() if affected else ():
-            if epoch.scheduler.job.epoch_setter.shared_with(affected):
-                epoch.take_own_copy()
-        return bool(affected)
-
     def _runs_users_code(self) -> bool:
         return traits(self.dataset).draws or not is_plain(self.options.collate_fn)
 
     def _may_overlap(self) -> bool:
         """A table is read at one version, so without the user's code no epoch can change it."""
-        is_fixed = in_blocks(self.dataset) and not self._runs_users_code()
-        return self.options.overlap_epochs or (self.options.persistent_workers and is_fixed)
+        if self.options.overlap_epochs or not self.options.persistent_workers:
+            return self.options.overlap_epochs
+        return traits(self.dataset).kind == "table" and not self._runs_users_code()
 
-    def _open_early(self, which: EpochKey) -> TaskQueue | None:
+    def _open_early(self, key: EpochKey) -> TaskQueue | None:
         # Opening would make the sampler forget an epoch that the user has just set on it.
         if self.source.requested_epoch() is not None:
             return None
         self._early_fingerprint = self.source.fingerprint()
-        return self.source.open(which, None)
+        return self.source.open(key, None)
 
-    def _job(self, seed_worker: Callable[[int], int] | None) -> DatasetJob:
-        options, skips = self.options, self.options.on_error == "skip"
-        stacks = options.batched and not in_blocks(self.dataset)  # Blocks come in columns.
+    def _job(self, seed_worker: SeedWorker | None) -> DatasetJob:
+        options, source, skips = self.options, self.source, self.options.on_error == "skip"
+        stacks = options.batched and source.stacks_samples
         return DatasetJob(
-            reader_class=TableReader
-            if in_blocks(self.dataset)
-            else LaneReader
-            if self.source.stream
-            else IndexReader,
+            reader_class=source.reader_class,
             epoch_setter=self._setter,
             collate=options.collate_fn or (default_collate if stacks else None),
             batched=options.batched,
-            stream=self.source.stream,
+            stream=source.stream,
             worker_init_fn=options.worker_init_fn,
             skip_errors=skips,
-            keep_step=skips and max(self.source.shard.world, detect().world) > 1,
-            rank=self.source.rank,
-            is_early_pass=self._passes <= 2,
+            keep_step=skips and max(source.shard.world, detect().world) > 1,
+            rank=source.rank,
+            is_early_pass=self.passes <= 2,
             seed_worker=seed_worker,
         )
 
     def _epoch_ended(self, epoch: Epoch, complete: bool) -> None:
-        if complete and self._latest is epoch.queue:
-            self._latest = None
-        self._staff.remove(epoch)
-        self.live.discard(epoch)
-
-    def _progress_bar(self, queue: TaskQueue) -> Any:
-        from tqdm.auto import tqdm
-
-        total = self.source.length()
-        done = 0 if total is None or queue.steps is None else total - queue.steps
-        quiet = self.source.shard.rank > 0
-        return tqdm(
-            desc=f"epoch {queue.which.epoch}",
-            total=total,
-            initial=done,
-            unit="batch",
-            disable=quiet,
-        )
-
-    def _time_subset_if_asked(self) -> None:
-        steps = self.options.tuning_steps or subset_steps()
-        if steps and self.options.fixed_workers is not None and not self.options.is_trial:
-            from feedline._tune.subset import choose_workers
-
-            choose_workers(self, steps, _SUBSET_SECONDS)
+        if complete and self._running is epoch.queue:
+            self._running = None
+        self.epochs.remove(epoch)

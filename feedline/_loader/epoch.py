@@ -1,4 +1,4 @@
-"""The iterator that the training loop holds."""
+"""One pass over the data, and the iterator through which the training loop gets its batches."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from feedline._autotune.measures import LoopTiming
 from feedline._devices.converters import Converter
 from feedline._loader.monitor import Monitor
 from feedline._loader.scheduler import Closed, Scheduler
@@ -19,7 +18,7 @@ from feedline._system.errors import located
 from feedline._system.finalizers import finalizer
 from feedline._workers.pool import PendingTask
 
-# What `Converter.begin` returned or the error to raise, then samples, padding, and the feed's mark.
+# What `Converter.begin` returned, an error to raise instead, samples, padding and the queue's mark.
 _Staged = tuple[Any, BaseException | None, int, int, Any]
 
 _BRIEF = 0.003  # Inline, the loop's timings are reported no more often than this.
@@ -27,7 +26,10 @@ _PATIENCE = 5.0  # Seconds that close() waits for another thread's next(), which
 
 
 class Epoch:
-    """Takes batches from the feed, hands them over, and times the loop."""
+    """Takes batches from the queue, converts them for the framework, and times the loop.
+
+    A batch is "staged" from when it has been decoded until the loop gets it.
+    """
 
     def __init__(
         self,
@@ -35,18 +37,13 @@ class Epoch:
         scheduler: Scheduler,
         monitor: Monitor,
         converter: Converter,
-        skips: SkipBudget,
         on_end: Callable[[Epoch, bool], None],
     ) -> None:
         self.queue, self.scheduler = queue, scheduler
         self.progress: Any = None
         self.padding = self.samples = 0
-        self._monitor, self._converter, self._skips, self._on_end = (
-            monitor,
-            converter,
-            skips,
-            on_end,
-        )
+        self._monitor, self._converter, self._on_end = monitor, converter, on_end
+        self._skips = SkipBudget(monitor.recorder)
         self._staged: deque[_Staged] = deque()
         self._ended: type[BaseException] | None = None  # What next() raises from now on.
         self._failed = False  # The last item staged is an error that nothing may follow.
@@ -65,6 +62,13 @@ class Epoch:
         finally:
             del error  # Its traceback holds this frame.
 
+    def show_progress(self, total: int | None, rank: int) -> None:
+        from tqdm.auto import tqdm
+
+        done = 0 if total is None or self.queue.steps is None else total - self.queue.steps
+        name = f"epoch {self.queue.key.epoch}"
+        self.progress = tqdm(desc=name, total=total, initial=done, unit="batch", disable=rank > 0)
+
     def is_spent(self) -> bool:
         """Whether no batch is left. It may have to wait for the next one to find out."""
         return self._ended is not None or not self._guarded(self._stage_ahead)
@@ -76,7 +80,7 @@ class Epoch:
                 self.scheduler.take_own_copy()
 
     def close(self) -> None:
-        """Safe in any thread, and in a signal handler."""
+        """End the epoch. This is safe in any thread, and in a signal handler."""
         if self._ended is not None or os.getpid() != self._pid:
             return
         self.scheduler.closing = True
@@ -150,12 +154,12 @@ class Epoch:
         self._left = now = perf_counter()
         self._copying += now - before
         self._wait += now - entered
-        # Last, so that a checkpoint after an interrupt has the batch still to come.
+        # This comes last, so that a checkpoint after an interrupt has the batch still to come.
         self.queue.commit(mark)
         return batch, None
 
     def _stage_ahead(self, now: float) -> bool:
-        """Wait for one item, and stage as many as the handover wants. False at the end."""
+        """Wait for one item, and stage as many more as the converter wants. False at the end."""
         queue, staged = self.queue, self._staged
         while not staged:
             pending = queue.ready()
@@ -166,16 +170,19 @@ class Epoch:
                     self._skips.finish()
                     return False
             self._stage(pending)
-            if not self._converter.ahead:
+            if self._monitor.burst > 1 and not self._converter.ahead:
                 self._stage_burst()
         while len(staged) <= self._converter.ahead and not self._failed:
-            if (pending := queue.ready() or self.scheduler.poll()) is None:
+            if (pending := queue.ready()) is None or not pending.taken:
+                self._report_loop(now)
+                pending = self.scheduler.poll()
+            if pending is None:
                 break
             self._stage(pending)
         return True
 
     def _stage_burst(self) -> None:
-        """A step leaves the caches cold, so unpacking is several times cheaper in a run."""
+        """Decode more of the task now: after a step, the cold caches would make it far slower."""
         for _ in range(self._monitor.burst - 1):
             if self._failed or (pending := self.queue.ready()) is None or not pending.taken:
                 return
@@ -191,7 +198,9 @@ class Epoch:
                 self._skips.add(metadata.skipped)
             if metadata.error is not None or not samples:
                 if (error := metadata.error) is not None:
-                    metadata.error = None  # Its traceback will hold this frame, and so the note.
+                    metadata.error = (
+                        None  # Its traceback will hold this frame, and so the metadata.
+                    )
                     self._failed = metadata.last
                     self._staged.append((None, error, 0, 0, None))
                 return
@@ -210,7 +219,7 @@ class Epoch:
             return
         unpacking, copying = self._unpacking, self._copying
         on_device = self._converter.ahead > 0
-        timing = LoopTiming(
+        timing = (  # These are the fields of a `LoopTiming`.
             self._batches,
             self.samples - self._reported_samples,
             self._step,
@@ -223,17 +232,25 @@ class Epoch:
         self._batches, self._reported_samples = 0, self.samples
         self._step = self._longest_step = self._wait = self._unpacking = self._copying = 0.0
         self.scheduler.blocked = 0.0
-        self._monitor.delivered(now, timing)
+        self._monitor.timings.append((now, None, timing))
 
 
 class BatchIterator(Iterator[Any]):
-    """Closes its epoch when the loop lets go of it, as `break` does."""
+    """What `iter(loader)` returns. It closes its epoch when the loop drops it, as `break` does."""
 
-    def __init__(self, epoch: Epoch) -> None:
-        self._epoch = epoch
+    def __init__(self, epoch: Epoch, length: Callable[[], int]) -> None:
+        self._epoch, self._length = epoch, length
+        self._next = epoch.next  # A loader may wrap this.
         self._finalizer = finalizer(epoch.close)
 
     def __next__(self) -> Any:
-        epoch = self._epoch
-        del self  # Or an exception's traceback would keep the workers alive.
-        return epoch.next()
+        step = self._next
+        del self  # Otherwise an exception's traceback would keep the workers alive.
+        return step()
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch, as the frameworks' iterators give it."""
+        return self._length()
+
+    def __bool__(self) -> bool:
+        return True

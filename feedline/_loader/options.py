@@ -6,14 +6,13 @@ import math
 import re
 import sys
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
-from feedline._system.checks import choice, integer, optional_integer
+from feedline._sources.base import SourceOptions
+from feedline._system.checks import choice, flag, integer, optional_integer
 from feedline._workers.executor import Executor
 from feedline._workers.worker_status import MAX_WORKERS
 from feedline.datasets._base import is_stream
@@ -21,39 +20,47 @@ from feedline.datasets._base import is_stream
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
+class Auto(int):
+    """Stands for "auto" in an attribute that trainers do arithmetic on, and copy to new loaders."""
+
+    def __repr__(self) -> str:
+        return "'auto'"
+
+    def __eq__(self, other: object) -> bool:
+        return other == "auto" if isinstance(other, str) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = int.__hash__
+
+
+AUTO = Auto(2)
+
+
 @dataclass(frozen=True)
-class Options:
-    batch_size: int | None = 1
-    shuffle: bool = False
-    sampler: Any = None
-    batch_sampler: Any = None
-    collate_fn: Callable[[Any], Any] | None = None
-    drop_last: bool = False
+class Options(SourceOptions):
+    """`DataLoader` describes all but the last of these."""
+
     num_workers: Any = "auto"
     worker_mode: str = "auto"
     prefetch_factor: int | None = None
     max_workers: int | None = None
     memory_limit: Any = None
-    lanes: int | None = None
-    shuffle_buffer: int | None = None
-    steps_per_epoch: int | None = None
-    persistent_workers: bool = False
     overlap_epochs: bool = False
     worker_init_fn: Callable[[int], Any] | None = None
     timeout: float = 0
     seed: int | None = None
-    shard: Any = None
     on_error: str = "raise"
     executor: Executor | None = None
     progress: bool = False
+    spawn: bool = False  # Worker processes are fresh interpreters, even where a fork would do.
 
-    # For the facades, which follow their frameworks' rules.
-    in_order: bool = True
-    in_turn: bool = False  # Batch n goes to worker n modulo their count.
-    spawn: bool = False  # Fresh interpreters even where a fork would do.
-    own_globals: bool = True  # Other people's samplers draw from generators that we seed.
-    is_trial: bool = False  # The loader only times the dataset, and must leave it as it is.
-    tuning_steps: int | None = None  # Time a subset even if `set_autotune_config` doesn't say so.
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Options:
+        """Pick the options out of a loader's arguments, and ignore the rest."""
+        names = (field.name for field in fields(cls))
+        return cls(**{name: arguments[name] for name in names if name in arguments})
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {
@@ -79,11 +86,7 @@ class Options:
 
     @property
     def fixed_workers(self) -> int | None:
-        return None if self.num_workers == "auto" else int(self.num_workers)
-
-    @property
-    def batched(self) -> bool:
-        return self.batch_size is not None or self.batch_sampler is not None
+        return None if isinstance(self.num_workers, Auto) else int(self.num_workers)
 
     def check_dataset(self, dataset: Any) -> None:
         if isinstance(dataset, (str, bytes, type)) or not (
@@ -148,12 +151,6 @@ _MINIMUMS = {
 }
 
 
-def flag(name: str, value: Any) -> bool:
-    if value is not None and not (isinstance(value, (int, np.bool_)) and value in (0, 1)):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
-    return bool(value)
-
-
 def _check_is_not_columns(dataset: Any, batch_size: int | None, is_stacked: bool) -> None:
     """These can be indexed, but by column."""
     kind, wrap = type(dataset), "Pass feedline.datasets.{} to load its rows."
@@ -172,10 +169,17 @@ def _check_is_not_columns(dataset: Any, batch_size: int | None, is_stacked: bool
             warnings.warn(f"Each array in this tuple is one sample. {advice}", stacklevel=6)
 
 
-def _worker_count(value: Any) -> Any:
-    if isinstance(value, str):
-        if value != "auto":
-            raise ValueError(f'num_workers must be "auto" or an integer, got {value!r}')
+def count_or_auto(num_workers: Any) -> Any:
+    """Replace "auto" with `AUTO`, and leave anything else but text as it is."""
+    if not isinstance(num_workers, str):
+        return num_workers
+    if num_workers != "auto":
+        raise ValueError(f'num_workers must be "auto" or an integer, got {num_workers!r}')
+    return AUTO
+
+
+def _worker_count(value: Any) -> int:
+    if isinstance(value := count_or_auto(value), Auto):
         return value
     if (count := integer("num_workers", value)) > MAX_WORKERS:
         raise ValueError(f"num_workers must be at most {MAX_WORKERS}, got {count}")

@@ -11,15 +11,17 @@ from feedline._sources.job import DatasetJob
 from feedline._transport.arena import Arena
 from feedline._workers.inline import InlinePool
 from feedline._workers.pool import Pool
+from feedline.datasets._traits import traits
 
 
 class PoolManager:
+    job: DatasetJob  # that of the latest epoch
+
     def __init__(self, options: Options) -> None:
-        self._persistent, self._spawn = options.persistent_workers, options.spawn
-        self._executor = options.executor
+        self._options = options
         self.pool: Pool[Any] | None = None
         self.has_seen_modules = False  # Some batches were loaded with the trainer's own modules.
-        self.earlier_passes: list[tuple[int, ...]] = []  # the batches that this pool's lanes read
+        self.earlier_epochs: list[tuple[int, ...]] = []  # the batches that this pool's lanes read
         self.arena: Arena | None = None  # It outlives pools: fresh slots cost page faults.
 
     def begin_epoch(self, job: DatasetJob, settings: Settings) -> None:
@@ -34,55 +36,60 @@ class PoolManager:
         )
         cannot_catch_up = pool.kind == "process" and job.epoch_setter.may_change_shared_memory()
         if is_stale or (job.stream and is_resized) or (cannot_catch_up and not pool.reusable):
-            self.dismiss()
-        elif cannot_catch_up or not self._persistent or (pool.kind == "inline" and not job.stream):
+            self.close_pool()
+        elif (
+            cannot_catch_up
+            or not self._options.persistent_workers
+            or (pool.kind == "inline" and not job.stream)
+        ):
             pool.renew(job)
 
     def follow(self, settings: Settings) -> Pool[Any]:
-        """A pool of another kind than the settings' is replaced once it has drained."""
+        """Resize the pool. One of the wrong kind is replaced, but only once it has no tasks."""
         if self.pool is not None and self.pool.kind != settings.kind and not self.pool.busy:
-            self.dismiss()
+            self.close_pool()
         if self.pool is None:
-            self.pool = self._hire(settings.kind, settings.workers)
+            self.pool = self._new_pool(settings.kind, settings.workers)
             self.has_seen_modules |= self.pool.forked or settings.kind in ("inline", "thread")
         if self.pool.kind == settings.kind:
             self.pool.resize(settings.workers)
         return self.pool
 
     def end_epoch(self, complete: bool) -> None:
-        if self._persistent:
+        if self._options.persistent_workers:
             return
         if not complete:
             self.close()
         elif self.pool is not None and not self.pool.reusable:
-            self.dismiss()
+            self.close_pool()
 
-    def dismiss(self) -> None:
+    def close_pool(self) -> None:
         if (pool := self.pool) is not None:
-            self.pool, self.earlier_passes = None, []
+            self.pool, self.earlier_epochs = None, []
             pool.close()
 
     def close(self) -> None:
-        self.dismiss()
+        self.close_pool()
         if (arena := self.arena) is not None:
             self.arena = None
             arena.close()
 
-    def _hire(self, kind: Kind, workers: int) -> Pool[Any]:
+    def _new_pool(self, kind: Kind, workers: int) -> Pool[Any]:
         job, stream = self.job, self.job.stream
-        if self._executor is not None:
-            return self._executor._pool(job)
+        if self._options.executor is not None:
+            return self._options.executor._pool(job)
         if kind == "process":  # Imported here to keep `import feedline` quick.
             from feedline._workers.processes import ProcessPool, can_fork
 
+            spawn = self._options.spawn or not traits(job.dataset).fork_safe
             # If lanes are going to copy large arrays, all the workers can share one first copy.
             lanes_copy = stream and (stream.restarts or workers < stream.lanes)
-            if lanes_copy and can_fork() and not self._spawn and holds_large_arrays(job.dataset):
+            if lanes_copy and can_fork() and not spawn and holds_large_arrays(job.dataset):
                 job = job.with_copy()
             if self.arena is None and Arena.supported():
                 self.arena = Arena()
-            return ProcessPool(job, self.arena, self._spawn)
-        if stream and stream.copied:  # This takes the place of a fork.
+            return ProcessPool(job, self.arena, spawn)
+        if stream and stream.copied:  # Without a fork, the copy has to be made here.
             job = job.with_copy()
         if kind == "thread":
             from feedline._workers.threads import ThreadPool

@@ -7,6 +7,7 @@ pool whose size the tuner chose, it is loaded again: first by another worker, an
 from __future__ import annotations
 
 from collections import Counter
+from operator import itemgetter
 from typing import Literal
 
 from feedline._system.errors import summary
@@ -15,12 +16,12 @@ from feedline._workers.pool import Attempt, PendingTask
 Failures = frozenset[tuple[int, int, str]]
 Verdict = Literal["deliver", "retry", "retry alone", "too many workers"]
 
-_PAUSES = (
-    0.5,
-    3.0,
-)  # Seconds before each attempt alone, for connections to close and quotas to fill.
+# The seconds to wait before each attempt alone, so that connections close and quotas refill.
+_PAUSES = (0.5, 3.0)
 _MOST_KINDS = 3
 _MOST_RETRIES = 2  # among the other workers
+
+_metadata_of = itemgetter(2)
 
 
 class Retries:
@@ -30,11 +31,18 @@ class Retries:
         self.good_worker = 0  # the latest to load a task without a failure
         self.error = ""  # the type of the latest failure
         self._pauses: list[float] = []
-        self._strikes: Counter[int] = (
-            Counter()
-        )  # tasks in a row that a worker lost and others loaded
+        # For each worker, the tasks in a row that failed there and then loaded elsewhere.
+        self._strikes: Counter[int] = Counter()
         # For each kind of error that happens alone too, the pool size up to which that is known.
         self._cleared: dict[str, float] = {}
+
+    def needs_a_look(self, pending: PendingTask) -> bool:
+        """False in the usual case, where this task and the ones before it have all gone well."""
+        assert pending.result is not None
+        if pending.attempts or self._strikes or any(map(_metadata_of, pending.result.items)):
+            return True
+        self.good_worker = pending.worker
+        return False
 
     def judge(self, pending: PendingTask, workers: int, is_fewest: bool) -> Verdict:
         """`is_fewest` says that the loader can't do with fewer workers than it has now."""

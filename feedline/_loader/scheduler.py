@@ -1,4 +1,4 @@
-"""Keeps the workers supplied with a feed's tasks, as the tuner says.
+"""Keeps the workers supplied with an epoch's tasks, as the tuner says.
 
 It has no thread of its own. It runs inside `next()`, and leaves enough tasks queued for the workers
 to be busy throughout the trainer's step.
@@ -73,7 +73,7 @@ class Scheduler:
         except Unsendable as error:
             self._fall_back(error)
         if isinstance(queue, LaneQueue):
-            queue.earlier_passes = tuple(self._pools.earlier_passes)
+            queue.earlier_epochs = tuple(self._pools.earlier_epochs)
         self._follow_settings()
         self._warn_of_fresh_workers()
         self.refill()
@@ -83,14 +83,14 @@ class Scheduler:
         return self._pools.job
 
     def take_own_copy(self) -> None:
-        """Processes have their copies already, and so do a stream's lanes."""
+        """Go on with a copy of the dataset. Processes and a stream's lanes have one already."""
         if not self._is_stream and {"inline", "thread"} & {*self._monitor.choices.kinds}:
             self._pools.job = self.job.with_copy()
-            self._pools.dismiss()
+            self._pools.close_pool()
             self._restart()
 
     def wait_for_task(self) -> PendingTask | None:
-        """Wait until the feed has a batch to take. None at its end."""
+        """Wait until the queue has a batch to take. Returns None at the end of the epoch."""
         queue, tuner = self._queue, self._tuner
         patience = self._options.timeout or STALL
         since = now = perf_counter()
@@ -108,7 +108,7 @@ class Scheduler:
             if now >= since + patience and self._pool.kind != "inline":
                 self._report_stall(now - since)
                 patience = math.inf
-            self._top_up()
+            self.refill(is_waiting=True)
             if self._pool.busy and queue.ready() is None:
                 wake = min(since + patience, tuner.due, self.give_up_at)
                 before = perf_counter()
@@ -120,30 +120,25 @@ class Scheduler:
                 now = perf_counter()
 
     def poll(self) -> PendingTask | None:
-        """Like `next_ticket`, but None rather than wait."""
+        """Like `wait_for_task`, but return None rather than wait."""
         self._collect(0.0)
+        if (now := perf_counter()) >= self._tuner.due:
+            self._review(now)
         return self._queue.ready()
-
-    def refill(self) -> None:
-        """Hand out what there is room for. Inline loading waits until a batch is asked for."""
-        if self._pool.kind != "inline":
-            self._top_up(eager=True)
 
     def end(self, complete: bool) -> None:
         """Leave the epoch, keeping what the next one can use."""
         self._open_following = self._retries.alone = None
-        if (
-            isinstance(self._queue, LaneQueue)
-            and self.job.seed_worker
-            and self._pool.kind != "inline"
-        ):
-            self._pools.earlier_passes.append(self._queue.issued)
+        queue, is_seeded_once = self._queue, self.job.seed_worker is not None
+        if isinstance(queue, LaneQueue) and is_seeded_once and self._pool.kind != "inline":
+            self._pools.earlier_epochs.append(queue.issued)
         if not complete:
             self._queue.abandon()
         if not complete or self._is_stream:
             self._queue.drop_pending()
-            # What a worker that is seeded once draws next depends on all that it was given.
-            if not (self._options.in_turn and self._options.persistent_workers):
+            # A persistent worker that is seeded only once has to finish its tasks, or else its
+            # later random numbers would depend on when the loop left.
+            if not (self._monitor.rules.round_robin and self._options.persistent_workers):
                 self._cancel()
         self._pools.end_epoch(complete)
 
@@ -162,9 +157,10 @@ class Scheduler:
             room=self._pool.room(),
         )
 
-    def _top_up(self, eager: bool = False) -> None:
+    def refill(self, is_waiting: bool = False) -> None:
+        """Submit the tasks that there is room for. Inline, do so only if the loop `is_waiting`."""
         queue, (kind, _, depth, group) = self._queue, self._tuner.settings
-        if self._retries.alone is not None:
+        if self._retries.alone is not None or (self._pool.kind == "inline" and not is_waiting):
             return
         if kind != self._pool.kind and not self._is_stream:
             if self._pool.busy:
@@ -172,13 +168,15 @@ class Scheduler:
             self._follow_settings()
         pool = self._pool
         if pool.kind == "inline":
-            if queue.starved and not eager and (pending := queue.issue(group, 0)):
+            if queue.starved and is_waiting and (pending := queue.issue(group, 0)):
                 self._submit(pending, 0)
             return
 
-        per_worker, pinned = self._tuner.queue, self._options.in_turn or self._is_stream
-        while queue.starved or self._ahead() < depth:
-            if (worker := 0 if pinned else pool.least_loaded(per_worker)) is None:
+        limit = self._monitor.tasks_per_worker
+        while (
+            queue.starved or queue.ahead + (self.following.ahead if self.following else 0) < depth
+        ):
+            if (worker := 0 if queue.pinned else pool.least_loaded(limit)) is None:
                 return
             pending = queue.issue(group, pool.size) or self._issue_following(group)
             if pending is None:
@@ -186,11 +184,8 @@ class Scheduler:
             self._submit(pending, worker if pending.pin is None else pending.pin % pool.size)
 
     def _submit(self, pending: PendingTask, worker: int) -> None:
-        if pending.result is None:  # The feed answers some itself, with an error.
+        if pending.result is None:  # A task that stands for a sampler's error has one already.
             self._pool.submit(pending, worker)
-
-    def _ahead(self) -> int:
-        return self._queue.ahead + (self.following.ahead if self.following else 0)
 
     def _issue_following(self, group: int) -> PendingTask | None:
         if self._open_following is not None and self._pool.kind in ("process", "remote"):
@@ -198,23 +193,31 @@ class Scheduler:
         return self.following.issue(group, self._pool.size) if self.following else None
 
     def _collect(self, timeout: float) -> None:
+        """Take in the results and the deaths that the pool has to tell of."""
+        monitor, results, deaths = self._monitor, [], []
         try:
-            events = self._pool.collect(timeout)
-            stories = [self._recover(event) for event in events if isinstance(event, WorkerDeath)]
+            for event in self._pool.collect(timeout):
+                if isinstance(event, WorkerDeath):
+                    deaths.append(self._recover(event))
+                elif event.result is not None:
+                    results.append((event, event.result))
         except Exception as error:
             self._fall_back(error)
             return
         restarted_at = self._restarted_at
-        for event in events:
-            if isinstance(event, PendingTask) and event.result:
-                if event.result.items:
-                    self._crashes.survived(event.worker)
-                self._monitor.task_done(event.worker, event.result)
-                if self._monitor.chooses_workers and restarted_at == self._restarted_at:
-                    self._check_for_failures(event)
-        for story in stories:
-            self._monitor.recorder.fault(story)
-            warnings.warn(f"{story}, and was replaced", RuntimeWarning, stacklevel=2)
+        for pending, result in results:
+            if result.items and self._crashes.unexplained:
+                self._crashes.unexplained.pop(pending.worker, None)
+            if result.data_warnings:
+                monitor.warnings.add(result.data_warnings)
+            if result.timing is not None:  # A brief task is timed together with a later one.
+                monitor.timings.append((result.finished, pending.worker, result.timing))
+            may_retry = monitor.chooses_workers and restarted_at == self._restarted_at
+            if may_retry and self._retries.needs_a_look(pending):
+                self._check_for_failures(pending)
+        for description in deaths:
+            monitor.recorder.fault(description)
+            warnings.warn(f"{description}, and was replaced", RuntimeWarning, stacklevel=2)
 
     def _check_for_failures(self, pending: PendingTask) -> None:
         """A task that failed is tried again, in case the number of workers was to blame."""
@@ -247,7 +250,8 @@ class Scheduler:
         if not self._is_stream:
             self._follow_settings()
         if self._pools.arena is not None:
-            self._pools.arena.trim(max(0, self._tuner.settings.depth - self._ahead()) + 3)
+            ahead = self._queue.ahead + (self.following.ahead if self.following else 0)
+            self._pools.arena.trim(max(0, self._tuner.settings.depth - ahead) + 3)
 
     def _follow_settings(self) -> None:
         try:
@@ -266,7 +270,7 @@ class Scheduler:
         if is_switch and not is_forked_for_good:
             self._pools.has_seen_modules = False
             if traits(job.dataset).draws or not is_plain(job.collate):
-                self._monitor.findings.add([data_warnings.FRESH_INTERPRETERS])
+                self._monitor.warnings.add([data_warnings.FRESH_INTERPRETERS])
 
     def _fall_back(self, error: Exception) -> None:
         """The pool can't run. Go on with another, if the user left that choice to us."""
@@ -280,11 +284,11 @@ class Scheduler:
         self._restart()
 
     def _restart(self, keep: PendingTask | None = None) -> None:
-        """Replace the workers, and submit again what is unfinished or has failed, but `keep`."""
+        """Replace the workers, and submit again the unfinished and failed tasks, except `keep`."""
         self._drop_following()
         pool = self._pools.pool
         if pool is None or self._is_stream or not pool.end_workers():
-            self._pools.dismiss()
+            self._pools.close_pool()
         alone, pending_tasks = self._retries.alone, self._queue.pending_tasks()
         if (
             alone not in pending_tasks
@@ -305,26 +309,28 @@ class Scheduler:
             return
         self._restarted_at = perf_counter()
         for worker in range(pool.size):
-            self._queue.rehost(worker, pool.size)
+            self._queue.worker_replaced(worker, pool.size)
         for number, pending in enumerate(pending_tasks if alone is None else [alone]):
             self._submit(pending, (number if pending.pin is None else pending.pin) % pool.size)
 
     def _recover(self, death: WorkerDeath) -> str:
-        story = self._crashes.examine(death)
+        description = self._crashes.examine(death)
         if not self._queue.replayable:
-            raise RuntimeError(f"{story}. The dataset is an iterator, so it can't be replayed.")
-        self._queue.rehost(death.worker, self._pool.size)
+            raise RuntimeError(
+                f"{description}. The dataset is an iterator, so it can't be replayed."
+            )
+        self._queue.worker_replaced(death.worker, self._pool.size)
         for pending in death.pending_tasks:
             if not self._pool.statuses.is_cancelled(pending.task.id):
                 self._submit(pending, death.worker)
-        return story
+        return description
 
     def _report_stall(self, seconds: float) -> None:
-        story = describe_stall(self._pool, self._queue.awaited())
-        self._monitor.recorder.fault(f"No batch for {seconds:.3g} s. {story.splitlines()[0]}")
+        description = describe_stall(self._pool, self._queue.awaited())
+        self._monitor.recorder.fault(f"No batch for {seconds:.3g} s. {description.splitlines()[0]}")
         if timeout := self._options.timeout:
-            raise LoaderTimeout(f"DataLoader timed out after {timeout} seconds. {story}")
-        _log.warning("No batch for %.3g s, and still waiting. %s", seconds, story)
+            raise LoaderTimeout(f"DataLoader timed out after {timeout} seconds. {description}")
+        _log.warning("No batch for %.3g s, and still waiting. %s", seconds, description)
 
     def _cancel(self) -> None:
         """Workers skip whatever they have been given so far."""

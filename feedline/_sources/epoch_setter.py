@@ -21,7 +21,7 @@ from feedline._sources.copies import copy_dataset
 from feedline._system.attributes import reachable
 from feedline._system.finalizers import WeakBag
 from feedline._transport.overlaps import is_shared_memory
-from feedline.datasets._mixed import mixtures_in
+from feedline.datasets._traits import Builtin, defines_only_ours, traits
 
 Calls = tuple[tuple[int, int, int], ...]  # runs of consecutive epochs: (seed, first epoch, count)
 
@@ -55,7 +55,7 @@ class EpochSetter:
 
     def targets(self) -> list[Any]:
         """What `set_epoch` is called on. Our mixtures need it even where the dataset has none."""
-        return [self.dataset] if self.tells_dataset() else mixtures_in(self.dataset)
+        return [self.dataset] if self.tells_dataset() else list(traits(self.dataset).mixtures)
 
     def affected(self) -> list[Any]:
         """The objects that a call may be passed on to."""
@@ -63,6 +63,14 @@ class EpochSetter:
             return self.targets()
         parts = (part for target in self.targets() for _, part in reachable(target))
         return [*self.targets(), *(part for part in parts if hasattr(type(part), "set_epoch"))]
+
+    def affected_users_objects(self) -> list[Any]:
+        """Those of the affected objects whose `set_epoch` is the user's code."""
+        return [
+            each
+            for each in self.affected()
+            if not (isinstance(each, Builtin) and defines_only_ours(type(each), "set_epoch"))
+        ]
 
     def may_change_shared_memory(self) -> bool:
         """Then a persistent worker that repeated the call would change that memory again."""
@@ -135,7 +143,7 @@ class EpochSetter:
         self.used_generators = [(g, s) for g, s in after if seeded.get(id(g)) != digest(s)]
         self.made_generators = [(g, s) for g, s in after if id(g) not in seeded]
         self.calls, self.asked_for_lane = _with_call(self.calls, seed, epoch), current.was_asked
-        for mixture in mixtures_in(self.dataset):
+        for mixture in traits(self.dataset).mixtures:
             mixture._epoch_was_set = False
 
     def _note_affected(self) -> None:

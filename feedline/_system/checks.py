@@ -9,6 +9,8 @@ from collections.abc import Collection
 from numbers import Real
 from typing import Any, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 
 
@@ -51,3 +53,9 @@ def amount(name: str, value: Any, kind: str = "a number") -> float:
     if not 0 <= float(value) < math.inf:
         raise ValueError(f"{name} must be finite and not negative, got {value!r}")
     return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value is not None and not (isinstance(value, (int, np.bool_)) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)

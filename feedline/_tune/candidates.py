@@ -10,7 +10,7 @@ from feedline._autotune.host import Host
 from feedline._autotune.measures import Choices, Kind
 from feedline._system.units import count, duration, number, percent
 from feedline._tune import search
-from feedline._tune.measure import Lap, Reading, Trial, measure
+from feedline._tune.measure import Lap, OpenLoader, Reading, measure
 from feedline._tune.result import Candidate, Tuning
 
 SHARES = 15  # each timing gets this fraction of the budget, if its batches are quick enough
@@ -19,7 +19,7 @@ RELIABLE = 2.0  # seconds of timing after which a repeat adds little
 
 
 def time_candidates(
-    trial: Trial,
+    open_loader: OpenLoader,
     *,
     steps: int,
     seconds: float,
@@ -57,7 +57,7 @@ def time_candidates(
             break
         if announce:
             announce(workers)
-        reading = measure(trial, workers, steps, seconds / SHARES, left())
+        reading = measure(open_loader, workers, steps, seconds / SHARES, left())
         if reading is None:
             break
         timings.add(workers, reading)
@@ -73,7 +73,7 @@ def time_candidates(
 
 
 def _plan(
-    timings: _Timings, first: int, allow_inline: bool, trials_left: Callable[[], float]
+    timings: _Timings, first: int, allow_inline: bool, timings_left: Callable[[], float]
 ) -> Iterator[int]:
     """The counts to time, the most telling first. Each is timed before the next is asked for."""
     yield first
@@ -81,7 +81,7 @@ def _plan(
         return
     if not first:
         yield 1
-    while workers := search.more(timings.table(), timings.budget, timings.kind, trials_left()):
+    while workers := search.more(timings.table(), timings.budget, timings.kind, timings_left()):
         yield workers
     if allow_inline and first:
         yield 0
@@ -90,7 +90,7 @@ def _plan(
     for _ in range(REPEATS):
         for workers in search.contenders(timings.table()):
             # Repeats are a luxury: having no time for one doesn't leave the search unfinished.
-            if trials_left() > 1.5 and timings.lap(workers).seconds < RELIABLE:
+            if timings_left() > 1.5 and timings.lap(workers).seconds < RELIABLE:
                 yield workers
 
 

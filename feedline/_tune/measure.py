@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
@@ -28,13 +28,13 @@ class Batches(Protocol):
 
     def pids(self) -> Sequence[int]: ...
 
-    def __iter__(self) -> Batches: ...
+    def __iter__(self) -> Iterator[Any]: ...
 
     def __next__(self) -> Any: ...
 
 
 # Given a worker count, and the seconds after which its iterator ends rather than keep waiting.
-Trial = Callable[[int, float], AbstractContextManager[Batches]]
+OpenLoader = Callable[[int, float], AbstractContextManager[Batches]]
 
 
 class Lap(NamedTuple):
@@ -58,7 +58,9 @@ class Reading(NamedTuple):
     least: float  # seconds that the shortest useful timing would have taken
 
 
-def measure(trial: Trial, workers: int, steps: int, enough: float, limit: float) -> Reading | None:
+def measure(
+    open_loader: OpenLoader, workers: int, steps: int, enough: float, limit: float
+) -> Reading | None:
     """Time up to `steps` batches for `enough` seconds; None if none came within `limit` seconds.
 
     N workers that start together deliver in bursts of N. So the clock starts once the first round
@@ -68,7 +70,7 @@ def measure(trial: Trial, workers: int, steps: int, enough: float, limit: float)
     opened = first = now = Lap(0, 0, time.perf_counter(), time.thread_time())
     warm = rough = steady = usage = None
     batch_bytes = 0
-    with trial(workers, limit) as batches:
+    with open_loader(workers, limit) as batches:
         for batch in islice(batches, steps):
             now = Lap(now.batches + 1, batches.samples, time.perf_counter(), time.thread_time())
             if now.batches == 1:

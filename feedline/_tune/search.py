@@ -27,7 +27,7 @@ def choose(table: Sequence[Candidate], step_time: float) -> Candidate:
     return next(row for row in table if score(row) >= best * (1 - TOLERANCE))
 
 
-def more(table: Sequence[Candidate], budget: Budget, kind: Kind, trials_left: float) -> int | None:
+def more(table: Sequence[Candidate], budget: Budget, kind: Kind, timings_left: float) -> int | None:
     """A count above all those timed, while that may still pay."""
     rows = [row for row in table if row.num_workers]
     top, cores = rows[-1], math.ceil(budget.cores)
@@ -42,7 +42,7 @@ def more(table: Sequence[Candidate], budget: Budget, kind: Kind, trials_left: fl
     if top.wait_fraction < 1:  # there is a step, and only so many are needed to feed it
         useful = min(useful, 1.25 * workers / (1 - top.wait_fraction))
     # Double, or stride further when there is too little time left to get there by doubling.
-    stride = max(2.0, max(1.0, useful / workers) ** (1 / max(1, int(trials_left) - 1)))
+    stride = max(2.0, max(1.0, useful / workers) ** (1 / max(1, int(timings_left) - 1)))
     following = round(workers * stride)
     if workers < cores < following and cpu_share > 0.5:
         following = cores  # where computing usually peaks

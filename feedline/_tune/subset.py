@@ -6,32 +6,38 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from feedline._loader.choices import choices_for
-from feedline._loader.epoch import BatchIterator
+from feedline._loader.engine import Engine
+from feedline._loader.epoch import Epoch
 from feedline._loader.scheduler import OutOfTime
 from feedline._random.generators import HeldGenerators, set_states
 from feedline._random.seeding import PrivateGlobals, fresh_seed
-from feedline._sources.streams.source import is_one_shot
 from feedline._tune.candidates import time_candidates
 from feedline._tune.result import Tuning
+from feedline.datasets._traits import is_one_shot, traits
 
-if TYPE_CHECKING:
-    from feedline._loader.engine import Engine
-
+_SECONDS_AT_FIRST_PASS = 3.0
 _ENDLESS = 1 << 40
 
 
-class TrialBatches(Iterator[Any]):
-    def __init__(self, batches: BatchIterator, deadline: float) -> None:
-        self._batches, self._epoch = batches, batches._epoch
-        self._epoch.scheduler.give_up_at = deadline
+class _ThrowawayEngine(Engine):
+    def _tell_dataset(self) -> None:
+        """Timing has to leave the dataset as it is, so its `set_epoch` isn't called."""
+
+
+class TimedBatches(Iterator[Any]):
+    """A throwaway loader's batches, which end at a deadline."""
+
+    def __init__(self, epoch: Epoch, deadline: float) -> None:
+        self._epoch = epoch
+        epoch.scheduler.give_up_at = deadline
 
     def __next__(self) -> Any:
         try:
-            return next(self._batches)
+            return self._epoch.next()
         except OutOfTime:
             raise StopIteration from None
 
@@ -44,7 +50,8 @@ class TrialBatches(Iterator[Any]):
 
 
 @contextmanager
-def trial(engine: Engine, workers: int, seconds: float) -> Iterator[TrialBatches]:
+def throwaway_loader(engine: Engine, workers: int, seconds: float) -> Iterator[TimedBatches]:
+    """Load a random subset with this many workers, for at most about `seconds`."""
     deadline, dataset, options = perf_counter() + seconds, engine.dataset, engine.options
     if consumed := _one_shot(engine):
         raise TypeError(f"{consumed} is a one-shot iterator, which timing would use up")
@@ -64,15 +71,14 @@ def trial(engine: Engine, workers: int, seconds: float) -> Iterator[TrialBatches
         timeout=0,
         seed=fresh_seed(),
         progress=False,
-        own_globals=True,
-        is_trial=True,
     )
     states = HeldGenerators(dataset=dataset).states()
-    throwaway = type(engine)(dataset, options, engine.converter)
+    throwaway = _ThrowawayEngine(dataset, options, engine.converter)
+    throwaway.monitor.recorder.quiet = throwaway.monitor.warnings.quiet = True
     try:
         with PrivateGlobals(throwaway.seed):
-            batches = throwaway.start()
-        yield TrialBatches(batches, deadline)
+            epoch = throwaway.start()
+        yield TimedBatches(epoch, deadline)
     finally:
         throwaway.close()
         set_states(states)
@@ -87,10 +93,10 @@ def time_workers(
 ) -> Tuning:
     """Time the counts that "auto" could choose from, beginning with a fixed one if there is one."""
     current, tuned = engine.options.fixed_workers, replace(engine.options, num_workers="auto")
-    choices, _ = choices_for(engine.dataset, tuned, engine.source.stream)
+    choices, _ = engine.monitor.choices_for(tuned)
     caps = [cap for cap in (choices.max_workers, choices.lanes) if cap is not None]
     return time_candidates(
-        engine.trial,
+        partial(throwaway_loader, engine),
         steps=steps,
         seconds=seconds,
         step_time=step_time,
@@ -103,24 +109,25 @@ def time_workers(
     )
 
 
-def choose_workers(engine: Engine, steps: int, seconds: float) -> None:
+def choose_workers(engine: Engine, steps: int) -> None:
     """Replace a fixed worker count with the one that subset timing picks."""
     options, monitor = engine.options, engine.monitor
     if options.executor is not None:
         monitor.restrict("keeping num_workers: remote workers take too long to start for timing")
-    elif engine.source.stream is not None and not options.own_globals:
+    elif engine.source.stream is not None and engine.rules.workers_are_lanes:
         monitor.restrict("keeping num_workers: it decides how this stream is divided")
     elif consumed := _one_shot(engine):
         monitor.restrict(f"keeping num_workers: timing would use up {consumed}, an iterator")
     else:
-        tuning = time_workers(engine, steps, seconds)
+        tuning = time_workers(engine, steps, _SECONDS_AT_FIRST_PASS)
         monitor.fix_workers(tuning.num_workers, tuning.reason)
 
 
 def _one_shot(engine: Engine) -> str | None:
     options = engine.options
+    if traits(engine.dataset).one_shot:
+        return "the dataset"
     parts = {
-        "the dataset": engine.dataset,
         "the sampler": getattr(options.batch_sampler, "sampler", options.sampler),
         "the batch sampler": options.batch_sampler,
     }

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from feedline.datasets._arrays import ArrayDataset
 from feedline.datasets._images import ImageFolder
+from feedline.datasets._mapped import MappedDataset
 from feedline.datasets._mixed import MixedDataset
 from feedline.datasets._shared_list import SharedList
 from feedline.datasets._wrappers import ConcatDataset, Subset
@@ -17,6 +18,7 @@ __all__ = [
     "ArrayDataset",
     "ConcatDataset",
     "ImageFolder",
+    "MappedDataset",
     "MixedDataset",
     "ParquetDataset",
     "SharedList",

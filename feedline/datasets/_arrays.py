@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._batches.tensors import as_array
-from feedline.datasets._gather import Gather, of_arrays
+from feedline.datasets._gather import of_arrays
 from feedline.datasets._traits import PLAIN, Builtin, Traits
 
 
@@ -43,10 +43,7 @@ class ArrayDataset(Builtin):
         return dict(zip(self.names, rows, strict=True)) if self.names else tuple(rows)
 
     def _traits(self) -> Traits:
-        return PLAIN
-
-    def _gather(self) -> Gather | None:
-        return of_arrays(self.arrays, self.names or "tuple")
+        return PLAIN._replace(gather=lambda: of_arrays(self.arrays, self.names or "tuple"))
 
 
 def _column(label: str, value: Any) -> NDArray[Any]:

@@ -29,10 +29,17 @@ class IterableDataset(ABC, Generic[T_co]):
 
 def is_stream(dataset: Any) -> bool:
     """Whether the dataset is read by iterating rather than by index."""
+    if (declared := is_declared_stream(dataset)) is not None:
+        return declared
     kind = type(dataset)
+    is_indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__")
+    return hasattr(kind, "__iter__") and not is_indexed
+
+
+def is_declared_stream(dataset: Any) -> bool | None:
+    """Whether the dataset's class says that it is a stream. None if the class says nothing."""
+    kind = type(dataset)
+    if Dataset in kind.__mro__ and hasattr(kind, "_wraps_a_stream"):
+        return bool(dataset._wraps_a_stream())
     # torch's, Paddle's and Hugging Face's streams all have a __getitem__ too.
-    if any(base.__name__ == "IterableDataset" for base in kind.__mro__):
-        return True
-    if not hasattr(kind, "__iter__"):
-        return False
-    return not (hasattr(kind, "__getitem__") and hasattr(kind, "__len__"))
+    return any(base.__name__ == "IterableDataset" for base in kind.__mro__) or None

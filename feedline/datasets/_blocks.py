@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn, TypeGuard
+from typing import Any, NamedTuple, NoReturn
 
 from feedline._batches.collate import Allocate
 from feedline._random.permutation import Indices
 from feedline.datasets._base import IterableDataset
-from feedline.datasets._traits import Builtin, reads_as_ours
+from feedline.datasets._traits import Builtin
 
 Places = slice | Indices  # in a window, once it has been shuffled
 Batcher = Callable[[Places, Allocate], Any]
@@ -25,7 +25,6 @@ class BlockDataset(Builtin, IterableDataset[Any]):
     """The loader decodes a window of a few blocks at a time, and has whole batches made from it."""
 
     _counts: Indices  # rows in each block; none is empty
-    _fork_safe = True
     _read_ahead = 0  # blocks to decode while waiting for an earlier one
     _costly = False  # A batch may take far more time or memory to make than its rows to decode.
     _by_row = False  # A batch is a list of samples.
@@ -36,7 +35,7 @@ class BlockDataset(Builtin, IterableDataset[Any]):
     def __getitem__(self, index: Any) -> NoReturn:
         raise TypeError(
             f"A {type(self).__name__} is read a batch at a time, not by index. Iterate it, or "
-            "give it to feedline.DataLoader, with framework= for tensors."
+            "give it to one of feedline's loaders."
         )
 
     @abstractmethod
@@ -58,16 +57,20 @@ class BlockDataset(Builtin, IterableDataset[Any]):
     def _window_rows(self) -> int:
         """How many rows to decode and shuffle together, if the user doesn't say."""
 
-    @abstractmethod
-    def _fingerprint(self) -> dict[str, Any]: ...
 
-    def _rewind(self, fingerprint: Mapping[str, Any]) -> bool:
-        """Go back to the version of the data that a checkpoint saw. True if anything changed."""
-        return False
-
-
-def in_blocks(dataset: Any) -> TypeGuard[BlockDataset]:
-    return isinstance(dataset, BlockDataset) and reads_as_ours(dataset)
+def rows_of(batch: Any) -> list[Any]:
+    """Split a table's batch of columns into samples, each with the structure of the batch."""
+    if hasattr(batch, "to_pylist"):  # an Arrow batch
+        return list(batch.to_pylist())
+    if not isinstance(batch, (Mapping, tuple)):
+        return list(batch)
+    columns = [rows_of(c) for c in (batch.values() if isinstance(batch, Mapping) else batch)]
+    if len(lengths := set(map(len, columns))) > 1:
+        raise ValueError(f"Can't split a batch into rows: its columns have the lengths {lengths}")
+    rows = zip(*columns, strict=True)
+    return [
+        dict(zip(batch, row, strict=True)) if isinstance(batch, Mapping) else row for row in rows
+    ]
 
 
 class Window(NamedTuple):

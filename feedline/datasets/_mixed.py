@@ -10,14 +10,14 @@ from typing import Any
 from feedline._system.checks import optional_integer
 from feedline.datasets._base import IterableDataset, is_stream
 from feedline.datasets._gather import position
-from feedline.datasets._mixer import StreamMixer, is_stateful, spread, whose_turn
-from feedline.datasets._traits import parts_of
-from feedline.datasets._wrappers import Combined, is_indexed, listed
+from feedline.datasets._mixer import StreamMixer, spread, whose_turn
+from feedline.datasets._traits import Traits, forwarded, is_stateful
+from feedline.datasets._wrappers import Wrapper, is_indexed, listed
 
 _WHOLE = 720720 * 10**6  # weights become integer shares of this, which keeps usual ratios exact
 
 
-class MixedDataset(Combined):
+class MixedDataset(Wrapper):
     """Takes samples from `datasets` in turn, in proportion to `weights` and with no randomness.
 
     An epoch has `length` samples: by default, as many as the datasets together. A dataset that
@@ -58,7 +58,7 @@ class MixedDataset(Combined):
     def _move_to(self, epoch: int) -> None:
         """For the torch and Paddle loaders, which leave the user's own datasets to the user."""
         self.epoch = epoch
-        for mixture in (each for part in self.datasets for each in mixtures_in(part)):
+        for mixture in forwarded(self.datasets).mixtures:
             mixture._move_to(epoch)
 
     def __len__(self) -> int:
@@ -69,8 +69,12 @@ class MixedDataset(Combined):
         part, draw = whose_turn(self._shares, self.epoch * length + position(index, length))
         return part, spread(draw, len(self.datasets[part]))
 
-    def _fingerprint(self) -> dict[str, Any]:
-        return {"mixture_weights": [share / _WHOLE for share in self._shares]}
+    def _traits(self) -> Traits:
+        known, weights = forwarded(self.datasets), [share / _WHOLE for share in self._shares]
+        return known._replace(
+            mixtures=(self,),
+            fingerprint=lambda: {**known.fingerprint(), "mixture_weights": weights},
+        )
 
 
 class _MixedStream(MixedDataset, IterableDataset[Any]):
@@ -105,13 +109,6 @@ class _MixedStream(MixedDataset, IterableDataset[Any]):
         if not all(map(is_stateful, filter(is_stream, self.datasets))):
             raise AttributeError("not every stream of the mixture has a state_dict")
         return self._mixer
-
-
-def mixtures_in(dataset: Any) -> list[MixedDataset]:
-    """The outermost mixtures inside wrappers whose workings we know."""
-    if MixedDataset in type(dataset).__mro__:
-        return [dataset]
-    return list({id(m): m for part in parts_of(dataset) for m in mixtures_in(part)}.values())
 
 
 def _shares(weights: Sequence[float], count: int) -> list[int]:

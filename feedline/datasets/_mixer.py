@@ -5,14 +5,15 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
 from feedline._random.context import get_worker_info
-from feedline._system.attributes import own_attribute
 from feedline.datasets._base import is_stream
-from feedline.datasets._blocks import in_blocks
+from feedline.datasets._known_streams import forget_loaded_state
+from feedline.datasets._mapped import MappedDataset
+from feedline.datasets._traits import is_stateful, traits
 
 _END = object()
 
@@ -42,11 +43,6 @@ def spread(draw: int, size: int) -> int:
 @lru_cache(maxsize=1024)
 def _golden_step(size: int) -> int:
     return next(step for step in itertools.count(int(size * 0.618034)) if math.gcd(step, size) == 1)
-
-
-def is_stateful(stream: Any) -> bool:
-    """A wrapper that only forwards these methods may hold samples that their state leaves out."""
-    return all(own_attribute(stream, name) for name in ("state_dict", "load_state_dict"))
 
 
 class StreamMixer:
@@ -92,9 +88,11 @@ class StreamMixer:
         quota = None if self._length is None else len(range(lane, self._length, lanes))
         shares, draws, laps = place["shares"], place["draws"], place["laps"]
 
-        def read(part: int) -> Iterable[Any]:
+        tables = [part for part in self._streams if traits(self._datasets[part]).kind == "table"]
+
+        def read(part: int) -> Any:
             dataset = self._datasets[part]
-            if in_blocks(dataset):
+            if part in tables:
                 return dataset._share(lane, lanes)
             if part in self._streams:
                 return self._stream(part, fresh=not draws[part])
@@ -122,8 +120,11 @@ class StreamMixer:
     def _stream(self, part: int, fresh: bool) -> Iterator[Any]:
         stream = self._datasets[part]
         self._loaded.pop(part, None)
-        if fresh and getattr(stream, "_starting_state_dict", None):
-            stream.load_state_dict(None)  # Hugging Face's would start there in every pass
+        inner = stream
+        while isinstance(inner, MappedDataset):
+            inner = inner.dataset
+        if fresh:
+            forget_loaded_state(inner)
         yield from stream
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,9 +1,8 @@
-"""Datasets made of other datasets."""
+"""The base of the datasets that wrap others, and the two simplest of them."""
 
 from __future__ import annotations
 
 import functools
-from abc import abstractmethod
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -14,28 +13,32 @@ from numpy.typing import NDArray
 
 from feedline.datasets import _gather
 from feedline.datasets._base import is_stream
-from feedline.datasets._gather import Gather, position
+from feedline.datasets._gather import position
 from feedline.datasets._traits import (
     Builtin,
     Traits,
     batch_reader,
-    gather_of,
-    is_fork_safe,
-    of_parts,
+    forwarded,
+    gathers_of,
     reads_as_ours,
+    traits,
 )
-from feedline.samplers._blocks import BlockSampler, own_order
+from feedline.samplers._blocks import BlockSampler
 from feedline.samplers._keys import checksum, key_array
 
 
-class Combined(Builtin):
-    """Reads each sample from one of `datasets`, and passes on what the loader asks of them."""
+class Wrapper(Builtin):
+    """Reads each sample from one of `datasets`, and passes on their `set_epoch` and their traits.
+
+    A subclass sets `datasets` and defines `__len__`. It overrides `_locate` if it moves samples,
+    and `_traits` for any trait that it changes.
+    """
 
     datasets: list[Any]
 
-    @abstractmethod
     def _locate(self, index: Any) -> tuple[int, Any]:
-        """Which dataset holds the sample, and under what key."""
+        """Return the number of the dataset that holds the sample, and the sample's key there."""
+        return 0, index
 
     def __getitem__(self, index: Any) -> Any:
         part, key = self._locate(index)
@@ -43,7 +46,7 @@ class Combined(Builtin):
 
     @property
     def __getitems__(self) -> Callable[[Sequence[Any]], Any]:
-        # Absent unless it helps: reading one by one lets the loader name a sample that fails.
+        # It exists only if a part has one, since reading singly lets the loader name a bad sample.
         if reads_as_ours(self) and any(map(batch_reader, self.datasets)):
             return self._read_many
         raise AttributeError("__getitems__")
@@ -52,20 +55,22 @@ class Combined(Builtin):
         wanted: dict[int, dict[int, Any]] = defaultdict(dict)
         for row, (part, key) in enumerate(map(self._locate, indices)):
             wanted[part][row] = key
+        if len(self.datasets) == 1 and (read := batch_reader(self.datasets[0])):
+            return read(list(wanted[0].values()))  # It may be a batch that is already collated.
         samples: list[Any] = [None] * len(indices)
         for part, keys in wanted.items():
-            dataset = self.datasets[part]
-            read = batch_reader(dataset)
-            found = read(list(keys.values())) if read else [dataset[key] for key in keys.values()]
-            if len(self.datasets) == 1:
-                return found  # as it is, since it may be a batch that is already collated
-            if not isinstance(found, list) or len(found) != len(keys):
-                raise TypeError(
-                    f"to be combined with others, {type(dataset).__name__}.__getitems__ must "
-                    "return a list with one sample for each index"
-                )
-            for row, sample in zip(keys, found, strict=True):
+            for row, sample in zip(keys, self._read_part(part, list(keys.values())), strict=True):
                 samples[row] = sample
+        return samples
+
+    def _read_part(self, part: int, keys: list[Any]) -> list[Any]:
+        dataset = self.datasets[part]
+        samples = read(keys) if (read := batch_reader(dataset)) else [dataset[key] for key in keys]
+        if not isinstance(samples, list) or len(samples) != len(keys):
+            raise TypeError(
+                f"Inside a {type(self).__name__}, {type(dataset).__name__}.__getitems__ must "
+                "return a list with one sample for each index"
+            )
         return samples
 
     @property
@@ -75,16 +80,16 @@ class Combined(Builtin):
             return self._set_epoch
         raise AttributeError("set_epoch")
 
-    @property
-    def _fork_safe(self) -> bool:
-        return all(map(is_fork_safe, self.datasets))
-
-    @property
-    def _hidden_samples(self) -> int:
-        return sum(part._hidden_samples for part in self.datasets if isinstance(part, Builtin))
-
     def _traits(self) -> Traits:
-        return of_parts(self.datasets)
+        return forwarded(self.datasets)._replace(order=self._order)
+
+    def _order(self, batch_size: int, world: int) -> BlockSampler | None:
+        """The parts' own shuffles as one, if the wrapper has their samples one after another."""
+        orders = [traits(dataset).order(batch_size, world) for dataset in self.datasets]
+        found = [order for order in orders if order is not None]
+        if len(found) < len(orders) or sum(map(len, found)) != len(self):  # type: ignore[arg-type]
+            return None
+        return BlockSampler.of_parts(found)
 
     def _set_epoch(self, epoch: int) -> None:
         for dataset in self.datasets:
@@ -92,7 +97,7 @@ class Combined(Builtin):
                 dataset.set_epoch(epoch)
 
 
-class Subset(Combined):
+class Subset(Wrapper):
     """The samples of `dataset` at `indices`, which may be keys of any type."""
 
     def __init__(self, dataset: Any, indices: Sequence[Any] | NDArray[Any]) -> None:
@@ -111,24 +116,25 @@ class Subset(Combined):
     def _locate(self, index: Any) -> tuple[int, Any]:
         return 0, self.indices.item(position(index, len(self.indices)))
 
-    def _gather(self) -> Gather | None:
-        return _gather.of_subset(gather_of(self.dataset), self.indices)
+    def _traits(self) -> Traits:
+        known, gather_of = super()._traits(), gathers_of(1)
+        return known._replace(
+            gather=lambda: _gather.of_subset(gather_of(self.dataset), self.indices),
+            fingerprint=lambda: {**known.fingerprint(), "subset": self._checksum},
+        )
 
-    def _block_sampler(self, batch_size: int, world: int) -> BlockSampler | None:
-        whole = own_order(self.dataset, batch_size, world)
+    def _order(self, batch_size: int, world: int) -> BlockSampler | None:
+        whole = traits(self.dataset).order(batch_size, world)
         if whole is None or self.indices.dtype == object or len(self) != len(self.indices):
             return None
         return whole.of_subset(self.indices)
-
-    def _fingerprint(self) -> dict[str, Any]:
-        return {"subset": self._checksum}
 
     @functools.cached_property
     def _checksum(self) -> str:
         return checksum(self.indices)
 
 
-class ConcatDataset(Combined):
+class ConcatDataset(Wrapper):
     """Several datasets, one after another. Their lengths may change only in their `set_epoch`."""
 
     def __init__(self, datasets: Iterable[Any]) -> None:
@@ -156,14 +162,15 @@ class ConcatDataset(Combined):
         part = bisect_right(self._starts, at) - 1
         return part, at - self._starts[part]
 
-    def _gather(self) -> Gather | None:
-        return _gather.of_parts(self.datasets, self._starts, gather_of)
-
-    def _block_sampler(self, batch_size: int, world: int) -> BlockSampler | None:
-        parts = [own_order(dataset, batch_size, world) for dataset in self.datasets]
-        if None in parts or len(self) != self._starts[-1]:
-            return None
-        return BlockSampler.of_parts([part for part in parts if part is not None])
+    def _traits(self) -> Traits:
+        gather_of = gathers_of(len(self.datasets))
+        return (
+            super()
+            ._traits()
+            ._replace(
+                gather=lambda: _gather.of_parts(self.datasets, self._starts, gather_of),
+            )
+        )
 
 
 def listed(datasets: Iterable[Any]) -> list[Any]:

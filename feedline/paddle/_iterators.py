@@ -11,49 +11,40 @@ import numpy as np
 import paddle
 from paddle.profiler.timer import benchmark
 
-from feedline._compat.base import Batches
-from feedline._loader.epoch import BatchIterator
-from feedline.paddle._rules import is_host, map_fields
+from feedline._loader.epoch import BatchIterator, Epoch
+from feedline._system.libraries.paddle import dense_tensor
+from feedline.paddle._collate import map_fields
 
 Mode = Callable[[], AbstractContextManager[Any]]
 
 
-class DynamicBatches(Batches):
-    def __init__(self, batches: BatchIterator, loader: Any) -> None:
-        super().__init__(batches, loader.batch_sampler)
+class DynamicBatches(BatchIterator):
+    """Reports each wait to Paddle's profiler."""
+
+    def __init__(self, loader: Any, epoch: Epoch, length: Callable[[], int]) -> None:
+        super().__init__(epoch, length)
         self._dataset = loader.dataset  # By this, Paddle's timer tells training from evaluation.
 
     def __next__(self) -> Any:
-        timer = benchmark()
+        timer, step = benchmark(), self._next
         timer.check_if_need_record(self)
         timer.before_reader()
-        step = self._step()
-        del self  # Or an exception's traceback would keep the workers alive.
+        del self  # Otherwise an exception's traceback would keep the workers alive.
         batch = step()
         timer.after_reader()
         return batch
-
-    def _step(self) -> Any:
-        return self._epoch.next
 
 
 class StaticBatches(DynamicBatches):
     """A step holds one batch for each place, and a last step that can't be filled is dropped."""
 
-    def __init__(self, batches: BatchIterator, loader: Any, mode: Mode) -> None:
-        super().__init__(batches, loader)
-        self._places, self._mode = loader.places, mode
-        self._names = None if loader.return_list else [field.name for field in loader.feed_list]
-
-    def _step(self) -> Any:
-        return functools.partial(_static_step, self._epoch, self._places, self._names, self._mode)
+    def __init__(self, loader: Any, mode: Mode, epoch: Epoch, length: Callable[[], int]) -> None:
+        super().__init__(loader, epoch, length)
+        names = None if loader.return_list else [field.name for field in loader.feed_list]
+        self._next = functools.partial(_static_step, epoch, loader.places, names, mode)
 
 
-def dynamic_mode() -> Any:
-    return paddle.base.dygraph.guard(paddle.CPUPlace())
-
-
-def _static_step(epoch: Any, places: list[Any], names: list[str] | None, mode: Mode) -> Any:
+def _static_step(epoch: Epoch, places: list[Any], names: list[str] | None, mode: Mode) -> Any:
     with mode():  # Workers may be started, and tensors rebuilt.
         batches = [map_fields(paddle.Tensor.numpy, epoch.next(), paddle.Tensor) for _ in places]
     step = [_placed(batch, place, names) for batch, place in zip(batches, places, strict=True)]
@@ -64,9 +55,7 @@ def _placed(batch: Any, place: Any, names: list[str] | None) -> Any:
     fields = []
 
     def dense(array: np.ndarray[Any, Any]) -> Any:
-        tensor = paddle.base.core.DenseTensor()
-        tensor.set(array, paddle.CPUPlace())
-        fields.append(tensor if is_host(place) else tensor._copy(place))
+        fields.append(dense_tensor(array, place))
         return fields[-1]
 
     batch = map_fields(dense, batch)

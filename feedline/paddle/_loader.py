@@ -3,39 +3,46 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import paddle
 from paddle.io import reader as stock
 
-from feedline._compat.base import Auto, Facade, count_or_auto
+from feedline._api.base import attribute, iterate
+from feedline._compat.base import DropInLoader, Settings
 from feedline._compat.plan import StockPlan
-from feedline._compat.rules import Driver
-from feedline._devices.converters import Converter, placed
-from feedline._loader.options import Options
+from feedline._devices.converters import Converter, make_converter, placed
+from feedline._loader.engine import Engine
+from feedline._loader.options import Auto, count_or_auto
+from feedline._system.libraries.paddle import dynamic_mode, is_host, use_the_trainers_place
 from feedline._tune.config import subset_steps
-from feedline.paddle import _automatic, _rules
-from feedline.paddle._iterators import DynamicBatches, StaticBatches, dynamic_mode
+from feedline.paddle import _automatic
+from feedline.paddle._collate import as_tensors, collation
+from feedline.paddle._iterators import DynamicBatches, StaticBatches
+from feedline.paddle._rules import PaddleRules, batch_arrays
+
+if TYPE_CHECKING:
+    from feedline._workers.executor import Executor
+
+_WATCHED = (
+    *("_feedline_settings", "dataset", "batch_sampler", "drop_last", "collate_fn", "places"),
+    *("pin_memory", "num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
+    *("use_buffer_reader", "reader_buffer_size"),
+)
 
 
-class DataLoader(Facade, stock.DataLoader):  # type: ignore[misc]
-    """`paddle.io.DataLoader`, with its arguments, attributes and batches.
+class DataLoader(DropInLoader, stock.DataLoader):  # type: ignore[misc]
+    """`paddle.io.DataLoader`, which also takes every option of `feedline.DataLoader`.
 
-    Args:
-        num_workers: Also "auto", which tunes the count while the loop runs. The order is still
-            Paddle's, and augmentation is seeded for each batch.
-        max_workers: The most that "auto" may start.
-        memory_limit: Caps the tuner's workers and prefetched batches: bytes, or "4 GB".
-        executor: Runs the workers elsewhere, as `feedline.remote.RayExecutor` does.
+    By default it follows Paddle's rules, and gives Paddle's batches. With `num_workers="auto"`, the
+    order is still Paddle's, and augmentation is seeded for each batch.
+
+    It follows feedline's rules, and gives the batches of `feedline.DataLoader`, if it has `seed`,
+    `shard`, `lanes`, `steps_per_epoch`, `shuffle_buffer`, `sampler` or another `framework`. It also
+    does so for a dataset that Paddle can't read, such as a table.
     """
-
-    _OPTIONS = (
-        *("dataset", "batch_sampler", "drop_last", "collate_fn", "places", "pin_memory"),
-        *("num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
-        *("max_workers", "memory_limit"),
-        *("use_buffer_reader", "reader_buffer_size", "executor", "_dynamic", "_stream_batch_size"),
-    )
 
     def __init__(
         self,
@@ -57,114 +64,146 @@ class DataLoader(Facade, stock.DataLoader):  # type: ignore[misc]
         worker_init_fn: Callable[[int], None] | None = None,
         persistent_workers: bool = False,
         *,
-        executor: Any = None,
+        sampler: Iterable[Any] | None = None,
+        pin_memory: bool | None = None,
+        worker_mode: Literal["auto", "process", "thread"] = "auto",
         max_workers: int | None = None,
         memory_limit: int | str | None = None,
+        lanes: int | None = None,
+        shuffle_buffer: int | None = None,
+        steps_per_epoch: int | None = None,
+        overlap_epochs: bool = False,
+        seed: int | None = None,
+        framework: Literal["numpy", "torch", "paddle", "jax"] = "paddle",
+        device: Any = None,
+        shard: Literal["auto"] | tuple[int, int] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        executor: Executor | None = None,
+        progress: bool = False,
     ) -> None:
         if isinstance(feed_list, int):
             raise TypeError(
                 "The second argument is feed_list, as in Paddle; pass batch_size by name"
             )
-        workers = count_or_auto(num_workers)
+        if device is not None and places is not None:
+            raise ValueError("device excludes places: both say where the batches arrive")
+        settings = Settings.of(locals(), "paddle", paddle.io.IterableDataset)
+        if sampler is not None:
+            settings = settings.with_data(**locals())
         with _automatic.switched_off():
             super().__init__(
-                *(dataset, feed_list, places, return_list, batch_sampler, batch_size, shuffle),
+                *(dataset, feed_list, places, return_list, batch_sampler, batch_size),
+                shuffle and settings.data is None,  # Paddle would refuse to shuffle a stream.
                 *(drop_last, collate_fn, 0, use_buffer_reader),
                 prefetch_factor=prefetch_factor,
                 timeout=timeout,
                 worker_init_fn=worker_init_fn,
                 persistent_workers=persistent_workers,
             )
-        _automatic.divide_over_mesh(self)
-        if workers < 0:
+        if (workers := count_or_auto(num_workers)) < 0:
             raise AssertionError("num_workers should be a non-negative value")
         self.num_workers = workers  # Only now, or Paddle would refuse workers outside Linux.
         self.use_shared_memory = use_shared_memory and workers > 0
         self.reader_buffer_size = reader_buffer_size  # Older versions don't take it.
-        self.executor = executor
-        self._set_caps(max_workers, memory_limit)
-        self._tuning_steps = _automatic.tuning_steps()
+        if pin_memory is not None:
+            self.pin_memory = pin_memory
+        self._feedline_tuning_steps = _automatic.tuning_steps()
+        self._feedline_configure(settings)
+        _automatic.divide_over_mesh(self)
+
+    @attribute
+    def sampler(self) -> Any:
+        """The sampler whose indices are batched. None for a stream or a table."""
+        data = self._feedline_settings.data
+        given = None if data is None else data["sampler"]
+        return getattr(self.batch_sampler, "sampler", None) if given is None else given
 
     def __iter__(self) -> Iterator[Any]:
-        driver = self._driver()
-        draws = self.num_workers and not (self._persistent_workers and driver.seeded)
-        draw_seed = _rules.draw_seed if draws else None
-        if self._dynamic:
-            return DynamicBatches(driver.start(draw_seed), self)
+        engine, steps = self._feedline_current_engine(), self._feedline_tuning_steps
+        is_stock = self._feedline_settings.data is None
+        length = functools.partial(len, self.batch_sampler if is_stock else engine)
+        if paddle.in_dynamic_mode():
+            return iterate(self, engine, length, steps, functools.partial(DynamicBatches, self))
         # Paddle's worker processes run a dataset in dynamic mode, and its thread doesn't.
-        threaded = driver.engine.options.worker_mode == "thread"
-        mode = contextlib.nullcontext if threaded else dynamic_mode
+        mode = contextlib.nullcontext if engine.options.worker_mode == "thread" else dynamic_mode
         with mode():
-            return StaticBatches(driver.start(draw_seed), self, mode)
+            return iterate(
+                self, engine, length, steps, functools.partial(StaticBatches, self, mode)
+            )
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, count_or_auto(value) if name == "num_workers" else value)
+    def __len__(self) -> int:
+        if self._feedline_settings.data is None:
+            return super().__len__()  # type: ignore[no-any-return]
+        return len(self._feedline_engine)
 
-    @property
-    def _dynamic(self) -> bool:
-        return bool(paddle.in_dynamic_mode())
+    def _feedline_inputs(self) -> list[Any]:
+        inputs = [getattr(self, name, None) for name in _WATCHED]
+        return [*inputs, paddle.in_dynamic_mode(), _stream_batch_size(self)]
 
-    @property
-    def _stream_batch_size(self) -> int | None:
-        batched = isinstance(self.dataset, paddle.io.IterableDataset) and self.auto_collate_batch
-        return self.batch_sampler.batch_size if batched else None
+    def _feedline_new_engine(self) -> Engine:
+        if self._feedline_settings.data is None:
+            return _stock_engine(self)
+        return self._feedline_own_engine(_converter(self), **_worker_options(self))
 
-    def _make_driver(self) -> Driver:
-        dataset, batched, workers = self.dataset, self.auto_collate_batch, self.num_workers
-        tuned, persistent = isinstance(workers, Auto), bool(self._persistent_workers and workers)
-        order: dict[str, Any]
-        if isinstance(dataset, paddle.io.IterableDataset):
-            plan, size = None, self._stream_batch_size
-            order = {"batch_size": size, "drop_last": self.drop_last and batched}
-            order["lanes"] = None if tuned else workers or 1
-        else:
-            sampler = self.batch_sampler if batched else paddle.io.SequenceSampler(dataset)
-            plan = StockPlan(dataset, sampler, batched, _rules.shortcut, eager=True)
-            plan.rotates = persistent and not tuned
-            order = {"batch_size": None, "batch_sampler" if batched else "sampler": sampler}
-        options = Options(
-            **order,
-            **self._staffing(may_be_timed=plan is not None),
-            collate_fn=_rules.collation(self.collate_fn, batched),
-            persistent_workers=persistent,
-            executor=self.executor,
-            own_globals=False,
-            tuning_steps=self._tuning_steps,
-        )
-        return Driver(dataset, options, self._converter(), plan, _rules.seed_worker)
 
-    def _staffing(self, may_be_timed: bool) -> dict[str, Any]:
-        workers, init = self.num_workers, self.worker_init_fn
-        # At its default, the prefetch is left to the tuner wherever it can't change the batches.
-        prefetch = None if self.prefetch_factor == 2 else self.prefetch_factor
-        if isinstance(workers, Auto):
-            mode = "process" if init else "auto"  # Paddle's get_worker_info() needs a process.
-        elif workers or self.executor or (may_be_timed and (self._tuning_steps or subset_steps())):
-            mode, prefetch = "process", self.prefetch_factor
-        else:  # Without workers, Paddle still loads ahead of the loop, on one thread.
-            ahead = self.prefetch_factor + self.reader_buffer_size * bool(self.use_buffer_reader)
-            return {
-                "num_workers": 1,
-                "worker_mode": "thread",
-                "prefetch_factor": None if (prefetch, ahead) == (None, 4) else ahead,
-                "worker_init_fn": _rules.use_the_trainers_place,
-            }
-        return {
-            "num_workers": "auto" if isinstance(workers, Auto) else workers,
-            "worker_mode": mode,
-            "prefetch_factor": prefetch,
-            "worker_init_fn": init,
-            "timeout": self.timeout if workers else 0,
-            "in_turn": not isinstance(workers, Auto),
-            **self._caps(),
-        }
+def _stock_engine(loader: DataLoader) -> Engine:
+    """Return an engine that follows Paddle's rules."""
+    dataset, batched, workers = loader.dataset, loader.auto_collate_batch, loader.num_workers
+    options, is_tuned = _worker_options(loader), isinstance(workers, Auto)
+    options["persistent_workers"] = persistent = bool(options["persistent_workers"] and workers)
+    options["collate_fn"] = collation(loader.collate_fn, batched)
+    if isinstance(dataset, paddle.io.IterableDataset):
+        plan, lanes = None, None if is_tuned else workers or 1
+        options.update(batch_size=_stream_batch_size(loader), lanes=lanes)
+        options.update(drop_last=loader.drop_last and batched)
+    else:
+        sampler = loader.batch_sampler if batched else paddle.io.SequenceSampler(dataset)
+        plan = StockPlan(dataset, sampler, batched, batch_arrays, eager=True)
+        plan.rotates = persistent and not is_tuned
+        options.update({"batch_size": None, "batch_sampler" if batched else "sampler": sampler})
 
-    def _converter(self) -> Converter:
-        if not self._dynamic:
-            return Converter()
-        host, place = _rules.AsTensors(), self.places[0]
-        if _rules.is_host(place) or not self.use_buffer_reader:
-            return host
-        if self.pin_memory and place.is_gpu_place():
-            return placed(host, "paddle", None, pin_memory=True)
-        return placed(host, "paddle", place, pin_memory=False)
+    will_be_timed = plan is not None and (loader._feedline_tuning_steps or subset_steps())
+    round_robin = False
+    if is_tuned:  # Paddle's get_worker_info() needs a process.
+        options["worker_mode"] = "process" if loader.worker_init_fn else "auto"
+    elif workers or will_be_timed or loader._feedline_settings.options["executor"]:
+        options.update(worker_mode="process", prefetch_factor=loader.prefetch_factor)
+        round_robin = True
+    else:  # Without workers, Paddle still loads ahead of the loop, on one thread.
+        ahead = loader.prefetch_factor + loader.reader_buffer_size * bool(loader.use_buffer_reader)
+        is_default = loader.prefetch_factor == 2 and ahead == 4
+        options.update(num_workers=1, worker_mode="thread", worker_init_fn=use_the_trainers_place)
+        options.update(prefetch_factor=None if is_default else ahead)
+    rules = PaddleRules(loader, plan, round_robin)
+    return Engine(dataset, loader._feedline_options(**options), _converter(loader), rules)
+
+
+def _worker_options(loader: DataLoader) -> dict[str, Any]:
+    """Translate the attributes that mean the same under both sets of rules."""
+    return {
+        "num_workers": loader.num_workers,
+        "prefetch_factor": None if loader.prefetch_factor == 2 else loader.prefetch_factor,
+        "persistent_workers": loader._persistent_workers,
+        "worker_init_fn": loader.worker_init_fn,
+        "timeout": loader.timeout if loader.num_workers else 0,
+    }
+
+
+def _converter(loader: DataLoader) -> Converter:
+    if not paddle.in_dynamic_mode():
+        return Converter()  # `StaticBatches` makes the tensors.
+    options, data = loader._feedline_settings
+    framework, device, place = options["framework"], options["device"], loader.places[0]
+    if framework != "paddle":
+        return make_converter(framework, device, pin_memory=False)
+    pins = False
+    if device is None and loader.use_buffer_reader and not is_host(place):
+        pins = loader.pin_memory and place.is_gpu_place()
+        device = None if pins else place
+    host = Converter(as_tensors) if data is None else make_converter("paddle", None, False)
+    return placed(host, "paddle", device, pins)
+
+
+def _stream_batch_size(loader: DataLoader) -> int | None:
+    batched = isinstance(loader.dataset, paddle.io.IterableDataset) and loader.auto_collate_batch
+    return loader.batch_sampler.batch_size if batched else None

@@ -22,12 +22,12 @@ class Sampler(ABC):
         self.seed = None if seed is None else integer("seed", seed)
         self.epoch = 0
         self._spare_seed = fresh_seed()  # used when neither the user nor a loader gives one
-        self._request: tuple[int, int | None] = (0, None)  # set_epoch's call count and last value
+        self._request = [0, 0]  # how often `set_epoch` has been called, and with what the last time
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. Passes count on from there by themselves."""
         self.epoch = integer("epoch", epoch)
-        self._request = (self._request[0] + 1, self.epoch)
+        self._request[:] = self._request[0] + 1, self.epoch
 
     @abstractmethod
     def _size(self) -> int:

@@ -51,10 +51,13 @@ class PlannedSampler(Sampler):
             self._spare_seed = 0  # ranks must agree without talking
 
     @abstractmethod
-    def _plan(self, shard: Shard, steps_per_epoch: int | None, dataset: Any) -> IndexedPlan: ...
+    def _plan(self, shard: Shard, steps_per_epoch: int | None) -> IndexedPlan: ...
+
+    def _check_dataset(self, dataset: Any) -> None:
+        """Raise ValueError if the sampler was made for another dataset than the loader's."""
 
     def _own_plan(self) -> IndexedPlan:
-        return self._plan(Shard(self.rank, self.num_replicas), None, None)
+        return self._plan(Shard(self.rank, self.num_replicas), None)
 
     def __iter__(self) -> Iterator[list[int]]:
         order = self._own_plan().open(*self._next_pass())
@@ -104,10 +107,8 @@ class DistributedBatchSampler(_WholeDataset):
     def __len__(self) -> int:
         return self._own_plan().length() or 0
 
-    def _plan(self, shard: Shard, steps_per_epoch: int | None, dataset: Any) -> IndexedPlan:
-        return IndexedPlan(
-            self, self.batch_size, self.drop_last, shard, steps_per_epoch, dataset=dataset
-        )
+    def _plan(self, shard: Shard, steps_per_epoch: int | None) -> IndexedPlan:
+        return IndexedPlan(self, self.batch_size, self.drop_last, shard, steps_per_epoch)
 
 
 class InfiniteBatchSampler(_WholeDataset):
@@ -129,10 +130,8 @@ class InfiniteBatchSampler(_WholeDataset):
         if not len(dataset):
             raise ValueError("can't fill endless batches from an empty dataset")
 
-    def _plan(self, shard: Shard, steps_per_epoch: int | None, dataset: Any) -> IndexedPlan:
-        return IndexedPlan(
-            self, self.batch_size, False, shard, steps_per_epoch, endless=True, dataset=dataset
-        )
+    def _plan(self, shard: Shard, steps_per_epoch: int | None) -> IndexedPlan:
+        return IndexedPlan(self, self.batch_size, False, shard, steps_per_epoch, endless=True)
 
 
 def _completed(rank: int | None, world: int | None) -> Shard:

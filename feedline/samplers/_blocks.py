@@ -122,13 +122,3 @@ class BlockSampler(IndexSampler):
             "shuffle_run": self._run,
             "world_size": self._world,
         }
-
-
-def own_order(dataset: Any, batch_size: int, world: int) -> BlockSampler | None:
-    """A dataset that is slow to read at random supplies its own order.
-
-    A plan deals that out as any other, so ranks stay in step and resume is exact.
-    """
-    supply = getattr(type(dataset), "_block_sampler", None)
-    own: BlockSampler | None = supply and supply(dataset, batch_size, world)
-    return own

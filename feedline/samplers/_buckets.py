@@ -101,12 +101,14 @@ class BucketBatchSampler(PlannedSampler):
             **self._description,
         }
 
-    def _plan(self, shard: Shard, steps_per_epoch: int | None, dataset: Any) -> IndexedPlan:
+    def _check_dataset(self, dataset: Any) -> None:
         if hasattr(dataset, "__len__") and len(dataset) != len(self._buckets):
             raise ValueError(
                 f"BucketBatchSampler has {len(self._buckets)} lengths for {len(dataset)} samples"
             )
-        return _BucketPlan(self, 1, self.drop_last, shard, steps_per_epoch, dataset=dataset)
+
+    def _plan(self, shard: Shard, steps_per_epoch: int | None) -> IndexedPlan:
+        return _BucketPlan(self, 1, self.drop_last, shard, steps_per_epoch)
 
 
 class _BucketPlan(IndexedPlan):

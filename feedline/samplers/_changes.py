@@ -11,7 +11,7 @@ from typing import Any
 from feedline._batches.digest import digest
 from feedline._random.generators import generator_types, get_state
 from feedline._system.attributes import attributes
-from feedline.samplers._user_sampler import UserSampler
+from feedline.samplers._inspector import SamplerInspector
 
 _BEGINNING = 64  # The first items of a long list are enough to show that it has been shuffled.
 
@@ -31,77 +31,77 @@ class _OurEpoch(int):
 class EpochWatcher:
     """The user's call shows as a change in the attributes that our own call changes."""
 
-    def __init__(self, user_sampler: UserSampler, dataset: Any) -> None:
-        self._user_sampler, self._dataset = user_sampler, dataset
-        takes_epoch = any(hasattr(sampler, "set_epoch") for sampler in user_sampler.nested)
-        self._is_needed = takes_epoch and user_sampler.epoch() is None
-        self._after_last_pass = self._hashes(user_sampler)
+    def __init__(self, inspector: SamplerInspector, dataset: Any) -> None:
+        self._inspector, self._dataset = inspector, dataset
+        takes_epoch = any(hasattr(sampler, "set_epoch") for sampler in inspector.nested)
+        self._is_needed = takes_epoch and inspector.epoch() is None
+        self._after_last_pass = self._hashes(inspector)
         self._written: set[tuple[int, str]] | None = (
             None  # what `set_epoch` has been seen to change
         )
         self.user_sets_epoch = False
         with suppress(KeyError, TypeError):
             self._after_last_pass, self._written, self.user_sets_epoch = _last_passes[
-                user_sampler.sampler
+                inspector.sampler
             ]
 
     def begin_pass(self) -> None:
-        changed = _differences(self._after_last_pass, self._hashes(self._user_sampler))
+        changed = _differences(self._after_last_pass, self._hashes(self._inspector))
         if changed and self._written is None:  # A call on a copy shows which changes count.
             with suppress(Exception):
-                twin = UserSampler(
-                    copy.deepcopy(self._user_sampler.sampler, {id(self._dataset): self._dataset})
+                twin = SamplerInspector(
+                    copy.deepcopy(self._inspector.sampler, {id(self._dataset): self._dataset})
                 )
                 self._call(twin, _OurEpoch(1))
                 self._call(twin, _OurEpoch(0))
         was_set = bool(changed & (self._written or set()))
         # The same number set again would show no change, so the epoch stays the user's business.
         # But a sampler with a state changes just as much when that is loaded.
-        is_stateful = hasattr(self._user_sampler.sampler, "load_state_dict")
+        is_stateful = hasattr(self._inspector.sampler, "load_state_dict")
         self.user_sets_epoch = was_set or (self.user_sets_epoch and not is_stateful)
 
     def set_epoch(self, epoch: int, insist: bool) -> None:
         if self.user_sets_epoch and not insist:
             return
-        user_sampler, is_first = self._user_sampler, self._is_needed and self._written is None
-        before = contents(user_sampler, self._dataset)
-        self._call(user_sampler, ours := _OurEpoch(epoch))
+        inspector, is_first = self._inspector, self._is_needed and self._written is None
+        before = contents(inspector, self._dataset)
+        self._call(inspector, ours := _OurEpoch(epoch))
         if is_first and not (epoch or insist):
             # The number that ours has replaced is an epoch set before the loader was made.
             replaced = (
-                before.get(k) for k, now in contents(user_sampler, None).items() if now is ours
+                before.get(k) for k, now in contents(inspector, None).items() if now is ours
             )
             earlier: Any = next((n for n in replaced if isinstance(n, Integral) and int(n) > 0), 0)
             if earlier:
                 self.user_sets_epoch = type(earlier) is not _OurEpoch
-                user_sampler.set_epoch(earlier if self.user_sets_epoch else ours)
+                inspector.set_epoch(earlier if self.user_sets_epoch else ours)
 
     def end_pass(self) -> None:
         if self._is_needed:
-            self._after_last_pass = self._hashes(self._user_sampler)
+            self._after_last_pass = self._hashes(self._inspector)
             self._kept = contents(
-                self._user_sampler, self._dataset
+                self._inspector, self._dataset
             )  # This keeps their ids from reuse.
             with suppress(TypeError):
-                _last_passes[self._user_sampler.sampler] = (
+                _last_passes[self._inspector.sampler] = (
                     self._after_last_pass,
                     self._written,
                     self.user_sets_epoch,
                 )
 
-    def _call(self, user_sampler: UserSampler, epoch: int) -> None:
-        before = self._hashes(user_sampler)
-        user_sampler.set_epoch(epoch)
-        self._written = _differences(before, self._hashes(user_sampler)) | (self._written or set())
+    def _call(self, inspector: SamplerInspector, epoch: int) -> None:
+        before = self._hashes(inspector)
+        inspector.set_epoch(epoch)
+        self._written = _differences(before, self._hashes(inspector)) | (self._written or set())
 
-    def _hashes(self, user_sampler: UserSampler) -> Contents:
-        values = contents(user_sampler, self._dataset) if self._is_needed else {}
+    def _hashes(self, inspector: SamplerInspector) -> Contents:
+        values = contents(inspector, self._dataset) if self._is_needed else {}
         return {key: (id(x), short_hash(x, with_generators=True)) for key, x in values.items()}
 
 
-def contents(user_sampler: UserSampler, dataset: Any) -> Contents:
+def contents(inspector: SamplerInspector, dataset: Any) -> Contents:
     """The attributes of the sampler, and of those that it wraps."""
-    samplers = list(user_sampler.nested)
+    samplers = list(inspector.nested)
     for sampler in samplers:
         inner = (x for x in attributes(sampler).values() if hasattr(type(x), "set_epoch"))
         samplers += [x for x in inner if not any(x is known for known in (dataset, *samplers))]

@@ -8,7 +8,6 @@ import zlib
 from array import array
 from collections import deque
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -17,8 +16,8 @@ from feedline._batches.digest import digest
 from feedline._random.seeding import PrivateGlobals, derive
 from feedline._system.ranks import ALONE, Shard
 from feedline.samplers._changes import EpochWatcher, contents, short_hash
-from feedline.samplers._order import Batches, Order, Plan, describe_dataset
-from feedline.samplers._user_sampler import UserSampler, state_of
+from feedline.samplers._inspector import SamplerInspector, state_of
+from feedline.samplers._order import Batches, Order, Plan
 
 
 class _Place(NamedTuple):
@@ -54,16 +53,15 @@ class ForeignPlan(Plan):
     split: Shard
     steps_per_epoch: int | None
     dataset: Any
-    own_globals: bool
     pulled: int = field(default=0, init=False)  # steps taken from a one-shot iterator, ever
     loaded: Any = field(default=None, init=False)  # a state that no pass has started from yet
 
     def __post_init__(self) -> None:
-        self.user_sampler = UserSampler(self.sampler)
-        own = self.user_sampler.shard()
+        self.inspector = SamplerInspector(self.sampler)
+        own = self.inspector.shard()
         if ALONE not in (own, self.split):
             raise ValueError(
-                f"shard= would split the data twice: {self.user_sampler.name} is already rank "
+                f"shard= would split the data twice: {self.inspector.name} is already rank "
                 f"{own.rank} of {own.world}"
             )
         self.shard = self.split if own == ALONE else own
@@ -71,20 +69,20 @@ class ForeignPlan(Plan):
         self.indexed = False
         self.stride = (self.batch_size or 1) * self.split.world
         self.known_epoch: int | None = 0
-        self.watcher = EpochWatcher(self.user_sampler, self.dataset)
+        self.watcher = EpochWatcher(self.inspector, self.dataset)
         self.unread: deque[Any] = deque()  # what a one-shot iterator gave for no delivered batch
         self.passes: list[list[int | None]] = []  # each one's epoch and, if cut short, its steps
         self._first: tuple[Any, Any] | None = None  # generators and contents before any pass
         self._latest: _ForeignOrder | None = None
 
     def length(self) -> int | None:
-        if self.steps_per_epoch is not None or (length := self.user_sampler.length()) is None:
+        if self.steps_per_epoch is not None or (length := self.inspector.length()) is None:
             return self.steps_per_epoch
         full, rest = divmod(length, self.stride)
         return full + bool(rest and not self.drop_last)
 
     def requested_epoch(self) -> int | None:
-        epoch = self.user_sampler.epoch()
+        epoch = self.inspector.epoch()
         if epoch is None or (epoch == self.known_epoch and type(epoch) is type(self.known_epoch)):
             return None
         return int(epoch)
@@ -105,7 +103,7 @@ class ForeignPlan(Plan):
     def _start(self) -> _Place:
         state = state_of(self.sampler) if self.loaded is None else self.loaded
         place = _Place(
-            sampler=state, generators=self.user_sampler.generator_states(), earlier=self.pulled
+            sampler=state, generators=self.inspector.generator_states(), earlier=self.pulled
         )
         if state is None and self._first and self._first[1] != self._own_state():
             return place._replace(history={"generators": self._first[0], "passes": self.passes[:]})
@@ -113,17 +111,17 @@ class ForeignPlan(Plan):
 
     def _own_state(self) -> dict[Any, bytes]:
         """A hash of what the sampler holds, apart from its generators and the epoch it is told."""
-        is_told = self.user_sampler.epoch() is not None
-        values = contents(self.user_sampler, self.dataset).items()
+        is_told = self.inspector.epoch() is not None
+        values = contents(self.inspector, self.dataset).items()
         return {key: short_hash(x) for key, x in values if not (is_told and key[1] == "epoch")}
 
     def counters(self) -> dict[Any, int]:
-        values = contents(self.user_sampler, self.dataset).items()
+        values = contents(self.inspector, self.dataset).items()
         return {key: x for key, x in values if type(x) is int and key[1] != "epoch"}
 
     def _replay(self, seed: int, history: dict[str, Any]) -> None:
         if not self.passes:
-            self.user_sampler.restore_generators(history["generators"])
+            self.inspector.restore_generators(history["generators"])
         for epoch, steps in history["passes"][len(self.passes) :]:
             order = self.open(seed, epoch)
             while order.delivered != steps and len(order.take(1)):
@@ -141,14 +139,13 @@ class ForeignPlan(Plan):
                 and place.step <= (self.steps_per_epoch or place.step)
             ):
                 return place
-        raise ValueError(f"the cursor is not one of a {self.user_sampler.name}: {cursor!r:.200}")
+        raise ValueError(f"the cursor is not one of a {self.inspector.name}: {cursor!r:.200}")
 
     def fingerprint(self) -> dict[str, Any]:
-        own_seed = getattr(self.user_sampler.nested[-1], "seed", None)
+        own_seed = getattr(self.inspector.nested[-1], "seed", None)
         return {
-            **describe_dataset(self.dataset),
-            "order": " of ".join(type(sampler).__name__ for sampler in self.user_sampler.nested),
-            "sampler_length": self.user_sampler.length(),
+            "order": " of ".join(type(sampler).__name__ for sampler in self.inspector.nested),
+            "sampler_length": self.inspector.length(),
             "sampler_seed": own_seed if isinstance(own_seed, int) else None,
             "batch_size": self.batch_size,
             "drop_last": self.drop_last,
@@ -161,23 +158,22 @@ class _ForeignOrder(Order):
     def __init__(
         self, plan: ForeignPlan, seed: int, epoch: int, place: _Place, resumed: bool
     ) -> None:
-        limit, user_sampler = plan.steps_per_epoch, plan.user_sampler
+        limit, inspector = plan.steps_per_epoch, plan.inspector
         self.steps = None if limit is None else limit - place.step  # len() may be an estimate
         self._plan = plan
-        self._first = place.step
+        self.first_serial = place.step * plan.shard.world + plan.shard.rank
+        self.serial_stride = plan.shard.world
         self._epoch, self._is_over, self.delivered = epoch, False, 0
         self._error: Exception | None = None
         # Without the rank, so that all ranks cut their batches from the same order.
-        self._globals: AbstractContextManager[Any] = (
-            PrivateGlobals(derive(seed, "sampler", epoch)) if plan.own_globals else nullcontext()
-        )
+        self._globals = PrivateGlobals(derive(seed, "sampler", epoch))
         stateful = place.sampler is not None or place.iterator is not None
         plan.watcher.begin_pass()
         with self._globals:
             if resumed:
-                user_sampler.restore_generators(place.generators)
+                inspector.restore_generators(place.generators)
             # set_epoch and load_state_dict may undo each other: keep the order they first had.
-            user_sampler.use_seed(seed)
+            inspector.use_seed(seed)
             if place.step:
                 plan.watcher.set_epoch(epoch, insist=place.told)
             # After a pass cut short, a sampler may go on if restored but start over if not.
@@ -188,15 +184,15 @@ class _ForeignOrder(Order):
             if not place.step:
                 plan.watcher.set_epoch(epoch, insist=False)
                 place = place._replace(told=not plan.watcher.user_sets_epoch)
-        plan.known_epoch = user_sampler.epoch()
+        plan.known_epoch = inspector.epoch()
         # The last step delivered, and then those that have been read ahead of the loop.
-        self._marks = deque([_Step([], 0, place, [], user_sampler.generator_states())])
+        self._marks = deque([_Step([], 0, place, [], inspector.generator_states())])
         self._generators_left: bytes | None = digest(self._marks[0].generators)
         self._after_first: Any = None  # the sampler's counters
         if not stateful and (place.step or place.earlier > plan.pulled):
             warnings.warn(
-                f"{user_sampler.name} has no state_dict() and load_state_dict(), so it is replayed up to "
-                f"batch {place.step} of the epoch to resume; no skipped sample is loaded",
+                f"{inspector.name} has no state_dict() and load_state_dict(), so it is replayed "
+                f"up to batch {place.step} of the epoch to resume; no skipped sample is loaded",
                 stacklevel=2,
             )
         self._batches = self._run(place) if stateful else self._replayed(place)
@@ -217,9 +213,9 @@ class _ForeignOrder(Order):
                 self._error = RuntimeError("the sampler was interrupted; iterate again")
                 raise
             if untouched:  # Paddle's samplers advance their own epoch, which is no request
-                self._plan.known_epoch = self._plan.user_sampler.epoch()
+                self._plan.known_epoch = self._plan.inspector.epoch()
             if self._marks[0].generators:
-                states = self._plan.user_sampler.generator_states()
+                states = self._plan.inspector.generator_states()
                 self._generators_left = digest(states) if is_ours_alone else None
             if self._after_first is None:
                 self._after_first = self._plan.counters()
@@ -234,14 +230,15 @@ class _ForeignOrder(Order):
         plan, (last, *ahead) = self._plan, self._marks
         if ahead and self._after_first is not None and plan._latest is self:
             if self._has_generators_to_itself():
-                plan.user_sampler.restore_generators(last.generators)
+                plan.inspector.restore_generators(last.generators)
             if self._after_first != plan.counters():
                 warnings.warn(
-                    f"{plan.user_sampler.name} changes as it is read, and was read ahead of a loop that "
-                    "ended early. Unless it starts over, the next pass depends on the workers.",
+                    f"{plan.inspector.name} changes as it is read, and was read ahead of a loop "
+                    "that ended early. Unless it starts over, the next pass depends on the "
+                    "workers.",
                     stacklevel=2,
                 )
-        if ahead and plan.user_sampler.one_shot and self._after_first is not None:
+        if ahead and plan.inspector.one_shot and self._after_first is not None:
             plan.unread.extendleft(reversed([key for step in ahead for key in step.pulled]))
             plan.pulled -= len(ahead)
         self._after_first = None
@@ -257,12 +254,12 @@ class _ForeignOrder(Order):
 
     def _has_generators_to_itself(self) -> bool:
         """Going back would repeat the numbers of anyone else who draws from them."""
-        states = self._marks[0].generators and self._plan.user_sampler.generator_states()
+        states = self._marks[0].generators and self._plan.inspector.generator_states()
         return bool(states) and digest(states) == self._generators_left
 
     def _replayed(self, target: _Place) -> Iterator[_Step]:
         plan = self._plan
-        if plan.user_sampler.one_shot and target.earlier > plan.pulled:
+        if plan.inspector.one_shot and target.earlier > plan.pulled:
             deque(islice(plan.sampler, (target.earlier - plan.pulled) * plan.stride), maxlen=0)
             plan.pulled = target.earlier
         place = target._replace(step=0, ended=False, checksum=0, rank=0)
@@ -273,7 +270,7 @@ class _ForeignOrder(Order):
             place.rank == target.rank and place.checksum != target.checksum
         ):
             raise ValueError(
-                f"can't resume: replayed, {plan.user_sampler.name} gave other keys than before the "
+                f"can't resume: replayed, {plan.inspector.name} gave other keys than before the "
                 "checkpoint; give it state_dict() and load_state_dict(), or an order that depends "
                 "only on set_epoch()"
             )
@@ -296,7 +293,7 @@ class _ForeignOrder(Order):
                     return
             empty = place.step == before
             if limit is None and (midway or not (empty and may_be_spent)):
-                if empty and plan.pulled and plan.own_globals:
+                if empty and plan.pulled:
                     warnings.warn(
                         "this epoch is empty: the sampler is an iterator, and was used up earlier",
                         stacklevel=2,
@@ -304,7 +301,7 @@ class _ForeignOrder(Order):
                 return
             if empty and not (midway or may_be_spent):
                 raise ValueError(
-                    f"{plan.user_sampler.name} ran out after {place.step} of steps_per_epoch={limit} "
+                    f"{plan.inspector.name} ran out after {place.step} of steps_per_epoch={limit} "
                     "batches, and gave none when restarted"
                 )
             midway = False
@@ -314,32 +311,28 @@ class _ForeignOrder(Order):
         iterator = iter(plan.sampler)
         if state is not None:
             iterator.load_state_dict(copy.deepcopy(state))
-        items = iterator if plan.batch_size else map(_keys_of, iterator)
+        items = iterator if plan.batch_size else map(keys_of, iterator)
         items = chain((plan.unread.popleft() for _ in range(len(plan.unread))), items)
         while group := list(islice(items, plan.stride)):
             short = len(group) < plan.stride
             if short and plan.drop_last:
                 return
-            plan.pulled += plan.user_sampler.one_shot
+            plan.pulled += plan.inspector.one_shot
             place = place._replace(
                 step=place.step + 1,
                 sampler=state_of(plan.sampler),
                 iterator=None if iterator is plan.sampler else state_of(iterator),
                 ended=short,
-                checksum=_checksum([group] if plan.batch_size else group, place.checksum),
+                checksum=checksum_of([group] if plan.batch_size else group, place.checksum),
                 rank=plan.shard.rank if plan.split == ALONE else 0,
             )
             keys, padding = _share(group, plan.split)
             if not plan.batch_size:
                 keys, padding = keys[0], padding * len(keys[0])
-            generators = place.generators and plan.user_sampler.generator_states()
+            generators = place.generators and plan.inspector.generator_states()
             yield _Step(keys, padding, place, group, generators)
             if short:
                 return
-
-    def serial(self, step: int) -> int:
-        rank, world = self._plan.shard
-        return (self._first + step) * world + rank
 
     def padding(self, step: int) -> int:
         return self._marks[step + 1 - self.delivered].padding
@@ -353,7 +346,7 @@ class _ForeignOrder(Order):
             self.delivered += 1
 
 
-def _keys_of(batch: Any) -> list[Any]:
+def keys_of(batch: Any) -> list[Any]:
     if isinstance(batch, (str, bytes)) or not hasattr(batch, "__iter__"):
         raise TypeError(
             f"a batch_sampler must yield lists of keys, not {batch!r:.80}; for single keys, "
@@ -371,7 +364,7 @@ def _share(group: list[Any], shard: Shard) -> tuple[list[Any], int]:
     return [group[i % len(group)] for i in places], min(max(places.stop - len(group), 0), size)
 
 
-def _checksum(batches: list[list[Any]], value: int) -> int:
+def checksum_of(batches: list[list[Any]], value: int) -> int:
     for keys in batches:
         try:
             value = zlib.crc32(array("q", keys), value)

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from feedline._random.permutation import Indices, Lookup
 from feedline._system.ranks import Shard
 from feedline.samplers._base import BLOCK, Sampler, pass_key
-from feedline.samplers._order import Batches, Order, Plan, describe_dataset
+from feedline.samplers._order import Batches, Order, Plan
 
 _LAST_CURSOR = 1 << 62
 _LAPS_AHEAD = 8  # each lap costs a shuffle, so a tiny dataset gets a smaller block
@@ -48,7 +48,6 @@ class IndexedPlan(Plan):
     shard: Shard
     steps_per_epoch: int | None = None
     endless: bool = False
-    dataset: Any = None
     _requests_seen: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -84,12 +83,15 @@ class IndexedPlan(Plan):
         self._requests_seen = self.sampler._request[0]
         return self._order(seed if self.seed is None else self.seed, epoch, cursor or 0)
 
+    def cursor_at(self, step: int) -> int:
+        entries = self.entries()
+        return min(step * self.stride, _LAST_CURSOR if entries is None else entries)
+
     def _order(self, seed: int, epoch: int, cursor: int) -> Order:
         return IndexedOrder(self, seed, epoch, cursor)
 
     def fingerprint(self) -> dict[str, Any]:
         return {
-            **describe_dataset(self.dataset),
             **self.sampler._describe(),
             "sampler_length": self.sampler._size(),
             "sampler_seed": self.seed,
@@ -110,6 +112,8 @@ class IndexedOrder(Order):
         if not size and self.steps != 0:
             raise ValueError("can't fill endless batches or steps_per_epoch from an empty dataset")
         self._plan = plan
+        self.first_serial = cursor // plan.batch_size + plan.shard.rank
+        self.serial_stride = plan.shard.world
         self._cursor = cursor
         self._end = plan.entries()
         self._full_steps = math.inf if self._end is None else (self._end - cursor) // plan.stride
@@ -166,18 +170,12 @@ class IndexedOrder(Order):
         rows = -(-left // world)
         return rows, min(max((rank + 1) * rows - left, 0), rows)
 
-    def serial(self, step: int) -> int:
-        return self._first(step) // self._plan.batch_size + self._plan.shard.rank
-
     def padding(self, step: int) -> int:
         return 0 if step < self._full_steps else self._last_step(step)[1]
 
     def cursor(self, delivered: int) -> int:
         first = self._first(delivered)
         return first if self._end is None else min(first, self._end)
-
-    def release(self, delivered: int) -> None:
-        """Cursors are computed, so nothing is kept."""
 
 
 def _joined(head: Batches, tail: Batches) -> Batches:

@@ -14,11 +14,19 @@ Keys = Sequence[Any] | NDArray[Any]
 Batches = Sequence[Keys] | NDArray[Any]
 
 
+class Unreplayable(ValueError):
+    """A sampler can't be brought back to a checkpoint's position."""
+
+
 class Order(ABC):
     """One rank's batches in one epoch, from a cursor on. Steps count from 0 at that cursor."""
 
     steps: int | None
     """How many batches there are, if that is certain."""
+    first_serial: int
+    """The first batch's number in the epoch over all ranks, which seeds its augmentation."""
+    serial_stride = 1
+    """By how much that number grows with each step."""
 
     @abstractmethod
     def take(self, count: int) -> Batches:
@@ -27,20 +35,15 @@ class Order(ABC):
         A sampler's exception is raised once the good batches before it have been returned.
         """
 
-    @abstractmethod
-    def serial(self, step: int) -> int:
-        """The batch's number in the epoch over all ranks, which seeds its augmentation."""
-
-    @abstractmethod
     def padding(self, step: int) -> int:
         """How many trailing rows of the batch are repeats that keep the ranks in step."""
+        return 0
 
     @abstractmethod
     def cursor(self, delivered: int) -> Any:
         """What `Plan.open` needs to go on after `delivered` batches, though more were taken."""
 
-    @abstractmethod
-    def release(self, delivered: int) -> None:
+    def release(self, delivered: int) -> None:  # noqa: B027
         """Forget what only cursors before `delivered` need."""
 
     def abandon(self) -> None:  # noqa: B027
@@ -61,9 +64,9 @@ class Plan(ABC):
     def length(self) -> int | None:
         """Batches per epoch on this rank; None if unknown or endless."""
 
-    @abstractmethod
     def requested_epoch(self) -> int | None:
         """The epoch that the user has set on the sampler itself since the last `open`."""
+        return None
 
     @abstractmethod
     def open(self, seed: int, epoch: int, cursor: Any = None) -> Order:
@@ -77,10 +80,6 @@ class Plan(ABC):
         """The cursor of an epoch not yet opened: what a sampler carries over from the last."""
         return None
 
-
-def describe_dataset(dataset: Any) -> dict[str, Any]:
-    """A dataset's part of a fingerprint. Ours add whatever else decides what an index means."""
-    own = dataset._fingerprint() if callable(getattr(type(dataset), "_fingerprint", None)) else {}
-    if hasattr(type(dataset), "_hidden_samples") and dataset._hidden_samples:
-        own = {**own, "samples_left_out_for_being_in_hidden_folders": dataset._hidden_samples}
-    return {"dataset_length": len(dataset) if hasattr(dataset, "__len__") else None, **own}
+    def cursor_at(self, step: int) -> Any:
+        """The cursor after this many batches, or None if only reading them can tell."""
+        return None

@@ -9,13 +9,14 @@ from typing import Any, Literal, TypeVar
 
 from torch.utils import data
 
-from feedline._compat.base import AUTO, Auto, count_or_auto
+from feedline._loader.options import AUTO, Auto, count_or_auto
 from feedline._system.checks import integer
+from feedline._system.ranks import resolve
 from feedline.torch._loader import SWAPPED, DataLoader
+from feedline.torch._rebuilding import CollateWithSettings, settings_under_accelerate
 
 T = TypeVar("T")
 
-_ADDED_OPTIONS = ("device", "executor", "max_workers", "memory_limit")
 _TRAINERS_GETTERS = [f"get_{which}_dataloader" for which in ("train", "eval", "test", "resumed")]
 
 
@@ -34,21 +35,18 @@ def adopt(target: T, *, num_workers: int | Literal["auto"] | None = None) -> T:
     if isinstance(target, data.DataLoader):
         return _adopt_loader(target, num_workers)  # type: ignore[no-any-return]
     if hasattr(target, "prepare_data_loader"):
-        anything.prepare_data_loader = _adopting(anything.prepare_data_loader, num_workers)
+        methods = ["prepare_data_loader", "skip_first_batches"]
     elif hasattr(target, "get_train_dataloader"):
         adopt(anything.accelerator, num_workers=num_workers)
-        for name in _TRAINERS_GETTERS:
-            if hasattr(target, name):
-                setattr(target, name, _adopting(getattr(target, name), num_workers))
+        methods = _TRAINERS_GETTERS
     else:
         raise TypeError(
             f"adopt takes an Accelerator, a Trainer or a DataLoader, not a {type(target).__name__}"
         )
+    for name in methods:
+        if hasattr(target, name):  # A closure in place of the partial wouldn't pickle.
+            setattr(target, name, functools.partial(_make_ours, getattr(target, name), num_workers))
     return target
-
-
-def _adopting(make: Callable[..., Any], num_workers: Any) -> Callable[..., Any]:
-    return functools.partial(_make_ours, make, num_workers)  # A closure wouldn't pickle.
 
 
 def _make_ours(make: Callable[..., Any], num_workers: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -61,56 +59,92 @@ def _make_ours(make: Callable[..., Any], num_workers: Any, /, *args: Any, **kwar
 
 def _adopt_loader(loader: Any, num_workers: Any, original: Any = None) -> Any:
     """`original` is the loader of ours that the library made this one from, if there was one."""
-    if "base_dataloader" in getattr(loader, "__dict__", ()):
-        loader.base_dataloader = base = _adopt_loader(loader.base_dataloader, num_workers, original)
-        if isinstance(base, DataLoader):
-            checkpoints = _Checkpoints(loader)
-            # accelerate reads a batch ahead, and would encode a whole checkpoint before each.
-            loader._update_state_dict = checkpoints.bookmark
-            loader.state_dict = checkpoints.state_dict
-            loader.load_state_dict = checkpoints.load_state_dict
-        return loader
+    if "base_dataloader" not in getattr(loader, "__dict__", ()):
+        ours = _replacement(loader, num_workers, original)
+        if ours is not loader and _skipped(ours) and not ours._feedline_engine.skip(_skipped(ours)):
+            raise ValueError(
+                "To skip this loader's batches, pass it to accelerator.prepare() first"
+            )
+        return ours
+    loader.base_dataloader = base = _replacement(loader.base_dataloader, num_workers, original)
+    if isinstance(base, DataLoader) and "load_state_dict" not in vars(loader):
+        _Hooks(loader)
+    return loader
+
+
+def _replacement(loader: Any, num_workers: Any, original: Any) -> Any:
+    """Return one of our loaders, with the attributes of this one."""
+    settings = None
     if not isinstance(loader, DataLoader):
         if type(loader) is not data.DataLoader:  # Its own behaviour would be lost.
             message = f"feedline can't stand in for a {type(loader).__name__}, which stays in use"
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
             return loader
-        attributes = vars(loader)
-        loader = DataLoader.__new__(DataLoader)
-        added = {name: getattr(original, name, None) for name in _ADDED_OPTIONS}
-        vars(loader).update(attributes, _iterator=None, **added)
+        settings = settings_under_accelerate(loader, getattr(original, "_feedline_settings", None))
+        attributes, loader = vars(loader), DataLoader.__new__(DataLoader)
+        vars(loader).update(attributes, _iterator=None)
+        vars(loader).setdefault("in_order", True)  # Older versions of torch lack it.
     if num_workers is not None:
         loader.num_workers = num_workers
         if loader.prefetch_factor is None and loader.num_workers:
             loader.prefetch_factor = AUTO if isinstance(loader.num_workers, Auto) else 2
+    if settings is not None:
+        if settings.data is not None:
+            vars(loader)["collate_fn"] = CollateWithSettings(loader.collate_fn, settings)
+        loader._feedline_configure(settings)
     return loader
 
 
-def _per_step(loader: Any) -> int:
-    """How many batches accelerate takes for a step. A dispatcher takes one for each rank."""
-    dispatches = type(loader).__name__ == "DataLoaderDispatcher"
-    if not dispatches or loader.split_batches or getattr(loader, "submesh_tp", None):
-        return 1
-    return int(loader.state.num_processes)
+def _skipped(loader: Any) -> int:
+    """How many batches `skip_first_batches` has left to a batch sampler that the engine ignores."""
+    settings, sampler = getattr(loader, "_feedline_settings", None), loader.batch_sampler
+    is_ignored = settings and settings.data and settings.data["batch_sampler"] is not sampler
+    return getattr(sampler, "skip_batches", 0) if is_ignored else 0
 
 
-class _Checkpoints:
-    """Those of accelerate's wrapper, whose count of epochs shuffles the sampler or the stream."""
+class _Hooks:
+    """Replaces the methods by which accelerate's wrapper counts epochs and makes checkpoints."""
 
     def __init__(self, wrapper: Any) -> None:
-        self._wrapper, self._every = wrapper, _per_step(wrapper)
-        self._epoch: int | None = None  # at the bookmark
+        self._wrapper, self._base = wrapper, wrapper.base_dataloader
+        self._epoch: int | None = None  # the wrapper's count, as it was at the held position
+        self._batches_per_step = 1
+        if type(wrapper).__name__ == "DataLoaderDispatcher":  # It reads a batch for each rank.
+            if resolve(self._base._feedline_settings.options["shard"]).world > 1:
+                raise ValueError(
+                    "shard would leave out most of the data, because accelerate reads it on one "
+                    "rank only. Leave out shard, or pass dispatch_batches=False to accelerate."
+                )
+            if not (wrapper.split_batches or getattr(wrapper, "submesh_tp", None)):
+                self._batches_per_step = wrapper.state.num_processes
 
-    def bookmark(self) -> None:
-        wrapper = self._wrapper
-        wrapper.base_dataloader._driver().bookmark(self._every)
-        self._epoch = wrapper.iteration + wrapper.end_of_dataloader
+        # accelerate reads a batch ahead, and would encode a whole checkpoint before each.
+        wrapper._update_state_dict = self.hold_position
+        wrapper.state_dict, wrapper.load_state_dict = self.state_dict, self.load_state_dict
+        if self._base._feedline_settings.data is not None:
+            wrapper.set_epoch = self.set_epoch
+            self._base.set_epoch(wrapper.iteration)
+            self._skips = _skipped(self._base)
+            if self._skips and not self._base._feedline_engine.skip(self._skips):
+                wrapper.skip_batches, self._skips = self._skips, 0  # It will read and drop them.
+
+    def set_epoch(self, epoch: int) -> None:
+        """The wrapper also calls this as each pass begins, with its own count of whole passes."""
+        if epoch != self._wrapper.iteration:
+            self._wrapper.iteration = epoch
+            self._base.set_epoch(epoch)
+        if self._skips:
+            self._base._feedline_engine.skip(self._skips)
+
+    def hold_position(self) -> None:
+        self._base._feedline_engine.hold_position(self._batches_per_step)
+        self._epoch = self._wrapper.iteration + self._wrapper.end_of_dataloader
 
     def state_dict(self) -> dict[str, Any]:
         epoch = self._wrapper.iteration if self._epoch is None else self._epoch
-        return {**self._wrapper.base_dataloader.state_dict(), "accelerate_epoch": epoch}
+        return {**self._base.state_dict(), "accelerate_epoch": epoch}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        wrapper = self._wrapper
-        wrapper.base_dataloader.load_state_dict(state)
-        wrapper.iteration, self._epoch = state.get("accelerate_epoch", wrapper.iteration), None
+        self._base.load_state_dict(state)
+        self._wrapper.iteration = state.get("accelerate_epoch", self._wrapper.iteration)
+        self._epoch = None

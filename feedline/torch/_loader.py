@@ -5,23 +5,29 @@ from __future__ import annotations
 import functools
 import multiprocessing
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch.utils import data
-from torch.utils.data import dataloader as stock
 
 from feedline._api import lightning
+from feedline._api.base import iterate
 from feedline._batches.collate import is_plain
-from feedline._compat.base import AUTO, Auto, Batches, Facade, count_or_auto
-from feedline._compat.plan import StockPlan, Unreplayable
-from feedline._compat.rules import Driver
-from feedline._devices.converters import placed
-from feedline._loader.epoch import BatchIterator
-from feedline._loader.options import Options
+from feedline._compat.base import DropInLoader, Settings
+from feedline._compat.plan import StockPlan
+from feedline._devices.converters import make_converter, placed
+from feedline._loader.engine import Engine
+from feedline._loader.options import AUTO, Auto, count_or_auto
+from feedline._system.libraries.torch import dataloader_helper
+from feedline.datasets._base import is_stream
 from feedline.datasets._traits import traits
-from feedline.torch import _rules
+from feedline.torch._collate import collation, is_default
+from feedline.torch._rebuilding import NoSampler, settings_under_lightning
+from feedline.torch._rules import TorchRules, batch_arrays, is_datapipe
+
+if TYPE_CHECKING:
+    from feedline._workers.executor import Executor
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -30,29 +36,26 @@ SWAPPED = (
     "feedline.torch.adopt(accelerator) before accelerator.prepare()."
 )
 
+_WATCHED = (
+    *("_feedline_settings", "dataset", "sampler", "batch_sampler", "collate_fn", "generator"),
+    *("in_order", "num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
+    *("multiprocessing_context", "pin_memory"),
+)
 
-class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
-    """`torch.utils.data.DataLoader`, with its arguments, attributes and batches.
 
-    With a fixed `num_workers`, a seeded script gets bit for bit what torch would give it.
+class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
+    """`torch.utils.data.DataLoader`, which also takes every option of `feedline.DataLoader`.
 
-    Args:
-        num_workers: Also "auto", which tunes the count while the loop runs. The order is still
-            torch's, and augmentation is seeded for each batch.
-        max_workers: The most that "auto" may start.
-        memory_limit: Caps the tuner's workers and prefetched batches: bytes, or "4 GB".
-        device: The device that the batches' tensors arrive on.
-        executor: Runs the workers elsewhere, as `feedline.remote.RayExecutor` does.
+    By default it follows torch's rules: with a fixed `num_workers`, a seeded script gets bit for
+    bit what torch would give it. With `num_workers="auto"`, the order is still torch's, and
+    augmentation is seeded for each batch.
+
+    It follows feedline's rules, and gives the batches of `feedline.DataLoader`, if it has `seed`,
+    `shard`, `lanes`, `steps_per_epoch`, `shuffle_buffer` or another `framework`. It also does so
+    for a dataset that torch can't read, such as a table.
     """
 
-    _OPTIONS = (
-        *("dataset", "sampler", "batch_sampler", "collate_fn", "generator", "in_order"),
-        *("num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
-        *("max_workers", "memory_limit"),
-        *("multiprocessing_context", "pin_memory", "device", "executor", "_stream_batch_size"),
-        "_shortcuts",
-    )
-    _shortcuts: tuple[bool, bool] | None = None  # as they were decided for the latest pass
+    _feedline_pins_nothing = False
 
     def __init__(
         self,
@@ -74,11 +77,32 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
-        device: Any = None,
-        executor: Any = None,
+        worker_mode: Literal["auto", "process", "thread"] = "auto",
         max_workers: int | None = None,
         memory_limit: int | str | None = None,
+        lanes: int | None = None,
+        shuffle_buffer: int | None = None,
+        steps_per_epoch: int | None = None,
+        overlap_epochs: bool = False,
+        seed: int | None = None,
+        framework: Literal["numpy", "torch", "paddle", "jax"] = "torch",
+        device: Any = None,
+        shard: Literal["auto"] | tuple[int, int] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        executor: Executor | None = None,
+        progress: bool = False,
     ) -> None:
+        if device is not None and framework == "torch":
+            device = torch.device(device)
+        settings = Settings.of(
+            {**locals(), "shuffle": shuffle or False}, "torch", data.IterableDataset
+        )
+        if type(original := lightning.loader_being_rebuilt()) is type(self):
+            settings = settings_under_lightning(original._feedline_settings, sampler, batch_sampler)
+        if settings.data is not None:
+            shuffle = None  # The engine shuffles, and torch would refuse to for a stream.
+            if is_stream(dataset) and not isinstance(dataset, data.IterableDataset):
+                sampler = NoSampler() if batch_sampler is None else None
         workers = count_or_auto(num_workers)
         if isinstance(workers, Auto) and prefetch_factor is None:
             prefetch_factor = AUTO
@@ -90,178 +114,126 @@ class DataLoader(Facade, data.DataLoader[T_co]):  # type: ignore[misc]
             pin_memory_device=pin_memory_device,
         )
         self.in_order = in_order  # Older versions of torch don't take it.
-        self.device = None if device is None else torch.device(device)
-        self.executor = executor
-        self._set_caps(max_workers, memory_limit)
+        self._feedline_configure(settings)
 
     def __iter__(self) -> Iterator[Any]:
-        self._decide_shortcuts()
-        self._check_options()
-        driver = self._driver()
-        if (fetcher := lightning.iterating_fetcher()) is None:
-            return Batches(self._start(driver), self._index_sampler)
-        if state := lightning.withheld_state(self):
-            self._resume_or_warn(state, epoch_over=True)
-        try:
-            batches = self._start(driver)
-        except Unreplayable as error:
-            _warn_of_fresh_start(error)
-            driver.start_afresh()
-            batches = self._start(driver)
-        return lightning.FetchedBatches(batches, self._index_sampler, driver, fetcher)
+        # torch leaves these checks until now, and raises the same errors.
+        if not self.num_workers and self.timeout:
+            raise AssertionError("timeout must be 0 when num_workers is 0")
+        if self.num_workers and self.prefetch_factor == 0:
+            raise AssertionError("prefetch_factor must be greater than 0")
+        self.check_worker_number_rationality()
+        engine = self._feedline_current_engine()
+        if self._feedline_settings.data is not None:
+            return iterate(self, engine, engine.__len__)
+        if self.pin_memory and self._feedline_pins_nothing:
+            warnings.warn(
+                "'pin_memory' argument is set as true but no accelerator is found that can use it",
+                stacklevel=2,
+            )
+        return iterate(self, engine, functools.partial(len, self._index_sampler))
 
-    # Lightning calls the next two unasked, so they mustn't end a run that torch's loader wouldn't.
-
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as plain JSON values."""
-        try:
-            return super().state_dict()
-        except TypeError as error:
-            if not lightning.is_saving():
-                raise
-            warnings.warn(f"The checkpoint leaves out the loader's position: {error}", stacklevel=2)
-            return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from that position."""
-        if (trainer := lightning.restoring_trainer()) is None:
-            return super().load_state_dict(state)
-        stream = isinstance(self.dataset, data.IterableDataset)
-        return self._resume_or_warn(state, lightning.skips_rest_of_epoch(trainer, stream))
-
-    def _resume_or_warn(self, state: Mapping[str, Any], epoch_over: bool) -> None:
-        try:
-            self._driver().load_state_dict(state, epoch_over)
-        except ValueError as error:
-            _warn_of_fresh_start(error if state else "The checkpoint has no position for it")
+    def __len__(self) -> int:
+        if self._feedline_settings.data is None:
+            return int(super().__len__())
+        return len(self._feedline_engine)
 
     def check_worker_number_rationality(self) -> None:
         """Warn of more workers than cores, as torch does, unless the count is tuned."""
         if not isinstance(self.num_workers, Auto):
             super().check_worker_number_rationality()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_iterator" and value is None and self.persistent_workers:
-            self.close()  # How trainers dismiss persistent workers.
-        super().__setattr__(name, count_or_auto(value) if name == "num_workers" else value)
+    if not TYPE_CHECKING:  # A type checker would take these to allow any attribute.
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "_is_accelerate_prepared":  # Asked just before this loader is replaced.
-            warnings.warn(SWAPPED, stacklevel=2)
-        return object.__getattribute__(self, name)
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name == "_iterator" and value is None and self.persistent_workers:
+                self.close()  # This is how trainers dismiss persistent workers.
+            super().__setattr__(name, value)
 
-    @property
-    def _stream_batch_size(self) -> int | None:
-        batched = isinstance(self.dataset, data.IterableDataset) and self._auto_collation
-        return self.batch_sampler.batch_size if batched else None
+        def __getattr__(self, name: str) -> Any:
+            if name == "_is_accelerate_prepared":  # It asks just before it replaces the loader.
+                warnings.warn(SWAPPED, stacklevel=2)
+            return object.__getattribute__(self, name)
 
-    def _start(self, driver: Driver) -> BatchIterator:
-        reused = self.persistent_workers and driver.seeded
-        if isinstance(self.dataset, data.IterDataPipe):
-            self._shuffle_datapipe()
-        if not self.num_workers and _is_datapipe(self.dataset):
-            data.graph_settings.apply_sharding(self.dataset, *stock._get_distributed_settings())
-        return driver.start(None if reused else functools.partial(self._draw_base_seed, driver))
+    def _feedline_inputs(self) -> list[Any]:
+        inputs = [getattr(self, name, None) for name in _WATCHED]
+        if self._feedline_settings.data is None:  # These can change without an assignment.
+            inputs += _stream_batch_size(self), is_default(self.collate_fn), _is_round_robin(self)
+        return inputs
 
-    def _driver(self) -> Driver:
-        if self._shortcuts is None:
-            self._decide_shortcuts()
-        return super()._driver()
-
-    def _decide_shortcuts(self) -> None:
-        """The dataset and torch's collation rules may have changed since the last pass."""
-        is_stock = _rules.is_stock(self.collate_fn)
-        is_fixed = self.num_workers and not isinstance(self.num_workers, Auto)
-        shortcuts = is_stock, bool(is_stock and is_fixed and self._draws_nothing_late())
-        if shortcuts != self._shortcuts:
-            self.__dict__["_shortcuts"] = shortcuts
-
-    def _make_driver(self) -> Driver:
-        dataset, batched, workers = self.dataset, self._auto_collation, self.num_workers
-        stream, tuned = isinstance(dataset, data.IterableDataset), isinstance(workers, Auto)
-        collate, host = _rules.collation(self.collate_fn)
-        if stream:
-            plan, size = None, self._stream_batch_size
-            order = {"batch_size": size, "drop_last": self.drop_last}
-            order["lanes"] = None if tuned else workers or 1
-        else:
-            plan = StockPlan(dataset, self._index_sampler, batched, _rules.shortcut, workers > 0)
-            order = {"batch_size": None, "batch_sampler" if batched else "sampler": plan.sampler}
-
-        init = self.worker_init_fn if workers else None
-        if workers and _is_datapipe(dataset):
-            settings = stock._get_distributed_settings()
-            init = functools.partial(stock._sharding_worker_init_fn, init, *settings)
-        context = self.multiprocessing_context or multiprocessing
-        method = context.get_start_method(allow_none=True)
-        in_step = not tuned and not (is_plain(collate) and self._draws_nothing_late())
-        # torch's get_worker_info() has nothing to show in a thread.
-        any_kind = tuned and not (init or self.multiprocessing_context)
-        prefetch = self.prefetch_factor
-        if isinstance(prefetch, Auto) or (prefetch == 2 and not in_step) or not workers:
-            prefetch = None
-        options = Options(
-            **order,
-            collate_fn=collate,
-            num_workers="auto" if tuned else workers,
-            worker_mode="auto" if any_kind else "process",
-            executor=self.executor,
-            **self._caps(),
-            prefetch_factor=prefetch,
-            # A datapipe gets each epoch's shuffle seed as it is sent to new workers.
-            persistent_workers=self.persistent_workers and not _is_datapipe(dataset),
-            worker_init_fn=init,
-            timeout=self.timeout,
-            in_order=self.in_order,
-            in_turn=in_step and self.in_order,
-            spawn=method not in (None, "fork"),
-            own_globals=False,
-        )
-        converter = placed(host, "torch", self.device, self.pin_memory)
-        self._pins_nothing = self.pin_memory and converter is host
-        origin = (self.generator or torch.default_generator).initial_seed
-        return Driver(dataset, options, converter, plan, _rules.seed_worker, self.generator, origin)
-
-    def _draws_nothing_late(self) -> bool:
-        """Then nobody can tell which worker loads a batch, or how far ahead."""
-        return (
-            not traits(self.dataset).draws
-            and _rules.shortcut(self.batch_sampler) is not None
-            and getattr(self.batch_sampler.sampler, "generator", None) is None
-        )
-
-    def _draw_base_seed(self, driver: Driver) -> int:
-        seed = _rules.draw_seed(self.generator)
-        if self.num_workers:  # torch starts over once its workers are up.
-            driver.rewind()
-            if isinstance(self.dataset, data.IterDataPipe):
-                _rules.draw_seed(self.generator)
-        return seed
-
-    def _shuffle_datapipe(self) -> None:
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        group = torch.distributed.new_group(backend="gloo") if distributed else None
-        shared = torch.Generator().manual_seed(stock._share_dist_seed(self.generator, group))
-        data.graph_settings.apply_random_seed(self.dataset, shared)
-
-    def _check_options(self) -> None:
-        """What torch leaves until iter()."""
-        if not self.num_workers and self.timeout:
-            raise AssertionError("timeout must be 0 when num_workers is 0")
-        if self.num_workers and self.prefetch_factor == 0:
-            raise AssertionError("prefetch_factor must be greater than 0")
-        self.check_worker_number_rationality()
-        self._driver()
-        if self._pins_nothing:
-            warnings.warn(
-                "'pin_memory' argument is set as true but no accelerator is found that can use it",
-                stacklevel=3,
+    def _feedline_new_engine(self) -> Engine:
+        options = self._feedline_settings.options
+        if self._feedline_settings.data is None:
+            return _stock_engine(self)
+        if self.generator is not None:
+            raise ValueError(
+                "generator has no effect under feedline's rules, which this loader follows "
+                "because of its options or its dataset. Pass seed= in its place."
             )
+        converter = make_converter(options["framework"], options["device"], self.pin_memory)
+        return self._feedline_own_engine(converter, **_worker_options(self, round_robin=False))
 
 
-def _warn_of_fresh_start(reason: object) -> None:
-    warnings.warn(f"The loader starts its epoch afresh. {reason}", stacklevel=3)
+def _stock_engine(loader: DataLoader[Any]) -> Engine:
+    """Return an engine that follows torch's rules."""
+    dataset, workers, round_robin = loader.dataset, loader.num_workers, _is_round_robin(loader)
+    options = _worker_options(loader, round_robin)
+    if isinstance(dataset, data.IterableDataset):
+        plan, lanes = None, None if isinstance(workers, Auto) else workers or 1
+        options.update(batch_size=_stream_batch_size(loader), drop_last=loader.drop_last)
+        options.update(lanes=lanes)
+    else:
+        batched, sampler = loader._auto_collation, loader._index_sampler
+        plan = StockPlan(dataset, sampler, batched, batch_arrays, eager=workers > 0)
+        options.update({"batch_size": None, "batch_sampler" if batched else "sampler": sampler})
+
+    if not workers:
+        options["worker_init_fn"] = None
+    elif is_datapipe(dataset):
+        ranks = dataloader_helper("_get_distributed_settings")()
+        shard_and_init = dataloader_helper("_sharding_worker_init_fn")
+        options["worker_init_fn"] = functools.partial(shard_and_init, loader.worker_init_fn, *ranks)
+        # A datapipe gets each epoch's shuffle seed as it is sent to new workers.
+        options["persistent_workers"] = False
+    # torch's get_worker_info() has nothing to show in a thread.
+    if options["worker_init_fn"] or not isinstance(workers, Auto):
+        options["worker_mode"] = "process"
+
+    options["collate_fn"], host = collation(loader.collate_fn)
+    device = loader._feedline_settings.options["device"]
+    converter = placed(host, "torch", device, loader.pin_memory)
+    vars(loader)["_feedline_pins_nothing"] = converter is host
+    rules = TorchRules(loader, plan, round_robin and loader.in_order)
+    return Engine(dataset, loader._feedline_options(**options), converter, rules)
 
 
-def _is_datapipe(dataset: Any) -> bool:
-    return isinstance(dataset, (data.IterDataPipe, data.MapDataPipe))
+def _worker_options(loader: DataLoader[Any], round_robin: bool) -> dict[str, Any]:
+    """Translate the attributes that mean the same under both sets of rules."""
+    context, prefetch = loader.multiprocessing_context, loader.prefetch_factor
+    # At its default, the prefetch is left to the tuner wherever it can't change the batches.
+    is_tuned = isinstance(prefetch, Auto) or (prefetch == 2 and not round_robin)
+    return {
+        "num_workers": loader.num_workers,
+        "worker_mode": "process" if context else "auto",
+        "prefetch_factor": None if is_tuned or not loader.num_workers else prefetch,
+        "persistent_workers": loader.persistent_workers,
+        "worker_init_fn": loader.worker_init_fn,
+        "timeout": loader.timeout,
+        "in_order": loader.in_order,
+        "spawn": (context or multiprocessing).get_start_method(True) not in (None, "fork"),
+    }
+
+
+def _is_round_robin(loader: DataLoader[Any]) -> bool:
+    """Whether a batch could depend on which worker loads it, or on how far ahead it is loaded."""
+    return not isinstance(loader.num_workers, Auto) and (
+        not (is_default(loader.collate_fn) or is_plain(loader.collate_fn))
+        or traits(loader.dataset).draws
+        or batch_arrays(loader.batch_sampler) is None
+        or getattr(loader.batch_sampler.sampler, "generator", None) is not None
+    )
+
+
+def _stream_batch_size(loader: DataLoader[Any]) -> int | None:
+    batched = isinstance(loader.dataset, data.IterableDataset) and loader._auto_collation
+    return loader.batch_sampler.batch_size if batched else None

@@ -1,34 +1,64 @@
-"""torch's ways of sampling, seeding and collating, in the engine's terms."""
+"""How torch's loader seeds its workers and draws its order."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils import data
-from torch.utils.data._utils import collate
 
-from feedline._batches.tensors import from_array
-from feedline._compat.collate import StockCollator
-from feedline._compat.plan import all_at_once, counting, cut
-from feedline._compat.rules import seed_python_and_numpy
-from feedline._devices.converters import Converter
+from feedline._compat.plan import StockPlan, all_at_once, counting, cut
+from feedline._compat.rules import StockRules, seed_python_and_numpy
+from feedline._loader.checkpoint import Position
+from feedline._loader.rules import SeedWorker
 from feedline._random.permutation import Indices
+from feedline._system.libraries.torch import dataloader_helper
 
 
-def draw_seed(generator: Any) -> int:
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+class TorchRules(StockRules):
+    def __init__(self, loader: Any, plan: StockPlan | None, round_robin: bool) -> None:
+        super().__init__(loader.dataset, plan, round_robin, loader.persistent_workers)
+        self.generator, self._has_workers = loader.generator, bool(loader.num_workers)
+
+    def begin_epoch(self, position: Position, is_loaded: bool) -> tuple[int, SeedWorker | None]:
+        if isinstance(self.dataset, data.IterDataPipe):
+            self._shuffle_datapipe()
+        if not self._has_workers and is_datapipe(self.dataset):
+            ranks = dataloader_helper("_get_distributed_settings")()
+            data.graph_settings.apply_sharding(self.dataset, *ranks)
+        return super().begin_epoch(position, is_loaded)
+
+    def draw_seed(self) -> int:
+        seed = _draw(self.generator)
+        if self._has_workers:  # torch starts its sampler again once its workers are up.
+            if self.plan is not None:
+                self.plan.rewind()
+            if isinstance(self.dataset, data.IterDataPipe):
+                _draw(self.generator)
+        return seed
+
+    @staticmethod
+    def seed_worker(base: int, worker: int) -> int:
+        seed_python_and_numpy(base, worker)
+        torch.manual_seed(base + worker)
+        return base + worker
+
+    def initial_seed(self) -> int:
+        return int((self.generator or torch.default_generator).initial_seed())
+
+    def _shuffle_datapipe(self) -> None:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        group = torch.distributed.new_group(backend="gloo") if distributed else None
+        seed = dataloader_helper("_share_dist_seed")(self.generator, group)
+        data.graph_settings.apply_random_seed(self.dataset, torch.Generator().manual_seed(seed))
 
 
-def seed_worker(base: int, worker: int) -> int:
-    seed_python_and_numpy(base, worker)
-    torch.manual_seed(base + worker)
-    return base + worker
+def is_datapipe(dataset: Any) -> bool:
+    return isinstance(dataset, (data.IterDataPipe, data.MapDataPipe))
 
 
-def shortcut(batch_sampler: Any) -> Iterator[Indices] | None:
+def batch_arrays(batch_sampler: Any) -> Iterator[Indices] | None:
     """What torch's own samplers would yield, from the same draws, with no Python per index."""
     if type(batch_sampler) is not data.BatchSampler:
         return None
@@ -47,7 +77,7 @@ def shortcut(batch_sampler: Any) -> Iterator[Indices] | None:
 def _permutations(sampler: Any) -> Iterator[Indices]:
     population, generator = len(sampler.data_source), sampler.generator
     if generator is None:
-        generator = torch.Generator().manual_seed(draw_seed(None))
+        generator = torch.Generator().manual_seed(_draw(None))
     laps, rest = divmod(sampler.num_samples, population)
     for _ in range(laps):
         yield torch.randperm(population, generator=generator).numpy(force=True)
@@ -55,41 +85,5 @@ def _permutations(sampler: Any) -> Iterator[Indices]:
         yield torch.randperm(population, generator=generator).numpy(force=True)[:rest]
 
 
-def is_stock(collate_fn: Any) -> bool:
-    """Whether it is torch's default, with no rule added or replaced."""
-    stock = {
-        torch.Tensor: collate.collate_tensor_fn,
-        np.ndarray: collate.collate_numpy_array_fn,
-        (np.bool_, np.number, np.object_): collate.collate_numpy_scalar_fn,
-        float: collate.collate_float_fn,
-        int: collate.collate_int_fn,
-        str: collate.collate_str_fn,
-        bytes: collate.collate_str_fn,
-    }
-    rules = collate.default_collate_fn_map.items()
-    return collate_fn is collate.default_collate and rules <= stock.items()
-
-
-def collation(collate_fn: Callable[[Any], Any]) -> tuple[Callable[[Any], Any], Converter]:
-    """The function to collate with, and the handover that completes its batches."""
-    if is_stock(collate_fn):
-        return StockCollator(collate_fn, torch.Tensor), _AsTensors()
-    return collate_fn, Converter()
-
-
-class _AsTensors(Converter):
-    def begin(self, batch: Any) -> Any:
-        # A tuple at the top holds columns that were gathered whole.
-        return _as_tensors(list(batch) if type(batch) is tuple else batch)
-
-
-def _as_tensors(value: Any) -> Any:
-    """Only the containers that `StockCollator` makes can hold its arrays."""
-    kind = type(value)
-    if kind is np.ndarray:
-        return from_array(value, "torch")
-    if kind is list:
-        return [_as_tensors(item) for item in value]
-    if kind is dict:
-        return {key: _as_tensors(item) for key, item in value.items()}
-    return value
+def _draw(generator: Any) -> int:
+    return int(torch.empty((), dtype=torch.int64).random_(generator=generator))

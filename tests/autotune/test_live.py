@@ -50,7 +50,7 @@ class Loop:
 
     @property
     def tuner(self):
-        return self.loader._engine.monitor.tuner
+        return self.loader._feedline_engine.monitor.tuner
 
     def until(self, reached):
         deadline = time.monotonic() + 60

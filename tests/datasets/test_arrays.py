@@ -12,7 +12,7 @@ from torch.utils import data
 
 from feedline import DataLoader, default_collate
 from feedline.datasets import ArrayDataset, ConcatDataset, MixedDataset, SharedList, Subset
-from feedline.datasets._traits import Traits, gather_of, traits
+from feedline.datasets._traits import traits
 from tests.support import frozen
 
 X, Y = np.arange(60, dtype=np.float32).reshape(10, 3, 2), np.arange(10)
@@ -68,6 +68,15 @@ def test_a_gather_checks_its_indices(name):
         gather([0.5], np.empty)
 
 
+def gather_of(dataset):
+    return traits(dataset).gather()
+
+
+def assumed(dataset):
+    known = traits(dataset)
+    return {"threads": known.thread_safe, "inline": known.inline_safe, "plain": not known.draws}
+
+
 def test_a_subset_that_points_outside_is_not_clipped():
     with pytest.raises(IndexError, match="index 10"):
         gather_of(Subset(PAIRS, [10]))([0], np.empty)
@@ -96,7 +105,7 @@ def test_gathering_from_a_memory_map_reads_only_those_rows(tmp_path, columns):
     ],
 )
 def test_what_collates_its_own_way_is_not_gathered(dataset):
-    assert traits(dataset) == Traits(thread_safe=True, inline_safe=True, draws=False)
+    assert all(assumed(dataset).values())
     assert gather_of(dataset) is None
 
 
@@ -120,9 +129,11 @@ def test_parts_that_differ_are_collated_sample_by_sample(other):
 )
 def test_nothing_is_assumed_of_a_subclass_that_reads_its_own_way(base, arguments):
     dataset = type("Own", (base,), {"__getitem__": lambda self, index: 0})(*arguments)
-    assert traits(dataset) == traits(Subset(dataset, [0])) == Traits()
+    for each in (dataset, Subset(dataset, [0])):
+        assert not any(assumed(each).values())
+        assert gather_of(each) is None
     dataset.thread_safe = True
-    assert traits(Subset(dataset, [0])) == Traits(thread_safe=True, inline_safe=True)
+    assert assumed(Subset(dataset, [0])) == {"threads": True, "inline": True, "plain": False}
 
 
 class Batched:

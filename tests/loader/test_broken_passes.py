@@ -79,7 +79,7 @@ def test_a_worker_that_could_not_be_set_up_loads_nothing(culprit, tmp_path):
     if culprit == "set_epoch":  # Only a worker from an earlier epoch has to be told.
         list(loader)
         (tmp_path / "loaded").unlink()
-    tuner = loader._engine.monitor.tuner
+    tuner = loader._feedline_engine.monitor.tuner
     tuner.begin_epoch = lambda *_: None
     tuner.settings = tuner.settings._replace(group=8)
     batches = iter(loader)

@@ -61,8 +61,8 @@ def test_a_damaged_or_newer_checkpoint_is_refused():
         for damaged in (without, {**state, field: "x"}, {**state, field: object()}):
             with pytest.raises(ValueError, match="damaged"):
                 loader.load_state_dict(damaged)
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
-        loader.load_state_dict({**state, "version": 3})
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
+        loader.load_state_dict({**state, "version": 4})
     with pytest.raises(TypeError, match="must be a dict"):
         loader.load_state_dict(json.dumps(state))
 

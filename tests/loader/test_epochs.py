@@ -136,7 +136,7 @@ def test_a_forked_generator_is_never_repeated():
 def test_a_generator_is_never_silently_empty():
     loader = DataLoader((i for i in range(3)), None)
     assert list(loader) == [0, 1, 2]
-    with pytest.raises(ValueError, match="Can't resume in epoch 1"):
+    with pytest.raises(ValueError, match="Can't resume after the first epoch"):
         DataLoader((i for i in range(3)), None).load_state_dict(loader.state_dict())
     with pytest.warns(UserWarning, match="used up"):
         assert list(loader) == []

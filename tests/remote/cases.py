@@ -256,7 +256,7 @@ def test_a_timeout_names_the_sample_and_the_line_even_if_it_holds_the_gil():
     with remote(Calls(8, stuck_in_c), 2, timeout=60) as loader:
         batches = iter(loader)
         next(batches)
-        vars(loader._engine.options)["timeout"] = 2  # Starting may take longer than that.
+        vars(loader._feedline_engine.options)["timeout"] = 2  # Starting may take longer than that.
         with pytest.raises(TimeoutError, match=r"(?s)is loading sample 5.*in stuck_in_c"):
             list(batches)
     assert eventually(lambda: not list(Path(tempfile.gettempdir()).glob("feedline-*")))
@@ -296,7 +296,7 @@ def test_workers_that_find_no_room_hold_nothing_up():
     executor = RayExecutor(num_cpus=CPUS)
     with remote(range(12), 3, num_workers=3, executor=executor, persistent_workers=True) as loader:
         assert lists(loader) == np.arange(12).reshape(4, 3).tolist()
-        loader._engine._staff._idle._pool._start_timeout = 0.01
+        loader._feedline_engine._staff._idle._pool._start_timeout = 0.01
         with pytest.warns(RuntimeWarning, match="2 of 3 workers found no room"):
             assert len(lists(loader)) == 4
 

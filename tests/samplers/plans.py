@@ -1,13 +1,11 @@
 """Shorthand for driving a plan as the loader does."""
 
-from feedline._system.ranks import Shard
-from feedline.samplers._plan import make_plan
+from feedline._sources.base import SourceOptions
+from feedline._sources.indexed.source import IndexSource
 
 
 def plan_for(dataset, batch_size=1, shard=None, **options):
-    defaults = dict.fromkeys(["sampler", "batch_sampler", "steps_per_epoch"])
-    options = {**defaults, "shuffle": False, "drop_last": False, **options}
-    return make_plan(dataset, batch_size=batch_size, shard=shard and Shard(*shard), **options)
+    return IndexSource(dataset, SourceOptions(batch_size, shard=shard, **options))._plan
 
 
 def take(order, count):

@@ -1,20 +1,26 @@
+from functools import partial
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from feedline.datasets._traits import Builtin, Traits
 from feedline.samplers._blocks import BlockSampler
 from tests.samplers.plans import drain, flat, plan_for, real_rows
 
 
-class Sharded:
+class Sharded(Builtin):
     def __init__(self, counts, window, run=1):
         self.counts, self.window, self.run = np.array(counts), window, run
 
     def __len__(self):
         return int(self.counts.sum())
 
-    def _block_sampler(self, batch_size, world):
-        return BlockSampler(self.counts, self.window, self.run, batch_size, world)
+    def __getitem__(self, index):
+        return index
+
+    def _traits(self):
+        return Traits(order=partial(BlockSampler, self.counts, self.window, self.run))
 
 
 def order(dataset, batch_size, shard=None, epoch=0, cursor=None, **options):

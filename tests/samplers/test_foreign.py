@@ -36,13 +36,6 @@ def test_global_draws_follow_the_seed_and_leave_the_trainers_alone():
     assert drain(plan.open(1, 1)) != first == drain(plan.open(1, 0)) != drain(plan.open(2, 0))
 
 
-def test_a_facade_shares_the_trainers_globals():
-    random.seed(5)
-    expected = list(Shuffling(9))
-    random.seed(5)
-    assert drain(plan_for([], 9, sampler=Shuffling(9), own_globals=False).open(0, 0)) == [expected]
-
-
 def test_an_endless_iterator_is_pulled_no_further_than_asked():
     keys = itertools.count()
     plan = plan_for([], 2, sampler=keys)
@@ -115,7 +108,7 @@ def test_a_replay_starts_from_the_generator_that_the_sampler_held(make):
     with pytest.warns(UserWarning, match="Shuffling has no state_dict.*replayed"):
         resumed = plan_for([], 2, sampler=Shuffling(9, make(0))).open(0, 1, order.cursor(2))
     assert drain(resumed) == batches[2:]
-    assert resumed.serial(0) == order.serial(2)
+    assert resumed.first_serial == order.first_serial + 2 * order.serial_stride
 
 
 @pytest.mark.parametrize("changed", [[3, 2, 1, 0], [0, 1]])

@@ -42,7 +42,9 @@ def test_ranks_get_equal_batches_and_distinct_serials(length, batch_size, world,
     assert all(0 <= key < length for batches in ranks for key in flat(batches))
     steps = range(len(ranks[0]))
     assert sum(order.padding(step) for order in orders for step in steps) < world
-    serials = [order.serial(step) for step in steps for order in orders]
+    serials = [
+        order.first_serial + step * order.serial_stride for step in steps for order in orders
+    ]
     assert serials == list(range(len(serials)))
 
 

@@ -187,7 +187,7 @@ def test_a_fork_loses_none_of_another_threads_writes_to_a_kept_batch(closed):
 def test_a_fork_between_the_batches_of_one_task_changes_none():
     dataset = Calls(200, lambda i: np.full(3, i) if i < 8 else str(i))
     loader = DataLoader(dataset, None, num_workers=1)
-    tuner = loader._engine.monitor.tuner
+    tuner = loader._feedline_engine.monitor.tuner
     tuner.begin_epoch = tuner.review = lambda *_: None
     tuner.settings = tuner.settings._replace(group=8, depth=1)
     batches = iter(loader)

@@ -45,7 +45,7 @@ def test_ctrl_c_with_a_batch_in_hand_does_not_lose_it(workers, monkeypatch):
         batches = iter(loader)
         next(batches)
         with monkeypatch.context() as patch:
-            patch.setattr(loader._engine.converter, "finish", interrupted)
+            patch.setattr(loader._feedline_engine.converter, "finish", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 next(batches)
         with pytest.raises(RuntimeError, match="interrupted"):

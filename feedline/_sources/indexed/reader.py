@@ -1,4 +1,4 @@
-"""Reads batches of a map-style dataset."""
+"""The worker's side of an indexed dataset: it reads the samples that a task's keys name."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from feedline._workers.identity import FrameworkIdentity
 from feedline._workers.tasks import BatchMetadata, Item, Task
 from feedline._workers.worker_status import NO_ROW, ROW, StatusTable
 from feedline.datasets._gather import Gather
-from feedline.datasets._traits import batch_reader, gather_of
 
 _WORTH_TIMING = 20e-6  # A sample this slow makes the 0.1 µs of timing it negligible.
 _TIMED_BATCHES = 256  # Long enough to catch the next of some rare stragglers.
@@ -40,14 +39,14 @@ class IndexReader(Reader):
     def _inspect_dataset(self) -> None:
         super()._inspect_dataset()
         job = self._job
-        self._get_many = batch_reader(job.dataset) if job.batched else None
+        self._get_many = self._traits.read_many if job.batched else None
         self._may_gather = job.batched and job.collate is not None and not self._draws
 
     def _load_all(self, task: Task, writer: BatchWriter) -> list[Item]:
         # Batches that go nowhere need no packing, so one gather can make them all.
         whole = self._kind == "inline" and task.size > 1 and not task.calls and self._may_gather
         if whole and isinstance(keys := task.keys, np.ndarray):
-            start, gather = perf_counter(), gather_of(self._dataset)
+            start, gather = perf_counter(), self._traits.gather()
             with suppress(IndexError, MemoryError):  # Batch by batch, the error finds its place.
                 if gather is not None:
                     batches = gather.several(keys, writer.allocate)
@@ -58,9 +57,9 @@ class IndexReader(Reader):
     def _load(self, task: Task, position: int, writer: BatchWriter) -> Item:
         number = position - task.start
         if number == 0:
-            self._introduce(task)
+            self._begin_task(task)
             # The loop may have replaced the dataset's arrays since the last task.
-            self._gather = gather_of(self._dataset) if self._may_gather else None
+            self._gather = self._traits.gather() if self._may_gather else None
         keys = task.keys[number]
         if self._gather is not None and isinstance(keys, np.ndarray) and not task.fatal:
             try:
@@ -72,7 +71,7 @@ class IndexReader(Reader):
         key = self._key(task.seed, "batch", self._job.rank)
         entropy = batch_entropy(key, task.epoch, task.serials[number])
         if position == task.suspect and self._get_many is not None and not task.fatal:
-            self._try_each(keys)  # If it crashes again, the cell will say in which sample.
+            self._try_each(keys)  # If it crashes again, the status will say in which sample.
         fatal = {row: why for at, row, why in task.fatal if at == position} if task.fatal else {}
         item = self._load_samples(keys, entropy, fatal, writer)
         if self._found_new_generators():
@@ -96,7 +95,7 @@ class IndexReader(Reader):
                 metadata.padding = 1
         return self._collate(samples, keys, writer), len(keys), metadata
 
-    def _introduce(self, task: Task) -> None:
+    def _begin_task(self, task: Task) -> None:
         """Tell the dataset which worker and which epoch it is in."""
         before, job = self._info, self._job
         if self._kind != "inline" and (before is None or before.num_workers != self.workers):
@@ -139,7 +138,7 @@ class IndexReader(Reader):
     def _read_quickly(self, keys: Sequence[Any]) -> list[Any]:
         dataset, status = self._dataset, self._status
         try:
-            # The loop variable is the shared cell: the cheapest way there is to keep it current.
+            # The loop variable is the shared status: the cheapest way there is to keep it current.
             samples = [dataset[key] for status[0], key in enumerate(keys)]
         except user_errors() as error:
             raise BatchFailed(error, f"while loading sample {keys[status[ROW]]!r}") from None

@@ -1,57 +1,154 @@
-"""An epoch of a map-style dataset."""
+"""The trainer's side of an indexed dataset: a sampler's keys become tasks."""
 
 from __future__ import annotations
 
-from collections import deque
 from typing import Any
 
-from feedline._sources.base import EpochKey, TaskQueue, task_ids
+from feedline._sources.base import EpochKey, Source, SourceOptions, TaskQueue, task_ids
+from feedline._sources.indexed.reader import IndexReader
 from feedline._system.errors import located, user_errors
 from feedline._workers.pool import PendingTask
 from feedline._workers.tasks import BatchMetadata, Item, Result, Task
-from feedline.samplers._plan import Plan
+from feedline.datasets._traits import length_of, traits
+from feedline.samplers._base import IndexSampler
+from feedline.samplers._indexed import IndexedPlan
+from feedline.samplers._indices import RandomSampler, SequentialSampler
+from feedline.samplers._order import Order, Plan
+from feedline.samplers._plan import make_plan
+
+
+class IndexSource(Source):
+    """Reads a dataset in the order that a sampler gives.
+
+    Args:
+        plan: Replaces the plan that the options would give.
+        round_robin: Gives batch n to worker n modulo the number of workers.
+    """
+
+    reader_class = IndexReader
+
+    def __init__(
+        self,
+        dataset: Any,
+        options: SourceOptions,
+        plan: Plan | None = None,
+        round_robin: bool = False,
+    ) -> None:
+        super().__init__(dataset, options)
+        self.sampler, self._round_robin = options.sampler, round_robin
+        if options.sampler is None and options.batch_sampler is None:
+            self.sampler = self._default_sampler()
+        self._plan = plan = plan or make_plan(
+            dataset,
+            self.sampler,
+            options.batch_sampler,
+            options.batch_size or 1,
+            options.drop_last,
+            self.shard,
+            options.steps_per_epoch,
+        )
+        self.shard, self.seed, self.predictable = plan.shard, plan.seed, plan.indexed
+
+    def open(self, key: EpochKey, cursor: Any) -> TaskQueue:
+        cursor = cursor or {"order": None}
+        order = self._plan.open(key.seed, key.epoch, cursor["order"])
+        early = cursor.get("early", ())
+        return IndexQueue(key, order, early, self.options.in_order, self._round_robin)
+
+    def length(self) -> int | None:
+        return self._plan.length()
+
+    def describe_order(self) -> dict[str, Any]:
+        return self._plan.fingerprint()
+
+    def refresh(self) -> None:
+        if self.options.shuffle and isinstance(self._plan, IndexedPlan):
+            # A dataset's own shuffle is made for its present length. The new sampler shares the
+            # old one's record of `set_epoch`, since the user may have kept the old one.
+            sampler = self._default_sampler()
+            sampler._request = self.sampler._request
+            self.sampler = self._plan.sampler = sampler
+
+    def may_divide_ranks(self) -> bool:
+        """A sampler of the user's that takes only some of the samples may be taking its share."""
+        options = self.options
+        sampler = getattr(options.batch_sampler, "sampler", options.sampler)
+        if options.batch_sampler is None and sampler is None:
+            return super().may_divide_ranks()
+        return super().may_divide_ranks() or length_of(sampler) != length_of(self.dataset)
+
+    def cursor_at(self, step: int) -> Any:
+        return _wrapped(self._plan.cursor_at(step))
+
+    def initial_cursor(self) -> Any:
+        return _wrapped(self._plan.initial_cursor())
+
+    def requested_epoch(self) -> int | None:
+        return self._plan.requested_epoch()
+
+    def _default_sampler(self) -> IndexSampler:
+        dataset, options = self.dataset, self.options
+        if not hasattr(dataset, "__len__"):
+            raise TypeError(
+                f"the dataset, a {type(dataset).__name__}, has no __len__; add one or pass sampler="
+            )
+        if not options.shuffle:
+            return SequentialSampler(dataset)
+        own = traits(dataset).order(options.batch_size or 1, self.shard.world)
+        return RandomSampler(dataset) if own is None else own
+
+
+def _wrapped(order_cursor: Any) -> Any:
+    return None if order_cursor is None else {"order": order_cursor}
 
 
 class IndexQueue(TaskQueue):
+    """`early` lists the later steps that an earlier run has already delivered, out of order."""
+
     def __init__(
-        self, plan: Plan, which: EpochKey, cursor: Any, in_order: bool, in_turn: bool
+        self, key: EpochKey, order: Order, early: Any, in_order: bool, round_robin: bool
     ) -> None:
-        super().__init__(which)
-        cursor = cursor or {"order": None}
-        self._order = plan.open(which.seed, which.epoch, cursor["order"])
-        self.steps = self._order.steps
-        self._in_order, self._in_turn = in_order, in_turn
-        self._pending: deque[PendingTask] = deque()
+        super().__init__(key)
+        self.steps, self.pinned = order.steps, round_robin
+        self._order, self._in_order = order, in_order
         self._issued = 0
         self._exhausted = False
-        self._delivered = 0  # Every step before this one has been, and also those in `_early`.
-        self._early: set[int] = set(cursor.get("early", ()))
-        self._had = frozenset(self._early)
+        self._delivered = 0  # Every step before this one has been, and so have those in `_early`.
+        self._early: set[int] = set(early)
+        self._left_out = frozenset(early)
 
     def issue(self, group: int, workers: int) -> PendingTask | None:
         if self._exhausted:
             return None
-        if self._had:
+        if self._left_out:
             group = 1
-        elif self.steps is not None:  # Shorter tasks at the end, so that workers finish together.
+        elif self.steps is not None:  # Tasks get shorter at the end, so workers finish together.
             group = max(1, min(group, (self.steps - self._issued) // (2 * workers or 1)))
+        result = None
         try:
-            while self._issued in self._had:
+            while self._issued in self._left_out:
                 self._order.take(1)
                 self._issued += 1
-            keys = self._order.take(group)
+            keys: Any = self._order.take(group)
         except user_errors() as error:
+            # The loop gets the error after the batches before it, so it is queued like a batch.
+            failure = located(error, f"in the sampler, at batch {self._issued}")
+            keys, result = [[]], Result([(None, 0, BatchMetadata(failure, last=True))])
             self._exhausted = True
-            pending = self._add_task([[]])
-            where = f"in the sampler, at batch {pending.task.start}"
-            metadata = BatchMetadata(error=located(error, where), last=True)
-            pending.result = Result([(None, 0, metadata)])
-            return pending
-        if len(keys):
-            return self._add_task(keys)
-        self._exhausted = True
-        self._update()
-        return None
+        if not (size := len(keys)):
+            self._exhausted, self.finished = True, not self._pending
+            return None
+
+        start, stride = self._issued, self._order.serial_stride
+        first = self._order.first_serial + start * stride
+        serials = range(first, first + size * stride, stride)
+        task = Task(next(task_ids), *self.key, start, size, keys, serials)
+        pending = PendingTask(task, first if self.pinned else None, result=result)
+        self._pending.append(pending)
+        self._issued += size
+        self.ahead += 1
+        self.starved = False
+        return pending
 
     def ready(self) -> PendingTask | None:
         for pending in self._pending:
@@ -61,9 +158,6 @@ class IndexQueue(TaskQueue):
                 break
         return None
 
-    def awaited(self) -> PendingTask | None:
-        return self._pending[0] if self._pending else None
-
     def take(self, pending: PendingTask) -> tuple[Item, int, Any]:
         assert pending.result is not None
         number, task = pending.taken, pending.task
@@ -72,7 +166,8 @@ class IndexQueue(TaskQueue):
         self.ahead -= number == 0
         if pending.taken == task.size:
             self._pending.remove(pending)
-            self._update()
+            self.starved = not self._pending
+            self.finished = self.starved and self._exhausted
         if (metadata := item[2]) is None:
             return item, self._order.padding(step), step
         if metadata.error is not None or metadata.padding:
@@ -96,27 +191,5 @@ class IndexQueue(TaskQueue):
         cursor = {"order": self._order.cursor(reached)}
         return {**cursor, "early": [step - reached for step in early]} if early else cursor
 
-    def pending_tasks(self) -> list[PendingTask]:
-        return list(self._pending)
-
-    def drop_pending(self) -> None:
-        self._pending.clear()
-
     def abandon(self) -> None:
         self._order.abandon()
-
-    def _add_task(self, keys: Any) -> PendingTask:
-        start, size = self._issued, len(keys)
-        first = self._order.serial(start)
-        stride = self._order.serial(start + 1) - first
-        serials = range(first, first + size * stride, stride)
-        task = Task(next(task_ids), *self.which, start, size, keys, serials)
-        self._pending.append(pending := PendingTask(task, first if self._in_turn else None))
-        self._issued += size
-        self.ahead += 1
-        self.starved = False
-        return pending
-
-    def _update(self) -> None:
-        self.starved = not self._pending
-        self.finished = self._exhausted and not self._pending

@@ -38,19 +38,20 @@ class _Lane:
 
 
 class LaneQueue(TaskQueue):
+    pinned = True  # Each lane is read by one worker.
     _turn: int  # Whose it is, among the lanes that are still open.
-    earlier_passes: Sequence[tuple[int, ...]] = ()  # the `issued` of those that this one depends on
+    earlier_epochs: Sequence[tuple[int, ...]] = ()  # the `issued` of those that this one depends on
 
     def __init__(
         self,
         shape: StreamShape,
-        which: EpochKey,
+        key: EpochKey,
         cursor: Any,
         steps_per_epoch: int | None,
         in_order: bool,
         replayable: bool,
     ) -> None:
-        super().__init__(which)
+        super().__init__(key)
         self.replayable, self._in_order, self._limit = replayable, in_order, steps_per_epoch
         self._committed = place = _decode(cursor) if cursor else _start(shape.lanes, 0, 0)
         self.steps = None if steps_per_epoch is None else steps_per_epoch - place.step
@@ -83,7 +84,7 @@ class LaneQueue(TaskQueue):
             if (group := min(group, room)) <= 0:
                 return None
         resume = None if lane.opened else self._resume(lane, workers)
-        task = Task(next(task_ids), *self.which, lane.issued, group)
+        task = Task(next(task_ids), *self.key, lane.issued, group)
         pending = PendingTask(
             task._replace(lane=lane.number, lap=self._lap, resume=resume), lane.number
         )
@@ -95,9 +96,9 @@ class LaneQueue(TaskQueue):
     def ready(self) -> PendingTask | None:
         while not self.finished:
             if not self._in_order:
-                back = (i for i, lane in enumerate(self._open) if _is_back(lane))
+                back = (i for i, lane in enumerate(self._open) if _has_result(lane))
                 self._turn = next(back, self._turn)
-            if not _is_back(lane := self._open[self._turn]):
+            if not _has_result(lane := self._open[self._turn]):
                 break
             pending = lane.pending_tasks[0]
             assert pending.result is not None
@@ -118,7 +119,7 @@ class LaneQueue(TaskQueue):
         if pending.taken == pending.task.size:
             lane.pending_tasks.popleft()
         self._step += item[1] > 0 or metadata.error is not None
-        self._fruitful |= item[1] > 0
+        self._has_given_samples |= item[1] > 0
         lane.taken = _LanePlace(lane.taken.batches + 1, metadata.state)
         if self._step == self._limit:
             self.finished = True
@@ -147,7 +148,7 @@ class LaneQueue(TaskQueue):
         for lane in self._open:
             lane.pending_tasks.clear()
 
-    def rehost(self, worker: int, workers: int) -> None:
+    def worker_replaced(self, worker: int, workers: int) -> None:
         for lane in self._open:
             if lane.number % workers == worker and not _has_run_out(lane):
                 lost = next(
@@ -163,7 +164,7 @@ class LaneQueue(TaskQueue):
         for pending in lane.pending_tasks:
             if pending.result is not None:
                 state = (pending.result.items[-1][2] or BatchMetadata()).state
-        earlier = tuple(batches[lane.number] for batches in self.earlier_passes)
+        earlier = tuple(batches[lane.number] for batches in self.earlier_epochs)
         return Resume(state, workers < len(self._lanes) > 1, earlier)
 
     def _go_to(self, place: _Place) -> None:
@@ -171,7 +172,7 @@ class LaneQueue(TaskQueue):
         self._lanes = [_Lane(i, lane, lane.batches) for i, lane in enumerate(place.lanes)]
         self._open = [lane for lane in self._lanes if not lane.taken.ended]
         self._turn = next((i for i, lane in enumerate(self._open) if lane.number >= place.turn), 0)
-        self._fruitful = any(lane.batches for lane in place.lanes)
+        self._has_given_samples = any(lane.batches for lane in place.lanes)
         self.finished = not self._open or self._step == self._limit
 
     def _in_turn(self) -> list[_Lane]:
@@ -186,18 +187,18 @@ class LaneQueue(TaskQueue):
             self._turn %= len(self._open)
         elif self._limit in (None, self._step):
             self.finished = True
-        elif self._fruitful and self.replayable:
+        elif self._has_given_samples and self.replayable:
             self._go_to(_start(len(self._lanes), self._step, self._lap + 1))
         else:
-            self._fall_short(lane)
+            self._end_with_shortfall(lane)
 
-    def _fall_short(self, lane: _Lane) -> None:
+    def _end_with_shortfall(self, lane: _Lane) -> None:
         """Make an error the epoch's last item."""
         error = ValueError(
             f"The stream ran out after {self._step} of steps_per_epoch={self._limit} batches, "
             "and gives no more when restarted"
         )
-        task = Task(next(task_ids), *self.which, 0, 1)
+        task = Task(next(task_ids), *self.key, 0, 1)
         lane.pending_tasks.append(
             PendingTask(task, result=Result([(None, 0, BatchMetadata(error, last=True))]))
         )
@@ -217,7 +218,7 @@ def _decode(cursor: Any) -> _Place:
     return _Place(cursor["step"], cursor["lap"], cursor["turn"], lanes)
 
 
-def _is_back(lane: _Lane) -> bool:
+def _has_result(lane: _Lane) -> bool:
     return bool(lane.pending_tasks) and lane.pending_tasks[0].result is not None
 
 

@@ -1,4 +1,4 @@
-"""Reads batches of a stream, for whichever lanes this worker hosts."""
+"""The worker's side of a stream: it reads batches from whichever lanes it hosts."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ from feedline._sources.epoch_setter import EpochSetter
 from feedline._sources.job import DatasetJob
 from feedline._sources.reader import BatchFailed, Reader
 from feedline._sources.streams.duplicates import DuplicateCheck
-from feedline._system.errors import is_out_of_descriptors, summary, user_errors
+from feedline._system.errors import is_out_of_descriptors, name_samples, summary, user_errors
 from feedline._transport.writers import BatchWriter
 from feedline._workers.identity import FrameworkIdentity
 from feedline._workers.tasks import BatchMetadata, DataWarning, Item, Task
 from feedline._workers.worker_status import NO_ROW, ROW, StatusTable
+from feedline.datasets._traits import traits
 
 _END: Any = object()
 _MOST_SKIPS_IN_A_ROW = 1000
@@ -46,6 +47,9 @@ class Lane:
 
     def __init__(self, info: WorkerInfo, setter: EpochSetter) -> None:
         self.info, self.identity, self.setter = info, FrameworkIdentity(info), setter
+        known = traits(info.dataset)
+        self.map_samples = known.map_samples
+        self.stream = info.dataset if known.map_samples is None else known.unmapped
         self.passes = 0  # that this copy has been through, in whole or in part
         self.held: HeldGenerators | None = None
         # Lanes keep generators' states themselves, since one in a class or closure isn't copied.
@@ -187,15 +191,16 @@ class LaneReader(Reader):
         job = self._job
         for position in range(batches):
             with suppress(BatchFailed):  # The loop has seen this error.
-                if not (samples := self._read_batch(lane, task, position)[0]):
+                samples, _, metadata = self._read_batch(lane, task, position)
+                if not (samples or metadata.skipped):
                     return position
-                if job.seed_worker is not None and job.collate is not None:
+                if samples and job.seed_worker is not None and job.collate is not None:
                     with suppress(*user_errors()):  # It draws from the stream's generators too.
                         job.collate(samples if job.batched else samples[0])
         return batches
 
     def _read_batch(self, lane: Lane, task: Task, position: int) -> tuple[Any, Any, BatchMetadata]:
-        """This rank's samples, their numbers in the stream, and a note."""
+        """This rank's samples, their numbers in the stream, and the batch's metadata."""
         shape, metadata = self._shape, BatchMetadata()
         key = self._key(task.seed, "lane", self._job.rank, task.lap)
         self._seed(batch_entropy(key, task.epoch, position * shape.lanes + task.lane))
@@ -214,7 +219,29 @@ class LaneReader(Reader):
             elif len(mine) * world < count:
                 mine.append(latest)
                 metadata.padding = 1
+        if lane.map_samples is not None and mine:
+            self._seed(derive(current.entropy or 0, "map", rank))
+            last, mine = mine[-1][0], self._mapped(lane, mine, metadata)
+            metadata.padding *= bool(mine) and mine[-1][0] == last
+            if not mine and self._job.keep_step:
+                error = RuntimeError(f"A whole batch was skipped. {metadata.skipped[-1][2]}")
+                raise BatchFailed(error, f"at batch {position} of lane {lane.info.id}")
         return [entry[1] for entry in mine], [entry[0] for entry in mine], metadata
+
+    def _mapped(self, lane: Lane, drawn: list[Any], metadata: BatchMetadata) -> list[Any]:
+        """Apply a `MappedDataset`'s function to a whole batch, or to each sample if that fails."""
+        assert lane.map_samples is not None
+        numbers, samples = zip(*drawn, strict=True)
+        try:
+            return list(zip(numbers, lane.map_samples(list(samples)), strict=True))
+        except user_errors() as error:
+            if not self._job.skip_errors or is_out_of_descriptors(error):
+                where = f"at {name_samples(numbers)} of lane {lane.info.id}"
+                raise BatchFailed(error, where) from None
+            if len(drawn) == 1:
+                metadata.skipped.append((NO_ROW, numbers[0], summary(error)))
+                return []
+        return [good for entry in drawn for good in self._mapped(lane, [entry], metadata)]
 
     def _draw(self, lane: Lane, metadata: BatchMetadata) -> Any:
         """The stream's next (number, sample), or _END."""
@@ -224,7 +251,7 @@ class LaneReader(Reader):
             lane.drawn += 1
             try:
                 if lane.iterator is None:
-                    lane.iterator = iter(lane.info.dataset)
+                    lane.iterator = iter(lane.stream)
                 sample = next(lane.iterator, _END)
             except user_errors() as error:
                 failure = error, f"at sample {number} of lane {lane.info.id}"

@@ -1,22 +1,20 @@
-"""Decides a stream's shape, with what we know of Hugging Face's and webdataset's."""
+"""The trainer's side of a stream: how many lanes it has, and how they are read."""
 
 from __future__ import annotations
 
-import importlib.util
 import sys
 import warnings
-from collections.abc import Collection, Iterator
 from types import GeneratorType
-from typing import Any, NamedTuple
+from typing import Any
 
-from feedline._loader.options import Options
+from feedline._sources.base import EpochKey, Source, SourceOptions, TaskQueue
 from feedline._sources.job import StreamShape
-from feedline._system.attributes import reachable
+from feedline._sources.streams.queue import LaneQueue
+from feedline._sources.streams.reader import LaneReader
 from feedline._system.checks import require
-from feedline._system.ranks import ALONE, Shard, detect
-from feedline.datasets._mixed import MixedDataset
-from feedline.datasets._mixer import is_stateful
-from feedline.datasets._traits import is_ours
+from feedline._system.ranks import ALONE, detect
+from feedline.datasets._known_streams import has_shuffle_buffer
+from feedline.datasets._traits import length_of, traits
 
 DEFAULT_LANES = 4
 DEFAULT_SHUFFLE_BUFFER = 1000
@@ -24,117 +22,100 @@ DEFAULT_SHUFFLE_BUFFER = 1000
 _ADVICE = "Pass an object whose __iter__ starts the stream afresh."
 
 
-class _Habits(NamedTuple):
-    """The defaults are those of a stream that we know nothing about."""
+class StreamSource(Source):
+    """Reads one or more copies of a stream, which are called lanes.
 
-    known: bool = False  # It asks torch for its lane, and looks after its own generators.
-    lanes: int = 1  # the most that it can divide itself over
-    splits_ranks: bool = False
+    Args:
+        seeds_generators: Seed the random generators that the stream holds, at each epoch.
+        copies: Read a fresh copy of the stream in each epoch.
+    """
 
+    reader_class = LaneReader
+    stream: StreamShape
 
-def is_one_shot(dataset: Any) -> bool:
-    """Whether it is an iterator whose `__iter__` certainly doesn't take it back to its start."""
-    if not isinstance(dataset, Iterator):
-        return False
-    code = getattr(type(dataset).__iter__, "__code__", None)
-    resets = code is not None and bool(code.co_names)  # A bare `return self` names nothing.
-    return not (resets or any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__))
-
-
-def _never_restarts(dataset: Any) -> bool:
-    """An iterator written in Python may yet reset itself when it ends."""
-    return is_one_shot(dataset) and not hasattr(type(dataset).__next__, "__code__")
-
-
-def check_another_pass(dataset: Any, options: Options, kinds: Collection[str]) -> None:
-    if not _never_restarts(dataset):
-        return
-    if "process" in kinds and not options.persistent_workers:
-        raise RuntimeError(
-            f"A worker has read its own copy of this iterator, so another pass would repeat it. "
-            f"{_ADVICE}"
-        )
-    if isinstance(dataset, GeneratorType) and dataset.gi_frame is None:
-        warnings.warn(f"This epoch is empty: the generator was used up. {_ADVICE}", stacklevel=4)
-
-
-def check_resumable(dataset: Any, epoch: int) -> None:
-    if epoch and _never_restarts(dataset):
-        raise ValueError(
-            f"Can't resume in epoch {epoch}: the dataset is an iterator, and the checkpoint "
-            f"doesn't say how much of it earlier epochs read. {_ADVICE}"
-        )
-
-
-def shape_of(dataset: Any, options: Options, shard: Shard) -> StreamShape:
-    habits = _habits(dataset, shard.world)
-    lanes = options.lanes or min(DEFAULT_LANES, habits.lanes)
-    if lanes > 1 and is_one_shot(dataset):
-        raise ValueError(f"lanes={lanes} needs a copy of the dataset each, but it is an iterator")
-    if lanes > 1 and habits.known:
-        require("torch.utils.data", "torch")
-    buffer = (options.shuffle_buffer or DEFAULT_SHUFFLE_BUFFER) if options.shuffle else 0
-    # Ranks that divide a stream themselves rely on its generators agreeing, and our seeds may not.
-    ours_to_seed = not habits.known and (options.shard is not None or detect() == ALONE)
-    # With a fixed count, the drop-ins keep what a pass leaves behind, as the frameworks do.
-    copied = not is_one_shot(dataset) and (options.own_globals or options.fixed_workers is None)
-    return StreamShape(
-        lanes=lanes,
-        batch_size=options.batch_size or 1,
-        drop_last=options.drop_last,
-        shuffle_buffer=buffer,
-        split=ALONE if habits.splits_ranks else shard,
-        stateful=not buffer and is_stateful(dataset) and has_complete_state(dataset),
-        seed_held=ours_to_seed and options.own_globals,
-        copied=copied,
-        restarts=copied and bool(options.persistent_workers or options.steps_per_epoch),
-        imports=tuple(m for m in ("torch", "paddle") if lanes > 1 and m in sys.modules),
-    )
-
-
-def length_of(dataset: Any, shape: StreamShape) -> int | None:
-    """Batches per epoch. With several lanes it depends on how the dataset divides itself."""
-    if shape.lanes > 1:
-        return None
-    try:
-        full, rest = divmod(len(dataset), shape.batch_size * shape.split.world)
-    except (TypeError, NotImplementedError, RuntimeError):  # Paddle's base raises the last.
-        return None
-    return full + bool(rest and not shape.drop_last)
-
-
-def has_complete_state(dataset: Any) -> bool:
-    # Hugging Face's state leaves out what is in a shuffle buffer, which resuming would then lose.
-    parts = reachable(dataset) if "datasets" in sys.modules else ()
-    return all(type(part).__name__ != "BufferShuffledExamplesIterable" for _, part in parts)
-
-
-def _habits(dataset: Any, world: int) -> _Habits:
-    if _is_a(dataset, "datasets", "IterableDataset"):
-        split = dataset._distributed
-        ranks = split.world_size if split and not dataset.num_shards % split.world_size else 1
-        return _known(dataset.num_shards // ranks, split is not None)
-    if _is_a(dataset, "webdataset", "DataPipeline"):
-        stages = {getattr(stage, "__name__", "") for stage in dataset.pipeline}
-        source = dataset.pipeline[0] if dataset.pipeline else None
-        resampled = type(source).__name__ == "ResampledShards"  # Each rank draws its own.
-        by_node = "split_by_node" in stages
-        # with_epoch counts samples per lane.
-        by_lane = "split_by_worker" in stages and dataset.nsamples <= 0
-        shards = len(getattr(source, "urls", ())) // (max(world, detect().world) if by_node else 1)
-        return _known(shards if by_lane else 1, by_node or resampled)
-    if isinstance(dataset, MixedDataset) and is_ours(dataset, "__iter__"):
-        parts = [_habits(part, world) for part in dataset.datasets]
-        if len({part.splits_ranks for part in parts}) > 1 and world > 1:
+    def __init__(
+        self,
+        dataset: Any,
+        options: SourceOptions,
+        seeds_generators: bool = True,
+        copies: bool = True,
+    ) -> None:
+        super().__init__(dataset, options)
+        self._traits = known = traits(dataset)
+        lanes = options.lanes or min(DEFAULT_LANES, known.max_lanes(self.shard.world))
+        if known.splits_ranks is None and self.shard.world > 1:
             raise ValueError("shard= can't split a mixture in which only some streams are split")
-        known, splits_ranks = any(part.known for part in parts), parts[0].splits_ranks
-        return _Habits(known, min(part.lanes for part in parts), splits_ranks)
-    return _Habits()
+        if lanes > 1 and known.one_shot:
+            raise ValueError(
+                f"lanes={lanes} needs a copy of the dataset each, but it is an iterator"
+            )
+        if lanes > 1 and known.seeds_itself:
+            require("torch.utils.data", "torch")
+        buffer = (options.shuffle_buffer or DEFAULT_SHUFFLE_BUFFER) if options.shuffle else 0
+        # Ranks that divide a stream themselves need its generators to agree. Our seeds may not.
+        seeds_agree = options.shard is not None or detect() == ALONE
+        copies = copies and not known.one_shot
+        self.stream = StreamShape(
+            lanes=lanes,
+            batch_size=options.batch_size or 1,
+            drop_last=options.drop_last,
+            shuffle_buffer=buffer,
+            split=ALONE if known.splits_ranks else self.shard,
+            stateful=known.stateful and not buffer,
+            seed_held=seeds_generators and seeds_agree and not known.seeds_itself,
+            copied=copies,
+            restarts=copies and bool(options.persistent_workers or options.steps_per_epoch),
+            imports=tuple(m for m in ("torch", "paddle") if lanes > 1 and m in sys.modules),
+        )
+        if self.stream.split == ALONE:  # Any other ranks have streams of their own.
+            self.rank = (detect() if options.shard is None else self.shard).rank
 
+    def open(self, key: EpochKey, cursor: Any) -> TaskQueue:
+        steps, in_order = self.options.steps_per_epoch, self.options.in_order
+        return LaneQueue(self.stream, key, cursor, steps, in_order, not self._traits.one_shot)
 
-def _known(lanes: int, splits_ranks: bool) -> _Habits:
-    return _Habits(True, max(1, lanes) if importlib.util.find_spec("torch") else 1, splits_ranks)
+    def length(self) -> int | None:
+        shape, steps = self.stream, self.options.steps_per_epoch
+        # With several lanes, the number of batches depends on how the stream divides itself.
+        if steps or shape.lanes > 1 or (samples := length_of(self.dataset)) is None:
+            return steps
+        full, rest = divmod(samples, shape.batch_size * shape.split.world)
+        return full + bool(rest and not shape.drop_last)
 
+    def describe_order(self) -> dict[str, Any]:
+        dataset, shape = self.dataset, self.stream
+        # Unlike `shape.stateful`, released checkpoints count methods that `__getattr__` forwards.
+        has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
+        has_state = has_state and not (shape.shuffle_buffer or has_shuffle_buffer(dataset))
+        return {
+            "order": "stream",
+            "lanes": shape.lanes,
+            "batch_size": shape.batch_size,
+            "drop_last": shape.drop_last,
+            "shuffle_buffer": shape.shuffle_buffer,
+            "steps_per_epoch": self.options.steps_per_epoch,
+            "world_size": self.shard.world,
+            # One rank's state would put another rank in the wrong place of its own stream.
+            "rank": self.rank if has_state and shape.split == ALONE else None,
+        }
 
-def _is_a(dataset: Any, module: str, name: str) -> bool:
-    return isinstance(dataset, getattr(sys.modules.get(module), name, ()))
+    def may_divide_ranks(self) -> bool:
+        return super().may_divide_ranks() or self._traits.splits_ranks is not False
+
+    def check_epoch(self, is_resumed: bool, in_new_processes: bool) -> None:
+        if not self._traits.never_restarts:
+            return
+        if is_resumed:
+            raise ValueError(
+                "Can't resume after the first epoch: the dataset is an iterator, and the "
+                f"checkpoint doesn't say how much of it earlier epochs read. {_ADVICE}"
+            )
+        if in_new_processes:
+            raise RuntimeError(
+                "A worker has read its own copy of this iterator, so another pass would repeat "
+                f"it. {_ADVICE}"
+            )
+        if isinstance(self.dataset, GeneratorType) and self.dataset.gi_frame is None:
+            warnings.warn(
+                f"This epoch is empty: the generator was used up. {_ADVICE}", stacklevel=5
+            )

@@ -1,4 +1,4 @@
-"""Reads batches of a dataset that comes in blocks, a window at a time."""
+"""The worker's side of a table: it decodes a window of rows, and makes batches of them."""
 
 from __future__ import annotations
 
@@ -18,40 +18,41 @@ from feedline._random.seeding import batch_entropy
 from feedline._sources.indexed.reader import IndexReader
 from feedline._sources.job import DatasetJob
 from feedline._sources.reader import BatchFailed
-from feedline._system.errors import summary, user_errors
+from feedline._system.errors import is_out_of_descriptors, summary, user_errors
 from feedline._transport.writers import BatchWriter
 from feedline._workers.tasks import BatchMetadata, Item, Task
 from feedline._workers.worker_status import NO_ROW, ROW, StatusTable
-from feedline.datasets._blocks import Batcher, BlockDataset, Piece, Places, Window
+from feedline.datasets._blocks import Batcher, BlockDataset, Piece, Places, Window, rows_of
 
-_DECODING = 0  # What the cell's row says meanwhile.
+_DECODING = 0  # This stands in the worker's status, as its row, while it decodes a window.
 
 
 class TableReader(IndexReader):
     _batcher: Batcher
-    _dataset: BlockDataset
 
     def __init__(self, job: DatasetJob, kind: Kind, worker: int, statuses: StatusTable) -> None:
         super().__init__(job, kind, worker, statuses)
-        # A fresh interpreter has a copy of `default_collate`, so identity wouldn't tell.
-        self._then = None if type(job.collate) is Collator else job.collate
         self._forget()
 
     def _inspect_dataset(self) -> None:
         super()._inspect_dataset()
         self._may_gather, self._may_be_reused = False, self._draws
+        self._map, collate = self._traits.map_samples, self._job.collate
+        self._table: BlockDataset = self._dataset if self._map is None else self._traits.unmapped
+        # Columns need no `default_collate`. A fresh interpreter has a copy of it, hence the type.
+        self._then = None if type(collate) is Collator and self._map is None else collate
 
     def _load(self, task: Task, position: int, writer: BatchWriter) -> Item:
         window: Window = task.window
         if position == task.start:
-            self._introduce(task)
+            self._begin_task(task)
             if window != self._window or task.fatal:
                 self._open(task)
         try:
             if self._failure is not None:
                 return None, 0, BatchMetadata(error=self._failure)
             item = self._make(task, position, writer)
-            alike = self._then is None and not self._dataset._costly
+            alike = self._then is None and self._map is None and not self._table._costly
             if position == task.start and alike:
                 writer.expect(writer.used * task.size)
             return item
@@ -74,7 +75,7 @@ class TableReader(IndexReader):
                 raise RuntimeError(why)
             chunks = self._decode_window(task)
             order = _row_order(window)
-            self._batcher = self._dataset._batcher(chunks, None if window.key is None else order)
+            self._batcher = self._table._batcher(chunks, None if window.key is None else order)
             self._order, self._window = order, window
         except BatchFailed as failure:
             self._failure = failure.error
@@ -85,15 +86,15 @@ class TableReader(IndexReader):
 
     def _decode_window(self, task: Task) -> list[Any]:
         pieces, decode = task.window.pieces, partial(self._decode, task)
-        if not self._dataset._read_ahead:
+        if not self._table._read_ahead:
             return [chunk for piece in pieces for chunk in decode(piece)]
-        with ThreadPoolExecutor(1 + self._dataset._read_ahead, "feedline-read-ahead") as pool:
+        with ThreadPoolExecutor(1 + self._table._read_ahead, "feedline-read-ahead") as pool:
             return [chunk for chunks in pool.map(decode, pieces) for chunk in chunks]
 
     def _decode(self, task: Task, piece: Piece) -> list[Any]:
         chunks: list[Any] = []
         try:
-            with closing(self._dataset._decode(piece)) as decoded:
+            with closing(self._table._decode(piece)) as decoded:
                 while not self._statuses.is_cancelled(task.id):
                     if (chunk := next(decoded, None)) is None:
                         return chunks
@@ -103,7 +104,7 @@ class TableReader(IndexReader):
             raise self._failed_in(piece, error) from None
 
     def _failed_in(self, piece: Piece, error: BaseException) -> BatchFailed:
-        return BatchFailed(error, f"while reading {self._dataset._name(piece.block)}")
+        return BatchFailed(error, f"while reading {self._table._name(piece.block)}")
 
     def _make(self, task: Task, position: int, writer: BatchWriter) -> Item:
         window, start = task.window, perf_counter()
@@ -119,7 +120,7 @@ class TableReader(IndexReader):
         except BatchFailed:
             raise
         except user_errors() as error:
-            rows, metadata = self._salvage(task, position, np.arange(first, stop), error)
+            rows, metadata = self._good_rows(task, position, np.arange(first, stop), error)
             if not (count := len(rows)):
                 return None, 0, metadata
             try:
@@ -135,7 +136,9 @@ class TableReader(IndexReader):
             self._seed(batch_entropy(key, task.epoch, task.serials[position - task.start]))
             allocate = np.empty  # The user's code may drop the arrays, or keep them.
         batch = self._batcher(rows, allocate)
-        if self._dataset._by_row and not self._job.batched:
+        if self._map is not None:
+            batch = self._map(batch if self._table._by_row else rows_of(batch))
+        if (self._table._by_row or self._map is not None) and not self._job.batched:
             (batch,) = batch
         if self._then is not None:
             batch = self._then(batch)
@@ -143,11 +146,13 @@ class TableReader(IndexReader):
             return self._build(task, position, rows, allocate)
         return batch
 
-    def _salvage(
+    def _good_rows(
         self, task: Task, position: int, rows: Indices, error: BaseException
     ) -> tuple[Indices, BatchMetadata]:
         """The rows that can be kept, if skipping was asked for. Otherwise, names a bad one."""
-        where, culprits = f"while making batch {position}", self._culprits(task, position, rows)
+        where, culprits = f"while making batch {position}", self._bad_rows(task, position, rows)
+        if is_out_of_descriptors(error):  # No row is to blame for that.
+            raise BatchFailed(error, where) from None
         if not self._job.skip_errors:
             # The user's code may need a whole batch, and then fails on rows that are fine.
             if not self._draws and (culprit := next(culprits, None)):
@@ -166,7 +171,7 @@ class TableReader(IndexReader):
         metadata.padding = int((rows >= len(self._order) - task.window.padding).sum())
         return rows, metadata
 
-    def _culprits(
+    def _bad_rows(
         self, task: Task, position: int, rows: Indices
     ) -> Iterator[tuple[int, BaseException]]:
         """The rows that fail by themselves, found by halving."""
@@ -179,13 +184,13 @@ class TableReader(IndexReader):
         else:
             return
         for half in np.array_split(rows, 2):
-            yield from self._culprits(task, position, half)
+            yield from self._bad_rows(task, position, half)
 
     def _name_row(self, window: Window, place: int) -> str:
         row = int(self._order[place])
         for block, start, stop in window.pieces:
             if row < stop - start:
-                return f"row {start + row} of {self._dataset._name(block)}"
+                return f"row {start + row} of {self._table._name(block)}"
             row -= stop - start
         raise AssertionError("the row is outside its window")
 

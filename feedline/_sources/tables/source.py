@@ -1,27 +1,87 @@
-"""An epoch of a dataset that is read in blocks."""
+"""The trainer's side of a table: windows of rows become tasks."""
 
 from __future__ import annotations
 
-from collections import deque
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from feedline._autotune.measures import TaskTiming
-from feedline._sources.base import EpochKey, TaskQueue, task_ids
+from feedline._sources.base import EpochKey, Source, SourceOptions, TaskQueue, task_ids
+from feedline._sources.tables.reader import TableReader
 from feedline._sources.tables.windows import Layout
 from feedline._workers.pool import PendingTask
 from feedline._workers.tasks import Item, Task
-from feedline.datasets._blocks import Window
+from feedline.datasets._blocks import BlockDataset, Window
+from feedline.datasets._traits import traits
 
 _TASK_BYTES = 256 << 20
 _TASK_SECONDS = 0.5
 _DECODING_SHARE = 0.1  # of a task's time, if its window is decoded for it alone
 
 
-class Portions:
-    """How much of a window makes a task, which never changes the batches.
+class TableSource(Source):
+    reader_class = TableReader
+    predictable = True
 
-    All of it, so that it is decoded once, unless making batches is by far the greater job. Then
-    several workers share it, lest one hold up the loop and fill the memory with its batches.
+    def __init__(self, dataset: Any, options: SourceOptions) -> None:
+        super().__init__(dataset, options)
+        known = traits(dataset)
+        is_mapped = known.map_samples is not None
+        self._table: BlockDataset = known.unmapped if is_mapped else dataset
+        table = self._table
+        self.stacks_samples = is_mapped and not table._by_row
+        self._sizer = TaskSizer(table._costly or is_mapped or options.collate_fn is not None)
+        self.layout = Layout(
+            table._counts,
+            options.batch_size or (1 if table._by_row or is_mapped else None),
+            options.shuffle,
+            options.shuffle_buffer or table._window_rows(),
+            options.drop_last,
+            self.shard,
+            options.steps_per_epoch,
+        )
+
+    def open(self, key: EpochKey, cursor: Any) -> TaskQueue:
+        return WindowQueue(self.layout, self._sizer, key, cursor)
+
+    def length(self) -> int:
+        return self.layout.length()
+
+    def window_count(self) -> float:
+        """About how many windows of the table's own choosing its rows would fill."""
+        return len(self._table) / max(1, self._table._window_rows())
+
+    def describe_order(self) -> dict[str, Any]:
+        layout = self.layout
+        return {
+            "order": "blocks",
+            "batch_size": layout.batch_size,
+            "drop_last": layout.drop_last,
+            "shuffle_buffer": layout.window_rows if layout.shuffle else None,
+            "steps_per_epoch": layout.steps_per_epoch,
+            "world_size": self.shard.world,
+        }
+
+    def rewind(self, fingerprint: Mapping[str, Any]) -> bool:
+        rows, saved = self.layout.window_rows, fingerprint.get("shuffle_buffer")
+        # The default is an estimate, which another version of a library may not repeat.
+        if self.options.shuffle_buffer is None and type(saved) is int and saved > 0:
+            rows = saved
+        changed = super().rewind(fingerprint) or rows != self.layout.window_rows
+        self.layout = replace(self.layout, counts=self._table._counts, window_rows=rows)
+        return changed
+
+    def cursor_at(self, step: int) -> int:
+        return min(step, self.length())
+
+
+class TaskSizer:
+    """Decides how many of a window's batches make a task. That never changes the batches.
+
+    A task is usually a whole window, so that the window is decoded only once. If making the batches
+    costs far more than decoding, several workers share the window. Otherwise one worker would hold
+    up the loop, and fill the memory with its batches.
     """
 
     def __init__(self, costly: bool) -> None:
@@ -37,7 +97,7 @@ class Portions:
         self._most = max(1, int(timing.batches / tasks))
 
     def size(self, window: int, epoch: int, workers: int) -> int:
-        """For a window and an epoch of this many batches."""
+        """`window` and `epoch` are the numbers of batches in each."""
         if not self._costly:
             return window
         too_few_windows = window * (workers - 1) >= epoch
@@ -47,15 +107,14 @@ class Portions:
 class WindowQueue(TaskQueue):
     steps: int
 
-    def __init__(self, layout: Layout, portions: Portions, which: EpochKey, cursor: Any) -> None:
-        super().__init__(which)
+    def __init__(self, layout: Layout, sizer: TaskSizer, key: EpochKey, cursor: Any) -> None:
+        super().__init__(key)
         self._end, cursor = layout.length(), cursor or 0
         if type(cursor) is not int or not 0 <= cursor <= self._end:
             raise ValueError(f"the cursor must be an integer from 0 to {self._end}, not {cursor!r}")
-        self._shard, self._portions = layout.shard, portions
-        self._windows = layout.open(which.seed, which.epoch)
+        self._shard, self._sizer = layout.shard, sizer
+        self._windows = layout.open(key.seed, key.epoch)
         self._window: Window | None = None
-        self._pending: deque[PendingTask] = deque()
         self._issued = self._delivered = cursor
         self.steps = self._end - cursor
         self._update()
@@ -66,22 +125,15 @@ class WindowQueue(TaskQueue):
         if self._window is None or start not in self._window.steps:
             self._window = self._windows.at(start, workers)
         steps, (rank, world) = self._window.steps, self._shard
-        # Inline, the one reader keeps its window from task to task.
-        size = self._portions.size(len(steps), self._end, workers) if workers else group
+        # Without workers, the one reader keeps its window from one task to the next.
+        size = self._sizer.size(len(steps), self._end, workers) if workers else group
         self._issued = stop = min(start + size, steps.stop, self._end)
         serials = range(start * world + rank, stop * world + rank, world)
-        task = Task(next(task_ids), *self.which, start, stop - start, (), serials)
+        task = Task(next(task_ids), *self.key, start, stop - start, (), serials)
         self._pending.append(pending := PendingTask(task._replace(window=self._window)))
         self.ahead += 1
         self._update()
         return pending
-
-    def ready(self) -> PendingTask | None:
-        pending_tasks = self._pending
-        return pending_tasks[0] if pending_tasks and pending_tasks[0].result is not None else None
-
-    def awaited(self) -> PendingTask | None:
-        return self._pending[0] if self._pending else None
 
     def take(self, pending: PendingTask) -> tuple[Item, int, Any]:
         number, task, result = pending.taken, pending.task, pending.result
@@ -89,7 +141,7 @@ class WindowQueue(TaskQueue):
         if number == 0:
             self.ahead -= 1
             if result.timing is not None:
-                self._portions.observe(result.timing)
+                self._sizer.observe(result.timing)
         pending.taken += 1
         if pending.taken == task.size:
             self._pending.popleft()
@@ -102,12 +154,6 @@ class WindowQueue(TaskQueue):
 
     def cursor(self) -> Any:
         return self._delivered
-
-    def pending_tasks(self) -> list[PendingTask]:
-        return list(self._pending)
-
-    def drop_pending(self) -> None:
-        self._pending.clear()
 
     def _update(self) -> None:
         self.starved = not self._pending

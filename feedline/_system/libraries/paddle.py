@@ -66,3 +66,33 @@ def general_place(place: Any) -> Any:
 def cuda_runtime() -> Any:
     """Return Paddle's binding of the CUDA runtime, or None if this build has none."""
     return getattr(sys.modules.get("paddle.base.libpaddle"), "_cudart", None)
+
+
+def use_the_trainers_place(_worker: int) -> None:
+    """The current device is per thread, and a new thread would otherwise open the first GPU."""
+    place = private("paddle.base.framework", "_current_expected_place", CHECKED)()
+    private("paddle.base.framework", "_set_expected_place", CHECKED)(place)
+
+
+def is_host(place: Any) -> bool:
+    """In a static graph the default place is undefined, and left to the executor."""
+    return bool(place.is_cpu_place() or place._equals(_core("Place")()))
+
+
+def dense_tensor(array: Any, place: Any) -> Any:
+    """Return a copy of the array on that place, in the form that a static graph is fed with."""
+    tensor = _core("DenseTensor")()
+    tensor.set(array, sys.modules["paddle"].CPUPlace())
+    return tensor if is_host(place) else tensor._copy(place)
+
+
+def dynamic_mode() -> Any:
+    """Return a context manager that leaves static mode."""
+    return private("paddle.base.dygraph", "guard", CHECKED)(sys.modules["paddle"].CPUPlace())
+
+
+def set_generator_state(saved: Any) -> None:
+    """`paddle.set_rng_state` does the same, but fails in Paddle 3.0."""
+    kind = _core("GeneratorState")
+    (state := kind.__new__(kind)).__setstate__(saved)
+    default_generator().set_state(state)

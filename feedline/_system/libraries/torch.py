@@ -43,3 +43,24 @@ def keep_torch_out_of_dev_shm() -> None:
 
     if rule and rules.get(tensor := sys.modules["torch"].Tensor) is rule:
         rules[tensor] = outside_a_worker
+
+
+def dataloader_helper(name: str) -> Any:
+    """Return one of the functions with which torch's loader shards and seeds a datapipe."""
+    return private("torch.utils.data.dataloader", name, CHECKED)
+
+
+def has_default_collate_rules() -> bool:
+    """Whether nobody has added or replaced a rule of torch's `default_collate`."""
+    collate, numpy = vars(sys.modules["torch.utils.data._utils.collate"]), sys.modules["numpy"]
+    names = {
+        sys.modules["torch"].Tensor: "collate_tensor_fn",
+        numpy.ndarray: "collate_numpy_array_fn",
+        (numpy.bool_, numpy.number, numpy.object_): "collate_numpy_scalar_fn",
+        float: "collate_float_fn",
+        int: "collate_int_fn",
+        str: "collate_str_fn",
+        bytes: "collate_str_fn",
+    }
+    rules = collate.get("default_collate_fn_map", {})
+    return bool(rules) and all(rule is collate.get(names.get(k, "")) for k, rule in rules.items())

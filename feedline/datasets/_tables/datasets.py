@@ -11,7 +11,7 @@ import numpy as np
 from feedline._random.permutation import Indices
 from feedline._system.checks import optional_integer, require
 from feedline._system.errors import located
-from feedline.datasets._blocks import Batcher, BlockDataset, Piece, in_blocks
+from feedline.datasets._blocks import Batcher, BlockDataset, Piece
 from feedline.datasets._storage import Paths
 from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.stores import discreet
@@ -74,8 +74,7 @@ class _Tabular(BlockDataset):
         # Counting may take long, so the other options are checked first.
         output = Output(Selection(adapter.schema, self._query[0]).schema, **self._output_options)
         self._scan, self._output = Scan(adapter, *self._query), output
-        self._counts, self._fork_safe = self._scan.counts, adapter.fork_safe
-        self._read_ahead = adapter.read_ahead
+        self._counts, self._read_ahead = self._scan.counts, adapter.read_ahead
         self._costly, self._by_row = output.costly, output.by_row
 
     def _decode(self, piece: Piece) -> Generator[Any, None, None]:
@@ -92,7 +91,7 @@ class _Tabular(BlockDataset):
 
     def _fingerprint(self) -> dict[str, Any]:
         fingerprint = self._scan.fingerprint()
-        if self._schema_id is not None and in_blocks(self):  # Otherwise nothing calls `_rewind`.
+        if self._schema_id is not None:
             fingerprint["schema_id"] = self._schema_id
         return fingerprint
 
@@ -124,7 +123,12 @@ class _Tabular(BlockDataset):
             self._open(adapter)
 
     def _traits(self) -> Traits:
-        return running(self._output.users_functions)
+        return running(self._output.users_functions)._replace(
+            kind="table",
+            fork_safe=self._scan.adapter.fork_safe,
+            fingerprint=self._fingerprint,
+            rewind=self._rewind,
+        )
 
 
 class ParquetDataset(_Tabular):

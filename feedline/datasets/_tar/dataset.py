@@ -118,7 +118,7 @@ class TarDataset(Builtin):
     def _new_reader(self) -> Reader:
         return Reader(self._files, self._indexes, self._table, self._decoding, self._window or 0)
 
-    def _block_sampler(self, batch_size: int, world: int) -> BlockSampler | None:
+    def _order(self, batch_size: int, world: int) -> BlockSampler | None:
         table, window, run = self._table, self._window, self._run
         if len(self) != table.ends[-1]:  # a subclass numbers its samples in another way
             return None
@@ -131,10 +131,12 @@ class TarDataset(Builtin):
             return None
         return BlockSampler(table.lengths, window, run or 1, batch_size, world)
 
-    def _fingerprint(self) -> dict[str, Any]:
-        return {"sample_keys": f"crc32 {self._table.checksum:08x}"}
-
     def _traits(self) -> Traits:
         known = running([self.transform, *self._decoding.users_functions()])
         mapped = not any(self._table.compression) and not any(f.remote for f in self._files)
-        return known._replace(views=mapped and not (known.draws or self._decoding.enabled))
+        return known._replace(
+            views=mapped and not (known.draws or self._decoding.enabled),
+            order=self._order,
+            fingerprint=lambda: {"sample_keys": f"crc32 {self._table.checksum:08x}"},
+            hidden_samples=self._hidden_samples,
+        )

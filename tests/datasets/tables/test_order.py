@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 import feedline
 from feedline import DataLoader
 from feedline._autotune.measures import TaskTiming
-from feedline._sources.tables.source import Portions
+from feedline._sources.tables.source import TaskSizer
 from feedline.datasets import MixedDataset, ParquetDataset, TableDataset
+from feedline.datasets._traits import traits
 from tests.datasets.tables.files import Runs, flat, ids, load, write_parts
 
 SIZES = st.lists(st.integers(0, 23), min_size=1, max_size=7)
@@ -113,9 +114,9 @@ def test_a_limit_is_global_and_keeps_all_workers_busy(shuffle):
 
 def test_costly_windows_are_shared_out_in_tasks_of_bounded_size():
     def size(decoding, making, nbytes):
-        portions = Portions(costly=True)
-        portions.observe(TaskTiming(1, 1, nbytes, decoding + making, 0, 0, decoding, 0, 0, None, 0))
-        return portions.size(window=500, epoch=10_000, workers=4)
+        sizer = TaskSizer(costly=True)
+        sizer.observe(TaskTiming(1, 1, nbytes, decoding + making, 0, 0, decoding, 0, 0, None, 0))
+        return sizer.size(window=500, epoch=10_000, workers=4)
 
     assert size(0.1, 0.001, 1000) == 500
     assert size(0.1, 0.001, 32 << 20) == 8
@@ -194,7 +195,7 @@ def test_the_lanes_of_a_mixture_share_out_a_tables_rows(sizes):
 def test_a_mixture_is_not_forked_if_one_of_its_tables_cannot_be():
     (adapter := Runs([2])).fork_safe = False
     mixtures = (MixedDataset([TableDataset(a), [1]], [1, 1]) for a in (adapter, Runs([2])))
-    assert [DataLoader(mixture)._engine.options.spawn for mixture in mixtures] == [True, False]
+    assert [traits(mixture).fork_safe for mixture in mixtures] == [False, True]
 
 
 def test_a_drop_in_loader_says_which_loader_to_use():

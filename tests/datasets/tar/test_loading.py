@@ -117,7 +117,7 @@ def test_a_small_subset_is_mixed_in_as_wide_a_window_as_the_whole(tmp_path):
 
 def test_views_of_mapped_shards_are_never_sent_through_a_process(tmp_path):
     def kinds(**options):
-        return DataLoader(TarDataset(tmp_path, **options), 8)._engine.monitor.choices.kinds
+        return DataLoader(TarDataset(tmp_path, **options), 8)._feedline_engine.monitor.choices.kinds
 
     write_numbered(tmp_path, [3])
     assert (kinds(decode=False), kinds()) == (("inline", "thread"), ("inline", "thread", "process"))

@@ -14,7 +14,7 @@ from feedline._system.ranks import ALONE, Shard
 from feedline.samplers._base import Sampler
 
 
-class UserSampler:
+class SamplerInspector:
     """Looks at a sampler and, if it is a batch sampler, at the samplers inside it."""
 
     def __init__(self, sampler: Any) -> None:

@@ -1,0 +1,164 @@
+"""The methods and attributes that all our loaders have. Each is a call on the loader's engine."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from feedline._api import lightning
+from feedline._loader.checkpoint import Position
+from feedline._loader.engine import Engine
+from feedline._loader.epoch import BatchIterator, Epoch
+from feedline._sources.indexed.source import IndexSource
+from feedline._system.checks import integer
+from feedline._tune.config import subset_steps
+from feedline.samplers._order import Unreplayable
+
+if TYPE_CHECKING:
+    from feedline._report import Report
+
+T = TypeVar("T")
+_Self = TypeVar("_Self", bound="BaseLoader")
+
+
+class attribute(Generic[T]):
+    """Like `property`, except that a subclass can assign an attribute of its own in its place."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, loader: Any, owner: Any = None) -> T:
+        return self if loader is None else self._getter(loader)  # type: ignore[return-value]
+
+    if TYPE_CHECKING:
+
+        def __set__(self, loader: Any, value: T) -> None: ...
+
+
+class BaseLoader:
+    """Its private names all start with `_feedline`, which leaves any other to subclasses."""
+
+    if TYPE_CHECKING:  # Each subclass provides it, as an attribute or a property.
+
+        @attribute
+        def _feedline_engine(self) -> Engine: ...
+
+    @attribute
+    def epoch(self) -> int:
+        """The epoch of the next pass. After `load_state_dict`, the one that it will resume."""
+        return self._feedline_engine.epoch
+
+    @attribute
+    def padding(self) -> int:
+        """How many of the latest batch's last rows are repeats that keep the ranks in step."""
+        latest = self._feedline_engine.epochs.latest
+        return 0 if latest is None else latest.padding
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. A loaded checkpoint of the same epoch keeps its place."""
+        engine, epoch = self._feedline_engine, integer("epoch", epoch)
+        engine.set_epoch(epoch)
+        if engine.rules.user_set_epoch(epoch):
+            engine.close()
+
+    # Lightning calls the next two unasked, so under it they only warn of what they can't do.
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, as plain JSON values."""
+        try:
+            return self._feedline_engine.state_dict()
+        except TypeError as error:
+            if not lightning.is_saving():
+                raise
+            warnings.warn(f"The checkpoint leaves out the loader's position: {error}", stacklevel=2)
+            return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from that position, with whatever workers this loader has."""
+        engine = self._feedline_engine
+        if (trainer := lightning.restoring_trainer()) is None:
+            engine.load_state_dict(state)
+        else:
+            epoch_over = lightning.skips_rest_of_epoch(trainer, engine.source.stream is not None)
+            _resume_or_warn(engine, state, epoch_over)
+
+    def report(self) -> Report:
+        """Whether the loop waits for data, why, and what the tuner has done about it."""
+        return self._feedline_engine.monitor.report()
+
+    def close(self) -> None:
+        """End all workers and live iterators, and free their memory. Kept batches stay valid."""
+        self._feedline_engine.close()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def is_subclassed(loader: BaseLoader) -> bool:
+    """Whether the loader's class is the user's, whose attributes are then the user's too."""
+    return not type(loader).__module__.startswith("feedline.")
+
+
+def sampler_of(engine: Engine) -> Any:
+    """The user's sampler, or the one that stands for `shuffle`. None for a stream or a table."""
+    source, options = engine.source, engine.options
+    if not isinstance(source, IndexSource):
+        return None
+    if options.batch_sampler is not None:
+        return getattr(options.batch_sampler, "sampler", None)
+    if options.sampler is None:  # Iterating it should give the order of the next pass.
+        source.sampler._spare_seed, source.sampler.epoch = engine.seed, engine.epoch
+    return source.sampler
+
+
+def iterate(
+    loader: BaseLoader,
+    engine: Engine,
+    length: Callable[[], int],
+    tuning_steps: int | None = None,
+    kind: Callable[[Epoch, Callable[[], int]], BatchIterator] = BatchIterator,
+) -> BatchIterator:
+    """Start the loader's next pass. `tuning_steps` asks for the worker count to be timed first."""
+    is_first_with_fixed_count = not engine.passes and engine.options.fixed_workers is not None
+    if is_first_with_fixed_count and (steps := tuning_steps or subset_steps()):
+        from feedline._tune.subset import choose_workers
+
+        choose_workers(engine, steps)
+    engine.converter.begin_pass()
+    if (fetcher := lightning.iterating_fetcher()) is None:
+        return kind(engine.start(), length)
+
+    if state := lightning.withheld_state(loader):
+        _resume_or_warn(engine, state, epoch_over=True)
+    try:
+        batches = kind(engine.start(), length)
+    except Unreplayable as error:
+        _warn_of_fresh_start(error)
+        engine.seek(Position(engine.seed, engine.epoch, cursor=None))
+        engine.rules.reset()
+        batches = kind(engine.start(), length)
+    batches._next = functools.partial(_fetch, batches._next, engine, weakref.ref(fetcher))
+    return batches
+
+
+def _fetch(step: Callable[[], Any], engine: Engine, fetcher: weakref.ref[Any]) -> Any:
+    if lightning.reads_ahead(fetcher()):
+        engine.hold_position()
+    return step()
+
+
+def _resume_or_warn(engine: Engine, state: Mapping[str, Any], epoch_over: bool) -> None:
+    try:
+        engine.load_state_dict(state, epoch_over)
+    except ValueError as error:
+        _warn_of_fresh_start(error if state else "The checkpoint has no position for it")
+
+
+def _warn_of_fresh_start(reason: object) -> None:
+    warnings.warn(f"The loader starts its epoch afresh. {reason}", stacklevel=4)
