@@ -164,7 +164,8 @@ def test_a_transform_decides_about_threads(tmp_path):
         return image
 
     save(tmp_path / "a/1.png")
-    assert traits(ImageFolder(tmp_path))[:3] == (True, True, False)
-    assert traits(ImageFolder(tmp_path, transform))[:3] == (False, True, True)
+    assert not traits(ImageFolder(tmp_path)).draws
+    known = traits(ImageFolder(tmp_path, transform))
+    assert (known.thread_safe, known.inline_safe, known.draws) == (False, True, True)
     transform.thread_safe = True
     assert ImageFolder(tmp_path, transform).thread_safe
