@@ -164,8 +164,18 @@ def test_columns_mapped_by_id_are_found_whatever_each_file_calls_them(tmp_path):
     assert rows(tmp_path, ["s.v"], [("x", "=", 1)]) == [{"s.v": 3}, {"s.v": None}] * 2
 
 
-def test_a_file_without_ids_is_refused_if_the_table_maps_by_id(tmp_path):
-    adds = [add(tmp_path, "f.parquet", pa.table({"col-1": [1]}))]
+def test_fields_without_ids_are_found_by_their_physical_names(tmp_path):
+    fields = [field("x", "long", 1), field("s", struct_of(field("inner", "long", 3)), 2)]
+    table = pa.table({"col-1": [5], "col-2": [{"col-3": 6}]})
+    partly = pa.schema([table.field(0), with_id("col-2", table.field(1).type, 2)])
+    adds = [add(tmp_path, "a.parquet", table), add(tmp_path, "b.parquet", table.cast(partly))]
+    commit(tmp_path, fields, adds, mapping="id")
+    scanned = pa.table(deltalake.DeltaTable(tmp_path).scan()).to_pylist()
+    assert rows(tmp_path) == scanned == [{"x": 5, "s": {"inner": 6}}] * 2
+
+
+def test_a_file_with_neither_ids_nor_physical_names_is_refused(tmp_path):
+    adds = [add(tmp_path, "f.parquet", pa.table({"x": [1]}))]
     with pytest.raises(ValueError, match=r"f\.parquet have no ids"):
         TableDataset(commit(tmp_path, [field("x", "long", 1)], adds, mapping="id"))
 

@@ -73,7 +73,7 @@ class Adapter(TableAdapter):
         def splits_of(number: int) -> list[Split]:
             file = files[number]
             footer = footers.whole(file)
-            self._mapping.check(footer.schema, file.name)
+            self._mapping.check(footer.schema, self.schema, file.name)
             layout = footers.layout_of(file, footer, len(files))
             groups = _live_rows(file, footer.row_counts(), masks[number])
             return [

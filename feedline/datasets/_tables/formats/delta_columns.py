@@ -23,28 +23,35 @@ class ColumnMapping:
 
     def match(self, stored: Iterable[Any], fields: Iterable[Any]) -> dict[str, Any]:
         """For each of the file's fields that is one of these, the same field under table names."""
-        wanted = {self._key_in_table(field): field for field in fields}
+        wanted = {key: field for field in fields for key in self._keys_in_table(field)}
         return {
             own.name: own.with_name(field.name).with_type(self._renamed(own.type, field.type))
             for own in stored
             if (field := wanted.get(self._key_in_file(own))) is not None
         }
 
-    def check(self, stored: Any, file: str) -> None:
-        if self.mode == "id" and all(self._key_in_file(field) is None for field in stored):
+    def check(self, stored: Any, schema: Any, file: str) -> None:
+        """Refuses a file whose columns would all come as nulls for want of ids."""
+        if (
+            self.mode == "id"
+            and not any(map(_id_in_file, stored))
+            and not self.match(stored, schema)
+        ):
             raise ValueError(
                 f"The Delta table finds its columns by id, but the columns of {file} have no ids"
             )
 
-    def _key_in_table(self, field: Any) -> Any:
-        if self.mode == "id":
-            return field.metadata[_ID]
-        physical = (field.metadata or {}).get(_PHYSICAL_NAME) if self.mode == "name" else None
+    def _keys_in_table(self, field: Any) -> list[bytes | str]:
+        """The field's name in the files, and its id if the table maps by id."""
+        physical = (field.metadata or {}).get(_PHYSICAL_NAME) if self.mode != "none" else None
         name = field.name if physical is None else physical.decode()
-        return name.lower()  # Delta's names are not case sensitive.
+        name = name.lower()  # Delta's names are not case sensitive.
+        return [name, field.metadata[_ID]] if self.mode == "id" else [name]
 
-    def _key_in_file(self, field: Any) -> Any:
-        return (field.metadata or {}).get(_PARQUET_ID) if self.mode == "id" else field.name.lower()
+    def _key_in_file(self, field: Any) -> bytes | str:
+        """As in deltalake, a field that has no id is found by its name."""
+        name: str = field.name.lower()
+        return (_id_in_file(field) or name) if self.mode == "id" else name
 
     def _renamed(self, stored: Any, kind: Any) -> Any:
         """The file's type, with the table's names at every depth."""
@@ -61,3 +68,8 @@ class ColumnMapping:
             if item != stored.value_type:
                 return schemas.list_like(stored, stored.value_field.with_type(item))
         return stored
+
+
+def _id_in_file(field: Any) -> bytes | None:
+    number: bytes | None = (field.metadata or {}).get(_PARQUET_ID)
+    return number
