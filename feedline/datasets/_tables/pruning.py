@@ -28,8 +28,10 @@ def possible(guarantees: Iterable[Any], filter: Any, schema: Any) -> list[int]:
 
 
 class Pruner:
-    def __init__(self, filter: Any, schema: Any) -> None:
-        self._filter, self._schema = filter, schema
+    """With `partitions_win`, a partition's value replaces a stored column of the same name."""
+
+    def __init__(self, filter: Any, schema: Any, partitions_win: bool = False) -> None:
+        self._filter, self._schema, self._partitions_win = filter, schema, partitions_win
         self._cases = _nan_cases(filter, schema)
 
     def groups(self, file: File, constants: Mapping[str, Any]) -> list[int]:
@@ -38,7 +40,8 @@ class Pruner:
         every = list(range(metadata.num_row_groups))
         if self._cases is None:
             return every
-        known = hive.guarantee({k: v for k, v in constants.items() if k not in own.names})
+        stored = () if self._partitions_win else own.names
+        known = hive.guarantee({k: v for k, v in constants.items() if k not in stored})
         kept: set[int] = set()
         with file.open() as stream:
             for case in self._cases:

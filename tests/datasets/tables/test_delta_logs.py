@@ -106,6 +106,15 @@ def test_a_deletion_vector_that_does_not_fit_its_file_is_refused(tmp_path):
         TableDataset(commit(tmp_path, [field("id")], adds, ["deletionVectors"]))
 
 
+@pytest.mark.parametrize("stored", [3, 9, None])
+def test_a_filter_sees_the_logs_partition_value_even_if_the_file_has_that_column(tmp_path, stored):
+    table = pa.table({"id": [1], "p": pa.array([stored], pa.int64())})
+    adds = [add(tmp_path, "f.parquet", table, {"p": "3"})]
+    commit(tmp_path, [field("id"), field("p")], adds, partitioned_by=["p"])
+    assert rows(tmp_path) == rows(tmp_path, None, [("p", "=", 3)]) == [{"id": 1, "p": 3}]
+    assert rows(tmp_path, None, [("p", "=", 9)]) == []
+
+
 def test_columns_mapped_by_name_are_found_at_every_depth(tmp_path):
     fields = [field("id", "long", 1), field("s", struct_of(field("inner", "long", 3)), 2)]
     table = pa.table({"col-1": [5], "col-2": [{"inner": 0, "col-3": 6}]})

@@ -87,7 +87,7 @@ class Adapter(TableAdapter):
         if filter is None or self._mapping.mode != "none":  # The statistics go by other names.
             return self._splits
         partitions = {split.file: split.partition for split in self._splits}
-        files, pruner = list(partitions), Pruner(filter, self.schema)
+        files, pruner = list(partitions), Pruner(filter, self.schema, partitions_win=True)
 
         def groups_of(number: int) -> set[int]:
             file = files[number]
