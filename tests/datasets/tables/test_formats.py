@@ -37,6 +37,11 @@ def test_frames_and_tables_in_memory():
     assert flat(load(TableDataset(numbered(0, 9000)), 777)) == list(range(9000))
 
 
+def test_choosing_a_field_of_a_frame_converts_no_other_column():
+    frame = pd.DataFrame({"s": [{"a": 1}], "other": [object()]})
+    assert plain(load(TableDataset(frame, ["s.a"]))) == [{"s.a": [1]}]
+
+
 def test_what_is_no_table_is_refused(tmp_path):
     with pytest.raises(TypeError, match="not a list"):
         TableDataset([1])

@@ -16,6 +16,7 @@ from feedline.datasets._storage import find, redact
 from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.filters import may_need
 from feedline.datasets._tables.formats.memory import ArrowTable
+from feedline.datasets._tables.selection import names_in
 from feedline.datasets._tables.stores import StorageOptions, discreet, files_at
 
 # Its library, and a folder by which one of its tables is known.
@@ -85,9 +86,9 @@ def _narrowed(frame: Any, columns: Sequence[str] | None, filter: Any) -> Any:
     """Without the columns that nothing asks for, which may be costly or not convert at all."""
     if columns is None:
         return frame
-    chosen = {columns} if isinstance(columns, str) else set(columns)
-    if not chosen <= set(map(str, frame.columns)):  # The error should list them all.
-        return frame
+    starts = tuple(f"{name}." for name in frame.columns)
+    if not all(f"{name}.".startswith(starts) for name in names_in(columns)):
+        return frame  # The error about the unknown name should list all the columns.
     needed = may_need(columns, filter)
     return frame[[name for name in frame.columns if needed(str(name))]]
 
