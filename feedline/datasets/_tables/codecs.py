@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import io
 import zipfile
 from collections.abc import Callable, Mapping
@@ -103,14 +104,13 @@ def compressed_ndarray(data: bytes) -> Array:
 def image(data: bytes, upright: bool = False) -> Array:
     """Grey, RGB or RGBA, at the depth that it was saved with. `upright` obeys the EXIF tag."""
     pillow = require("PIL.Image", "images")
-    # Others, such as EPS, are programs.
-    formats = ["PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM"]
-    open_it = functools.partial(pillow.open, formats=formats)
+    open_it = functools.partial(pillow.open, formats=_image_formats())
     picture = open_it(io.BytesIO(data))
     is_png = picture.format == "PNG"
 
     def turned(picture: Any) -> Any:
-        if upright:
+        # Pillow turns a TIFF upright as it loads it, and version 10.0 leaves the tag there.
+        if upright and picture.format != "TIFF":
             require("PIL.ImageOps", "images").exif_transpose(picture, in_place=True)
         return picture
 
@@ -126,6 +126,13 @@ def image(data: bytes, upright: bool = False) -> Array:
         picture = picture.convert("RGBA" if "transparency" in picture.info else "RGB")
     sixteen_bits = is_png and picture.mode.startswith("I")
     return np.array(picture, np.uint16 if sixteen_bits else None)
+
+
+@functools.cache
+def _image_formats() -> list[str]:
+    """Some others, such as EPS, are programs. Pillow reads AVIF from version 11.2."""
+    formats = ["PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000"]
+    return [*formats, "AVIF"] if importlib.util.find_spec("PIL.AvifImagePlugin") else formats
 
 
 DECODERS = {"ndarray": ndarray, "compressed_ndarray": compressed_ndarray, "image": image}

@@ -82,6 +82,23 @@ def test_hugging_face_images_are_read_and_decoded_upright(tmp_path):
         ParquetDataset(path, codecs={"image.bytes": "image"})
 
 
+@pytest.mark.parametrize("kind", ["avif", "jp2", "tiff", "webp"])
+def test_hugging_face_images_come_in_the_formats_that_image_folder_reads(kind):
+    if (name := Image.registered_extensions().get(f".{kind}")) is None:
+        pytest.skip(f"this Pillow has no {kind}")
+    data = saved(Image.new("RGB", (3, 2), "white").save, name)
+    images = pa.array([{"bytes": data, "path": f"a.{kind}"}])
+    assert plain(decode(images, "image")) == {"c": np.full((1, 2, 3, 3), 255).tolist()}
+
+
+def test_a_hugging_face_tiff_is_turned_upright_only_once():
+    pixels = np.arange(6, dtype=np.uint8).reshape(2, 3)
+    (exif := Image.Exif())[0x0112] = 3  # It is upside down.
+    data = saved(Image.fromarray(np.rot90(pixels, 2)).save, "tiff", exif=exif)
+    images = pa.array([{"bytes": data, "path": "a.tif"}])
+    assert plain(decode(images, "image")) == {"c": [pixels.tolist()]}
+
+
 def test_a_hugging_face_file_without_its_bytes_is_not_taken_for_a_null():
     values = [{"bytes": b"ab", "path": None}, {"bytes": None, "path": None}, None]
     masked = {"c": [2, 0, 0], "c_mask": [True, False, False]}
