@@ -81,7 +81,11 @@ def select(
         own = np.flatnonzero(sample_of == sample)
         remedy = "Pass missing='skip' or missing='empty' to allow that."
         if repeat := first_repeat(index):
-            remedy = f"{shown(repeat.name)} comes twice, which starts another sample. {remedy}"
+            remedy = (
+                f"{shown(repeat.name)} comes twice, which starts another sample. If the second "
+                "was meant to replace the first, unpack and pack the shard again: missing='skip' "
+                "would keep the old value. Otherwise, pass missing='skip' or missing='empty'."
+            )
         elif any("." in present[kind] for kind in index.kinds[own]):
             remedy += " If the names have dots before their extensions, pass key= instead."
         raise ValueError(

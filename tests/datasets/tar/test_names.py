@@ -96,6 +96,15 @@ def test_a_repeat_is_named_with_an_index_and_when_it_leaves_a_field_missing(tmp_
         TarDataset(tmp_path, ["txt", "cls"])
 
 
+def test_the_error_for_an_updated_member_says_that_skipping_keeps_the_old_value(tmp_path):
+    write(tmp_path / "s.tar", [("a.txt", b"hi"), ("a.cls", b"0"), ("a.cls", b"7")])
+    advice = "pack the shard again: missing='skip' would keep the old value"
+    with pytest.warns(UserWarning, match="more than once"), pytest.raises(ValueError, match=advice):
+        TarDataset(tmp_path, ["txt", "cls"])
+    with pytest.warns(UserWarning, match="more than once"):
+        assert [s["cls"] for s in TarDataset(tmp_path, ["txt", "cls"], missing="skip")] == [0]
+
+
 def test_one_name_in_two_shards_is_no_repeat(tmp_path):
     paths = [write(tmp_path / f"{shard}.tar", {"a.cls": b"1"}) for shard in "st"]
     assert keys_and_warnings([*paths, paths[0]]) == (["a"] * 3, [])
