@@ -109,6 +109,8 @@ def test_columns_too_large_to_join_give_the_same_batches(monkeypatch, batch_form
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such limit")
 def test_hundreds_of_files_need_few_descriptors_and_a_shortage_is_called_that(tmp_path):
     write_parts(tmp_path, [1] * 200)
+    # The shuffle may leave any part open, and reading an open file needs no new descriptor.
+    (tmp_path / ".unread.parquet").write_bytes((tmp_path / "part-0.parquet").read_bytes())
     printed = output_of(f"""
         import errno, os, resource
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -121,7 +123,7 @@ def test_hundreds_of_files_need_few_descriptors_and_a_shortage_is_called_that(tm
             print(sum(batch["id"].sum() for batch in DataLoader(dataset, 8, True, num_workers=0)))
         resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
         try:
-            ParquetDataset(os.path.join(folder, "part-0.parquet"))
+            ParquetDataset(os.path.join(folder, ".unread.parquet"))
         except OSError as error:
             print(errno.errorcode[error.errno])
     """)
