@@ -73,7 +73,7 @@ class Visible(NamedTuple):
     samples: ShardIndex
     hidden: int = 0  # how many members were left out
     first_hidden: bytes = b""
-    has_hidden_root: bool = False  # All samples lie under one hidden folder, and so are kept.
+    hidden_root: bytes = b""  # a hidden folder that holds all the samples, which are then kept
 
 
 def scan(file: File) -> ShardIndex:
@@ -97,10 +97,10 @@ def visible(index: ShardIndex) -> Visible:
     root = names.shared_folders(keys)
     folders = [key[: key.rfind(b"/") + 1] for key in keys]
     if not (hidden := {folder for folder in set(folders) if names.is_hidden(folder, root)}):
-        return Visible(index, has_hidden_root=_is_hidden(root))
+        return Visible(index, hidden_root=_hidden_part(root))
     kept = np.array([folder not in hidden for folder in folders])
     first = index.first_member(int(kept.argmin()))
-    return Visible(index.only(kept), int(index.counts[~kept].sum()), first.name, _is_hidden(root))
+    return Visible(index.only(kept), int(index.counts[~kept].sum()), first.name, _hidden_part(root))
 
 
 def group_by_key(listing: Listing, key: names.KeyFunction, shard: str) -> Visible:
@@ -116,7 +116,7 @@ def group_by_key(listing: Listing, key: names.KeyFunction, shard: str) -> Visibl
     index = group(
         members, shard, listing.compression, lambda name: names.split_with(key, name, shard)
     )
-    return Visible(index, len(hidden), hidden[0] if hidden else b"", _is_hidden(root))
+    return Visible(index, len(hidden), hidden[0] if hidden else b"", _hidden_part(root))
 
 
 def first_repeat(index: ShardIndex) -> Member | None:
@@ -167,8 +167,10 @@ def group(
     )
 
 
-def _is_hidden(root: list[bytes]) -> bool:
-    return names.is_hidden(b"/".join([*root, b""]))
+def _hidden_part(root: list[bytes]) -> bytes:
+    """The path up to its last hidden folder. It is empty if there is none."""
+    ends = [end for end, folder in enumerate(root, 1) if names.is_hidden(folder + b"/")]
+    return b"/".join(root[: max(ends, default=0)])
 
 
 def _root(members: list[Member]) -> list[bytes]:

@@ -15,15 +15,15 @@ class Oddities:
         self._has_key_function = has_key_function
         self._repeats: dict[str, Member] = {}
         self._hidden: dict[str, tuple[int, bytes]] = {}  # how many members, and the first
-        self._is_all_hidden: dict[str, bool] = {}
+        self._hidden_roots: dict[str, bytes] = {}
 
     def note(self, shard: str, found: Visible) -> None:
         if repeat := first_repeat(found.samples):
             self._repeats[shard] = repeat
         if found.hidden:
             self._hidden[shard] = found.hidden, found.first_hidden
-        if len(found.samples.counts):
-            self._is_all_hidden[shard] = found.has_hidden_root
+        if found.hidden_root and len(found.samples.counts):
+            self._hidden_roots[shard] = found.hidden_root
 
     def messages(self) -> Iterator[str]:
         if self._repeats:
@@ -44,11 +44,12 @@ class Oddities:
                 f"out ({sum(count for count, _ in self._hidden.values()):,} in all). A checkpoint "
                 "from a feedline that took them for samples doesn't fit this dataset."
             )
-        all_hidden = {shard: True for shard, hidden in self._is_all_hidden.items() if hidden}
-        if 0 < len(all_hidden) < len(self._is_all_hidden):
+        if roots := self._hidden_roots:
+            # The longest is named, so that `.cache/.thumbnails` shows among shards from `.cache`.
+            shard = min(roots, key=lambda shard: (-len(roots[shard]), shard))
             yield (
-                f"All of {min(all_hidden)} lies under a hidden folder, so that folder is taken for "
-                f"the root of its data, and its samples are read.{_others(all_hidden)} If they "
+                f"All of {shard} lies under a hidden folder, {shown(roots[shard])}. That folder is "
+                f"taken for the root of its data, so its samples are read.{_others(roots)} If they "
                 "are not data, leave the shard out of paths."
             )
 

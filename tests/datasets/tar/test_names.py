@@ -53,6 +53,7 @@ def test_members_in_hidden_folders_below_the_root_are_left_out(
     for _ in ("scanned", "cached"):
         keys, messages = keys_and_warnings(tmp_path, key=key)
         assert keys == kept.split()
+        messages = [m for m in messages if "taken for the root" not in m]
         assert [f"({left_out} in all)" in m for m in messages] == [True] * bool(left_out)
 
 
@@ -62,6 +63,16 @@ def test_a_shard_that_alone_is_all_hidden_is_pointed_out(tmp_path):
     keys, (message,) = keys_and_warnings(tmp_path)
     assert keys == ["a", ".thumbnails/a"]
     assert "b.tar lies under a hidden folder" in message
+
+
+@pytest.mark.parametrize("key", [None, at_last_dot])
+@pytest.mark.parametrize("folders", [["d/.ipynb_checkpoints"], [".cache/d", ".cache/d/.thumbs"]])
+def test_samples_under_a_hidden_root_are_never_read_in_silence(tmp_path, folders, key):
+    for number, folder in enumerate(folders):
+        write(tmp_path / f"{number}.tar", {f"{folder}/a.cls": b"1"})
+    keys, (message,) = keys_and_warnings(tmp_path, key=key)
+    assert keys == [f"{folder}/a" for folder in folders]
+    assert f"{number}.tar lies under a hidden folder, '{folder}'" in message
 
 
 @pytest.mark.parametrize("key", [None, at_last_dot])
