@@ -47,11 +47,9 @@ class SimulatedPool(Pool[Worker]):
         self.workers.clear()
 
     def _start(self, number: int) -> Worker:
-        worker = Worker(number)
-        worker.ready = True
-        return worker
+        return Worker(number, ready=True)
 
-    def _send(self, worker: Worker, ticket: PendingTask) -> None:
+    def _send(self, worker: Worker, pending: PendingTask) -> None:
         self._turns.append(worker)
 
     def _stop(self, worker: Worker) -> None:

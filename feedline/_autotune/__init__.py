@@ -1,1 +1,1 @@
-"""Measurements in, settings and explanations out."""
+"""Chooses the kind and number of workers, and how far they load ahead, from the loop's timings."""

@@ -22,7 +22,7 @@ class Cap(NamedTuple):
 
 @dataclass
 class Budget:
-    """One rank's share of the machine. The tuner keeps the figures fresh."""
+    """One rank's share of the machine. The tuner keeps the figures up to date."""
 
     choices: Choices
     cores: float
@@ -46,7 +46,7 @@ class Budget:
         return min(cores, self.hard_cap(kind, growing=True), key=lambda cap: cap.workers)
 
     def hard_cap(self, kind: Kind, growing: bool = False) -> Cap:
-        """The most workers that may run at all. Growth stops short of it, so as not to bounce."""
+        """The most workers that may run at all. With `growing`, leave some memory to spare."""
         choices = self.choices
         if choices.max_workers is not None:
             caps = [Cap(choices.max_workers, "max_workers")]
@@ -60,7 +60,7 @@ class Budget:
             caps.append(Cap(self.steps, "batches in an epoch"))
         if self.room is not None:
             caps.append(Cap(self.room, "room in the cluster"))
-        if self.open_files and kind != "remote":  # each worker takes one, and may open more
+        if self.open_files and kind != "remote":  # Each worker takes one, and may open more.
             caps.append(Cap(self.open_files // 4, "open files"))
         each = max(1.0, self._worker(kind) + (choices.prefetch_factor or 2) * self.batch_bytes)
         caps += [
@@ -77,7 +77,7 @@ class Budget:
         return (self.worker_bytes or _UNMEASURED_WORKER) if kind == "process" else 0
 
     def _memory(self, growing: bool) -> list[tuple[float, str]]:
-        # A forked worker keeps growing as it touches its parent's pages: spend half at a time.
+        # A forked worker keeps growing as it touches its parent's pages, so use half at a time.
         spare = min(self.spare, self.spare / 2) if growing else self.spare
         sizes = [(min(self.used + spare, self.share * (0.9 if growing else 1)), "memory")]
         if self.choices.memory_limit is not None:

@@ -1,4 +1,4 @@
-"""Whether a change of workers paid off."""
+"""Judges whether a change of workers made the loop faster."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from feedline._autotune.window import Window
 
 STARVED = 0.01  # the share of its time that a fed loop may spend blocked
 GAIN = 1.05  # the least speed-up that is worth more workers
-_LONGEST = 0.6  # seconds after which a close trial is judged
+_LONGEST = 0.6  # seconds after which even a close result is judged
 
 
 @dataclass
 class Experiment:
-    """The loop before a change, and since."""
+    """The settings before a change, and the loop's timings before and after it."""
 
     old: Settings
     before: Window
@@ -31,21 +31,21 @@ class Experiment:
         return _sustained(before, old), _sustained(after, new)
 
     def verdict(self, new: Settings) -> bool | None:
-        """Whether to keep the change; None while it is too close to call."""
+        """Whether to keep the change. None means that more timings are needed."""
         old, after = self.old, self.after
         was, now = self.periods(new)
         gain, doubt = was / now, math.hypot(self.before.error, after.error)
         if gain > 1.25 + doubt:
             return True
         if after.delivered < new.workers and not after.whole_epochs:
-            return None  # workers that began together deliver in waves: see a whole one
+            return None  # Workers that began together deliver together, so wait for them all.
         if gain < 0.8 - 2 * doubt:
             return False
         if after.seconds < _LONGEST or after.delivered < 8:
             return None
         if new.kind == "inline" or (new.kind == old.kind and new.workers < old.workers):
             return gain > 0.98 - min(doubt, 0.015)
-        if after.blocked_share <= STARVED:  # fed, unless only by slowing the step
+        if after.blocked_share <= STARVED:  # The loop is fed, but its step may have slowed down.
             noise = 2 * math.hypot(self.before.step_error, after.step_error)
             if abs(gain - 0.98) < noise and after.seconds < 4 * _LONGEST:
                 return None

@@ -28,10 +28,10 @@ class Choices:
     ceiling: int | None = None  # the most workers, after loading failed with more
     memory_limit: int | None = None  # bytes, for workers and prefetched batches together
     max_group: int | None = None
-    lanes: int | None = None  # a stream: at most a worker per lane, changed only between epochs
-    own_groups: bool = False  # the dataset decides how many batches a worker's task holds
-    persistent: bool = False  # workers are kept between epochs
-    drop_in: bool = False  # it has a framework's arguments, where a fixed count sets the lanes
+    lanes: int | None = None  # A stream has at most a worker per lane, set between epochs.
+    own_groups: bool = False  # The dataset decides how many batches a worker's task holds.
+    persistent: bool = False  # Workers are kept between epochs.
+    drop_in: bool = False  # In torch's and Paddle's loaders, a fixed count sets the lanes.
 
     @property
     def remote(self) -> bool:

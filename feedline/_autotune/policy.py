@@ -1,8 +1,8 @@
-"""Which kind of worker, and how many. Pure logic: no clock and no system calls.
+"""Decides the kind and the number of workers. It reads no clock and makes no system call.
 
-Workers needed = a batch's cost / the loop's pace, so the policy jumps straight there. What that
-model can't see (saturated storage, the GIL, a step that needs the cores) shows when the jump is
-tried, and a jump that bought nothing is undone and remembered.
+The number needed is a batch's cost divided by the loop's pace, so the policy goes straight there.
+That ignores saturated storage, the GIL, and a step that needs the cores. So each change is an
+experiment, and one that gains nothing is undone and remembered.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from feedline._autotune.backoff import Backoff, Load
+from feedline._autotune.backoff import Backoff, Workload
 from feedline._autotune.budget import Budget
 from feedline._autotune.experiment import GAIN, STARVED, Experiment, period
 from feedline._autotune.measures import Kind, Settings
@@ -18,7 +18,7 @@ from feedline._autotune.window import Window
 from feedline._system.units import count, duration, number, percent
 
 _HEADROOM = 1.1
-PATIENCE = 1.5  # seconds of evidence for anything but a plain shortage of workers
+PATIENCE = 1.5  # seconds of timings needed for any move but adding workers that are lacking
 _HANDOVER = 15e-6  # about what the loop pays for a small batch that a worker made
 _GIL_FULL = 0.6  # cores' worth of Python at which threads start to queue
 
@@ -36,52 +36,48 @@ def pool_of(kind: Kind, workers: int) -> str:
 
 
 class Policy:
-    """Turns each window of timings into a move, or none."""
+    """Looks at each window of timings, and may answer with a move to another pool."""
 
     def __init__(self, budget: Budget) -> None:
         self.limit: str | None = None
         self.patience = PATIENCE
         self._budget = budget
-        self._lessons = Backoff()
-        self._trial: Experiment | None = None
-        self._evidence: list[Window] = []  # since the last move, or the last patient look
-        self._uncrowded = math.inf  # a batch's cost before workers got in each other's way
-
-    @property
-    def trying(self) -> bool:
-        return self._trial is not None
+        self._backoff = Backoff()
+        self.experiment: Experiment | None = None
+        self._evidence: list[Window] = []  # since the last move, or the last review of it
+        self._uncontended_cost = math.inf  # a batch's cost before workers got in each other's way
 
     def interrupt(self) -> None:
-        """Drops the comparison under way."""
-        self._trial, self._evidence = None, []
+        """Drop the experiment under way, and the timings collected so far."""
+        self.experiment, self._evidence = None, []
 
     def decide(self, current: Settings, w: Window) -> Move | None:
-        self._lessons.age(w.seconds)
-        if trial := self._trial:
-            trial.after = w = trial.after + w
-            keep = trial.verdict(current)
+        self._backoff.now += w.seconds
+        if experiment := self.experiment:
+            experiment.after = w = experiment.after + w
+            keep = experiment.verdict(current)
             if keep is None:
                 return None
             self.interrupt()
             if not keep:
-                return self._undo(trial, current)
-            self._keep(trial, current)
+                return self._undo(experiment, current)
+            self._keep(experiment, current)
 
         if current.kind == "inline":
-            self._uncrowded = w.cost
+            self._uncontended_cost = w.cost
             return self._leave_inline(current, w)
-        self._uncrowded = min(self._uncrowded, w.cost * (1 + 2 * w.error))
-        if not trial:  # which includes the wait for the new workers to catch up
+        self._uncontended_cost = min(self._uncontended_cost, w.cost * (1 + 2 * w.error))
+        if not experiment:  # An experiment's timings include the wait for new workers.
             self._evidence.append(w)
         short = self._need(w) > current.workers * (1 + min(0.5, w.error + 2 * w.step_error))
         if w.blocked_share <= STARVED:
             self.limit = None
         elif short and (move := self._speed_up(current, w)):
             return move
-        return self._look_back(current)
+        return self._review_evidence(current)
 
-    def _look_back(self, current: Settings) -> Move | None:
-        """The moves that can wait for a second or two of evidence."""
+    def _review_evidence(self, current: Settings) -> Move | None:
+        """Consider the moves that can wait for a second or two of timings."""
         windows = self._evidence
         if sum(w.seconds for w in windows) < self.patience:
             return None
@@ -91,10 +87,10 @@ class Policy:
         self.interrupt()
         if move := self._go_inline(current, w):
             return move
-        hiccup = max(window.blocked for window in windows) if len(windows) > 1 else 0
-        if w.blocked - hiccup <= STARVED * w.seconds:
+        one_off = max(window.blocked for window in windows) if len(windows) > 1 else 0
+        if w.blocked - one_off <= STARVED * w.seconds:
             return self._shrink(current, w)
-        return self._speed_up(current, w) or self._trim(current, w)
+        return self._speed_up(current, w) or self._try_fewer(current, w)
 
     def _leave_inline(self, current: Settings, w: Window) -> Move | None:
         self.limit = None
@@ -103,7 +99,7 @@ class Policy:
         waits = w.cpu < w.cost / 2
         kinds: list[Kind] = ["thread", "process"] if waits else ["process", "thread"]
         for kind in kinds:
-            if self._untried(kind, w, current):
+            if self._may_try(kind, w, current):
                 workers = self._size(kind, w.cost / w.pace(inline=True), w.cpu / w.cost, w, 0)
                 doing = "waiting" if waits else "computing"
                 reason = f"a batch takes {duration(w.cost)} to load, mostly {doing}"
@@ -114,48 +110,48 @@ class Policy:
 
     def _go_inline(self, current: Settings, w: Window) -> Move | None:
         cheap = w.cost <= _HANDOVER or (w.pace(inline=True) + w.cost) * GAIN < w.period
-        if not (cheap and self._untried("inline", w, current)):
+        if not (cheap and self._may_try("inline", w, current)):
             return None
         reason = f"a batch takes {duration(w.cost)} to load, less than it takes to hand over"
         return self._try(current, w, Move("inline", 0, reason))
 
     def _speed_up(self, current: Settings, w: Window) -> Move | None:
-        kind, now, load = current.kind, current.workers, _load(w, current)
+        kind, now, load = current.kind, current.workers, _workload(w, current)
         cap, self.limit = self._budget.cap(kind, w.cpu / w.cost)
-        busy = (w.cpu + w.overhead) / period(w, current)
+        busy = (w.cpu + (w.waiting - w.blocked) / w.delivered) / period(w, current)  # in cores
         if cap > now and kind != "remote" and busy > 0.92 * self._budget.cores:
             cap, self.limit = now, "cores"
         if move := self._change_kind(current, w, capped=cap <= now):
             return self._try(current, w, move)
 
         wanted = self._size(kind, self._need(w), w.cpu / w.cost, w, now)
-        if wanted <= now:  # enough on average, and yet the loop waits
-            wanted = self._even(now + math.ceil(now / 4))
+        if wanted <= now:  # There are enough workers on average, and yet the loop waits.
+            wanted = self._fit_lanes(now + math.ceil(now / 4))
         wanted = min(wanted, cap)
         if wanted <= now or (wanted < 1.1 * now and self._need(w) > cap):
             return None
-        if futile := self._lessons.recall("more", load):
-            wanted = min(wanted, self._even(round(math.sqrt(now * futile))))
-            if not 1.2 * now <= wanted < futile:
+        if failed := self._backoff.failed_count("more", load):
+            wanted = min(wanted, self._fit_lanes(round(math.sqrt(now * failed))))
+            if not 1.2 * now <= wanted < failed:
                 self.limit = "more workers were no faster"
                 return None
-        elif futile := self._lessons.recall("more", load, lapsed=True):
-            wanted = min(wanted, self._even(max(futile, math.ceil(1.5 * now))))
+        elif failed := self._backoff.failed_count("more", load, even_expired=True):
+            wanted = min(wanted, self._fit_lanes(max(failed, math.ceil(1.5 * now))))
         self.limit = None
-        self._lessons.learn("fewer", now, load)
+        self._backoff.record("fewer", now, load)
         return self._try(current, w, Move(kind, wanted, f"{_waited(w)}: {_costs(w)}"))
 
     def _change_kind(self, current: Settings, w: Window, capped: bool) -> Move | None:
         kind: Kind
         if current.kind == "thread":
             # Their cost includes any wait for the GIL, which processes wouldn't have.
-            kind, cost, cores = "process", max(w.cpu, self._uncrowded), self._budget.cores
+            kind, cost, cores = "process", max(w.cpu, self._uncontended_cost), self._budget.cores
             suits = w.cpu / period(w, current) > _GIL_FULL
             why = "threads may be queueing for the GIL"
         else:
             kind, cost, cores, suits = "thread", w.cost, _GIL_FULL, capped
             why = "workers mostly wait, which threads do in less memory"
-        if not (suits and self._untried(kind, w, current)):
+        if not (suits and self._may_try(kind, w, current)):
             return None
         workers = self._size(kind, cost / w.pace(), w.cpu / cost, w, current.workers)
         if 1.25 * max(w.pace(), cost / workers, w.cpu / cores) > period(w, current):
@@ -163,76 +159,77 @@ class Policy:
         return Move(kind, workers, f"{_waited(w)}, and {why}")
 
     def _shrink(self, current: Settings, w: Window) -> Move | None:
-        """Lets go of workers that a fed loop doesn't need."""
-        too_few = self._lessons.recall("fewer", _load(w, current)) or 0
-        wanted = self._even(max(_enough(self._need(w), w.spread, 2 * w.error), too_few + 1))
+        """Remove workers that a fed loop doesn't need."""
+        too_few = self._backoff.failed_count("fewer", _workload(w, current)) or 0
+        wanted = self._fit_lanes(max(_enough(self._need(w), w.spread, 2 * w.error), too_few + 1))
         if wanted >= current.workers:
             return None
-        self._uncrowded = math.inf
+        self._uncontended_cost = math.inf
         reason = f"{_costs(w)}, so {pool_of(current.kind, wanted)} can keep the loop fed"
         return Move(current.kind, wanted, reason)
 
-    def _trim(self, current: Settings, w: Window) -> Move | None:
-        """Tries fewer workers for a loop that waits anyway, if fewer could do as much."""
-        kind, now, load = current.kind, current.workers, _load(w, current)
+    def _try_fewer(self, current: Settings, w: Window) -> Move | None:
+        """Try fewer workers for a loop that waits anyway, if fewer could do as much."""
+        kind, now, load = current.kind, current.workers, _workload(w, current)
         cap, why = self._budget.cap(kind, w.cpu / w.cost)
         if why == "cores" and now > 1.5 * cap:
             reason = f"loading is limited by the {number(self._budget.cores)} cores that it may use"
             return Move(kind, cap, reason)
-        if self._lessons.recall("trim", load):
+        if self._backoff.failed_count("trim", load):
             return None
-        could = self._need(w) * w.pace() / period(w, current) * min(1, self._uncrowded / w.cost)
-        wanted = self._even(max(_enough(could, w.spread, 2 * w.error), now // 4))
+        busy = self._need(w) * w.pace() / period(w, current)
+        could = busy * min(1, self._uncontended_cost / w.cost)
+        wanted = self._fit_lanes(max(_enough(could, w.spread, 2 * w.error), now // 4))
         if wanted > 0.75 * now:
             return None
         reason = f"{pool_of(kind, now)} get in the way of each other or of the step"
         return self._try(current, w, Move(kind, wanted, reason))
 
     def _need(self, w: Window) -> float:
-        """Workers that the loop would keep busy."""
+        """The number of workers that the loop would keep busy."""
         # With a fixed prefetch_factor, only more workers get far enough ahead of a slow task.
         factor = self._budget.choices.prefetch_factor or math.inf
         return max(w.cost, w.longest_task / factor) / w.pace()
 
     def _size(self, kind: Kind, need: float, cpu_share: float, w: Window, now: int) -> int:
-        """The count for a need, within the budget and one leap of the present count."""
+        """The count that meets `need`, within the budget and not too far above `now`."""
         doubt = min(0.25, 2 * (w.error + w.step_error))
-        wanted = self._even(min(_enough(need, w.spread, doubt), max(64, 16 * now)))
+        wanted = self._fit_lanes(min(_enough(need, w.spread, doubt), max(64, 16 * now)))
         return min(wanted, self._budget.cap(kind, cpu_share).workers)
 
-    def _even(self, workers: int) -> int:
+    def _fit_lanes(self, workers: int) -> int:
         """Lanes take turns, so a stream is as slow as the worker that hosts the most of them."""
         lanes = self._budget.choices.lanes
         return math.ceil(lanes / max(1, lanes // workers)) if lanes else workers
 
-    def _untried(self, kind: Kind, w: Window, current: Settings) -> bool:
+    def _may_try(self, kind: Kind, w: Window, current: Settings) -> bool:
         allowed = kind in self._budget.choices.kinds
-        return allowed and self._lessons.recall(kind, _load(w, current)) is None
+        return allowed and self._backoff.failed_count(kind, _workload(w, current)) is None
 
     def _try(self, current: Settings, w: Window, move: Move) -> Move:
-        self._trial, self._evidence = Experiment(current, w), []
+        self.experiment, self._evidence = Experiment(current, w), []
         return move
 
-    def _keep(self, trial: Experiment, current: Settings) -> None:
-        old, load = trial.old, _load(trial.after, current)
+    def _keep(self, experiment: Experiment, current: Settings) -> None:
+        old, load = experiment.old, _workload(experiment.after, current)
         if current.kind == old.kind and current.workers < old.workers:
-            self._lessons.learn("more", current.workers, load)
-        elif current.workers > old.workers and load.cost > 1.5 * trial.before.cost:
-            # Faster, but something is filling up: go on in short steps.
-            self._lessons.learn("more", 4 * current.workers, load)
+            self._backoff.record("more", current.workers, load)
+        elif current.workers > old.workers and load.cost > 1.5 * experiment.before.cost:
+            # It is faster, but the workers slow each other down, so grow in smaller steps.
+            self._backoff.record("more", 4 * current.workers, load)
 
-    def _undo(self, trial: Experiment, current: Settings) -> Move:
-        old, load = trial.old, _load(trial.before, trial.old)
-        before, after = trial.periods(current)
+    def _undo(self, experiment: Experiment, current: Settings) -> Move:
+        old, load = experiment.old, _workload(experiment.before, experiment.old)
+        before, after = experiment.periods(current)
         if current.kind != old.kind:
-            self._lessons.learn(current.kind, current.workers, load)
+            self._backoff.record(current.kind, current.workers, load)
         elif current.workers < old.workers:
-            self._lessons.learn("trim", current.workers, load)
-            self._uncrowded = math.inf  # so the cost rose by itself, and not from crowding
+            self._backoff.record("trim", current.workers, load)
+            self._uncontended_cost = math.inf  # Contention was not why the cost rose.
         else:
-            # Where many hurt, a few may yet help. Where they changed nothing, none will.
+            # If many more workers did harm, a few more may help. If they did nothing, none will.
             hurt = after > GAIN * before
-            self._lessons.learn("more", current.workers if hurt else old.workers, load)
+            self._backoff.record("more", current.workers if hurt else old.workers, load)
         reason = (
             f"{pool_of(current.kind, current.workers)} did not help: a batch every "
             f"{duration(after)}, against {duration(before)} before"
@@ -246,8 +243,8 @@ def _enough(need: float, spread: float, doubt: float = 0.0) -> int:
     return max(1, math.ceil(max(need * _HEADROOM, need * (1 + doubt) + uneven)))
 
 
-def _load(w: Window, settings: Settings) -> Load:
-    return Load(w.cost, w.pace(settings.kind == "inline"), w.error)
+def _workload(w: Window, settings: Settings) -> Workload:
+    return Workload(w.cost, w.pace(settings.kind == "inline"), w.error)
 
 
 def _waited(w: Window) -> str:

@@ -15,20 +15,20 @@ _REMOTE_TASK_PERIOD = 0.03  # the least, where sending a task costs the trainer 
 # The most loading in one task, or a change of workers or of latency would be slow to show.
 _LONGEST_TASK_PERIODS, _LONGEST_TASK = 3, 0.25
 _SETTLED = 0.4  # seconds
-_FLAT_OUT_TASK = 0.06  # seconds of loading, beside which scheduling takes under 1% of the cores
+_CPU_BOUND_TASK = 0.06  # seconds of loading, beside which scheduling takes under 1% of the cores
 _TASK_BYTES = 4 * MB
 _MOST_GROUPED = 256
 _DEEP_BYTES = 512 * MB  # for tasks beyond two per worker
 _DEEP_BYTES_IF_EVEN = 64 * MB
 _DEEPEST = 512
-_TAIL_TASKS = 500  # a slow task is remembered for between one and two times this many
+_TAIL_TASKS = 500  # A slow task is remembered for between one and two times this many tasks.
 
 
 class Prefetch:
     """Sizes tasks from the mean cost of a batch, and the depth from the slowest tasks."""
 
     def __init__(self, budget: Budget) -> None:
-        self.queue = 2  # tasks that a worker holds: one to run, and one so that it is never idle
+        self.queue = 2  # A worker holds one task to run, and one so that it is never idle.
         self._budget = budget
         self._earlier = self._lately = Window()
         self._latest: Window | None = None
@@ -63,7 +63,7 @@ class Prefetch:
         if factor is not None:
             return Settings(kind, workers, max(1, factor * workers), 1), ""
         if self._budget.choices.own_groups and kind != "inline":
-            return self._fit_windows(kind, workers, old)
+            return self._fit_own_groups(kind, workers, old)
         if latest is None or old is None:
             return Settings(kind, workers, max(1, 2 * workers), 1), ""
 
@@ -73,17 +73,17 @@ class Prefetch:
         cost = max(latest.cost / (1 + 3 * latest.error), past.cost)
         lasting, cores = self._task_period, self._budget.cores
         if kind == "process" and workers >= cores and latest.cpu > 0.8 * latest.cost:
-            lasting = max(lasting, _FLAT_OUT_TASK / workers)  # The trainer's time is theirs too.
+            lasting = max(lasting, _CPU_BOUND_TASK / workers)  # The trainer's time is theirs too.
         group = self._group(cost, lasting, workers, room, old.group)
         if past.spread > 1 and self._fed_for >= _SETTLED:
-            # Slow samples add up within a task, so the store of batches has to grow along with it.
+            # Slow samples add up within a task, so more batches have to be ready as tasks grow.
             group = min(group, 3 * old.group)
         why = f"tasks are sized to make scheduling cheap: a batch takes {duration(cost)} to load"
         if kind == "inline":
             return Settings(kind, 0, 1, group), why
 
         # Stay ahead for as long as the slowest task takes, behind another as slow in its worker's
-        # queue, and have enough in store for the burst that follows the longest step.
+        # queue, and have enough ready for the burst that follows the longest step.
         cost = min(latest.cost, past.cost)
         period = group * max(self._pace, cost / workers)
         cover = max(2 * past.longest_task - group * cost, latest.longest_step - self._pace)
@@ -94,10 +94,10 @@ class Prefetch:
         most = _DEEP_BYTES_IF_EVEN if behind else _DEEP_BYTES
         deep = min(workers + math.ceil(cover / period), _DEEPEST, int(most / task_bytes))
         depth = max(2 * workers, deep)
-        slack = 1.1 if latest.longest_trip > period else 1.5  # tasks in transit are no reserve
+        slack = 1.1 if latest.longest_trip > period else 1.5  # Tasks in transit are no reserve.
         if (old.workers, old.group) == (workers, group) and depth / slack <= old.depth <= depth * 2:
             depth = max(old.depth, 2 * workers)
-        if group > old.group or self._small_tasks > 0:  # a cut would run the store of batches down
+        if group > old.group or self._small_tasks > 0:  # A cut would use up the ready batches.
             depth = max(depth, min(old.depth, int(_DEEP_BYTES / task_bytes)))
         if room < depth * task_bytes:
             depth = max(workers, int(room / task_bytes))
@@ -112,7 +112,9 @@ class Prefetch:
             )
         return Settings(kind, workers, depth, group), why
 
-    def _fit_windows(self, kind: Kind, workers: int, old: Settings | None) -> tuple[Settings, str]:
+    def _fit_own_groups(
+        self, kind: Kind, workers: int, old: Settings | None
+    ) -> tuple[Settings, str]:
         """The dataset sizes these tasks. They are long and large, so few are kept ahead."""
         latest = self._latest
         if latest is None or old is None or old.kind == "inline":  # None has been seen yet.
@@ -128,14 +130,14 @@ class Prefetch:
 
     def _group(self, cost: float, lasting: float, workers: int, room: float, old: int) -> int:
         """Enough batches to last the loop `lasting` seconds, within the bounds."""
-        budget, hands = self._budget, max(1, workers)
+        budget, workers = self._budget, max(1, workers)
         most = min(
             budget.choices.max_group or _MOST_GROUPED,
-            min(_TASK_BYTES, room / (2 * hands)) / max(1.0, budget.batch_bytes),
-            (budget.steps or math.inf) / (4 * hands),
+            min(_TASK_BYTES, room / (2 * workers)) / max(1.0, budget.batch_bytes),
+            (budget.steps or math.inf) / (4 * workers),
         )
         ideal = min(
-            lasting / max(self._pace, cost / hands),
+            lasting / max(self._pace, cost / workers),
             min(_LONGEST_TASK_PERIODS * lasting, _LONGEST_TASK) / cost,
         )
         if old <= most and old / 1.5 <= min(ideal, most) <= old * 2:
@@ -144,7 +146,7 @@ class Prefetch:
 
 
 def _stragglers_block_queues(past: Window) -> bool:
-    """Whether a worker had better stand idle between tasks than hold one behind a slow one."""
+    """Whether it costs less to idle between tasks than to queue a task behind a slow one."""
     usual_task = past.wall / past.tasks
     between_refills = max(past.seconds / past.deliveries, past.longest_step)
     uneven, mostly_waiting = past.longest_task > 3 * usual_task, past.cpu < past.cost / 2

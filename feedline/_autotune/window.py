@@ -1,18 +1,18 @@
-"""Timings summed over a stretch of the run, and the per-batch figures that follow from them."""
+"""Timings summed over part of the run, and the per-batch figures that follow from them."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from feedline._autotune.measures import LoopTiming, TaskTiming
 
-_INSTANT = 1e-7  # keeps ratios finite where a clock is too coarse to see the work
+_INSTANT = 1e-7  # This keeps ratios finite where a clock is too coarse to see the work.
 
 
 @dataclass(slots=True)
 class Window:
-    """Sums, in seconds. The properties are per batch."""
+    """The fields are counts, and sums of seconds. Most properties are per batch."""
 
     tasks: int = 0
     loaded: int = 0  # batches
@@ -35,34 +35,32 @@ class Window:
 
     whole_epochs: bool = False
 
-    def add_task(self, task: TaskTiming) -> None:
-        self.tasks += 1
-        self.loaded += task.batches
-        self.nbytes += task.nbytes
-        self.wall += task.wall
-        self.on_cpu += task.cpu
-        self.runnable += task.runnable
-        cost = task.wall - task.runnable
-        self.squares += cost**2 / task.batches
-        if cost > self.longest_task:
-            self.longest_task = cost
-        if task.round_trip > self.longest_trip:
-            self.longest_trip = task.round_trip
-
-    def add_loop(self, loop: LoopTiming) -> None:
-        self.delivered += loop.batches
-        self.deliveries += 1
-        self.stepping += loop.step
-        self.step_squares += loop.step**2 / (loop.batches or 1)
-        self.waiting += loop.wait
-        self.blocked += loop.blocked
-        self.handover += loop.handover + loop.device
-        if loop.longest_step > self.longest_step:
-            self.longest_step = loop.longest_step
+    def add(self, timings: list[TaskTiming | LoopTiming]) -> None:
+        for timing in timings:
+            if isinstance(timing, TaskTiming):
+                self.tasks += 1
+                self.loaded += timing.batches
+                self.nbytes += timing.nbytes
+                self.wall += timing.wall
+                self.on_cpu += timing.cpu
+                self.runnable += timing.runnable
+                cost = timing.wall - timing.runnable
+                self.squares += cost**2 / timing.batches
+                self.longest_task = max(self.longest_task, cost)
+                self.longest_trip = max(self.longest_trip, timing.round_trip)
+            else:
+                self.delivered += timing.batches
+                self.deliveries += 1
+                self.stepping += timing.step
+                self.step_squares += timing.step**2 / (timing.batches or 1)
+                self.waiting += timing.wait
+                self.blocked += timing.blocked
+                self.handover += timing.handover + timing.device
+                self.longest_step = max(self.longest_step, timing.longest_step)
 
     def __add__(self, other: Window) -> Window:
         total = Window()
-        for name in _FIELDS:
+        for name in self.__dataclass_fields__:
             a, b = getattr(self, name), getattr(other, name)
             setattr(total, name, max(a, b) if name.startswith(("longest", "whole")) else a + b)
         return total
@@ -106,11 +104,6 @@ class Window:
         return max(_INSTANT, self.seconds / self.delivered)
 
     @property
-    def overhead(self) -> float:
-        """The loader's own work in the trainer."""
-        return (self.waiting - self.blocked) / self.delivered
-
-    @property
     def blocked_share(self) -> float:
         return self.blocked / self.delivered / self.period
 
@@ -118,6 +111,3 @@ class Window:
         """The period that the loop would have if its batches were always ready."""
         busy = self.stepping + self.handover if inline else self.seconds - self.blocked
         return max(_INSTANT, busy / self.delivered)
-
-
-_FIELDS = tuple(field.name for field in fields(Window))

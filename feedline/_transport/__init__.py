@@ -1,1 +1,1 @@
-"""How a batch gets from a worker to the trainer: slots of shared memory, and the wire form."""
+"""Moves batches, datasets and exceptions between processes, mostly through shared memory."""

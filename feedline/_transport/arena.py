@@ -1,4 +1,4 @@
-"""The trainer's pool of slots.
+"""The shared memory that worker processes write batches to. Each task gets a slot of it.
 
 All slots are ranges of one sparse memfd, far enough apart that each can grow in place. So a slot
 is just a number, a worker enlarges one without asking, and any number of them cost one
@@ -8,8 +8,8 @@ descriptor. The file has no name: nothing depends on /dev/shm, and a kill leaves
 from __future__ import annotations
 
 import functools
-import os
 import sys
+import weakref
 from collections import deque
 from dataclasses import dataclass
 
@@ -17,9 +17,10 @@ import numpy as np
 
 from feedline._system import forks
 from feedline._system.errors import is_out_of_descriptors
-from feedline._system.finalizers import Claim, WeakBag
+from feedline._system.finalizers import Claim
 from feedline._transport import libc
-from feedline._transport.regions import Bytes, Lease, SlotRegion, unpin_private_regions
+from feedline._transport.regions import Bytes, Lease, SlotRegion, aligned_bytes
+from feedline._transport.wire import EncodedBatches
 
 SLOT_SPAN = 1 << 38  # 256 GiB, the limit on one batch
 _OVERSIZED = 64 << 20
@@ -33,9 +34,6 @@ class Slot:
     region: SlotRegion | None = None
 
 
-_leases: WeakBag[Lease] = WeakBag()  # on shared pages, in all arenas
-
-
 class Arena:
     def __init__(self) -> None:
         with forks.lock:
@@ -43,7 +41,7 @@ class Arena:
         self._leased: set[Slot] = set()
         self._slots: list[Slot] = []
         self._free: list[Slot] = []  # A stack: the most recently used pages are the warmest.
-        self._returned: deque[Slot] = deque()  # Their claims have died.
+        self._returned: deque[Slot] = deque()  # Slots whose last batch has been dropped.
 
     @staticmethod
     def supported() -> bool:
@@ -53,12 +51,6 @@ class Arena:
     def nbytes(self) -> int:
         return sum(slot.capacity for slot in self._slots)
 
-    @property
-    def leases(self) -> int:
-        """How many slots batches are looking at."""
-        self._take_returns()
-        return len(self._leased)
-
     def acquire(self) -> Slot:
         self._take_returns()
         if self._free:
@@ -67,7 +59,7 @@ class Arena:
         return self._slots[-1]
 
     def acquire_largest(self) -> Slot:
-        """For a dataset. Where slots can't be emptied, this keeps it from filling each in turn."""
+        """A slot for a dataset. If slots can't be emptied, each epoch thus fills the same one."""
         self._free.append(self.acquire())
         self._free.remove(slot := max(self._free, key=lambda each: each.capacity))
         return slot
@@ -81,19 +73,10 @@ class Arena:
         else:
             self._free.append(slot)
 
-    def claim(self, slot: Slot) -> Claim:
-        """The slot returns to the pool when this dies."""
-        return Claim(self._returned.append, slot)
-
-    def lease(self, slot: Slot, claim: Claim) -> Bytes:
-        """The slot's contents, whose views keep the claim alive."""
-        if slot.region is None or slot.region.size < slot.used:
-            slot.region = SlotRegion(self.file.fileno(), slot.number * SLOT_SPAN, slot.capacity)
-        lease = Lease(slot.region, slot.used, claim)
-        with forks.lock:
-            self._leased.add(slot)
-            _leases.add(lease)
-        return np.asarray(lease)
+    def batches_in(self, slot: Slot, most_leases: int) -> EncodedBatches:
+        """The batches that a worker wrote. The slot is free again once they and their views die."""
+        claim = Claim(self._returned.append, slot)
+        return EncodedBatches(functools.partial(self._lease, slot, claim, most_leases))
 
     def trim(self, keep: int) -> None:
         """Give the system back the memory of all but `keep` free slots."""
@@ -112,7 +95,7 @@ class Arena:
         return False
 
     def close(self) -> None:
-        """Free everything but what kept batches use. That goes when they do."""
+        """Free every slot. One that holds a kept batch is freed when that batch dies."""
         with forks.lock:
             self._take_returns()
             for slot in self._slots:
@@ -122,6 +105,21 @@ class Arena:
                 else:
                     self.empty(slot)
             self.file.close()
+
+    def _lease(self, slot: Slot, claim: Claim, most_leases: int) -> tuple[Bytes, bool]:
+        """The slot's contents, whose views keep `claim` alive, and whether to copy out of them."""
+        if not slot.used:
+            return aligned_bytes(0), False
+        self._take_returns()
+        # A user who keeps many batches gets copies, so that the arena doesn't keep growing.
+        copy = len(self._leased) >= most_leases
+        if slot.region is None or slot.region.size < slot.used:
+            slot.region = SlotRegion(self.file.fileno(), slot.number * SLOT_SPAN, slot.capacity)
+        lease = Lease(slot.region, slot.region.address, slot.used, claim)
+        with forks.lock:
+            self._leased.add(slot)
+            slot.region.lease = weakref.ref(lease)
+        return np.asarray(lease), copy
 
     def _take_returns(self) -> None:
         while self._returned:
@@ -153,20 +151,3 @@ def _why_no_memory_files() -> str:
             raise
         return f"this system refuses the call memfd_create ({error.strerror})"
     return ""
-
-
-def make_kept_batches_private() -> None:
-    """Before a fork: neither process may see the other's writes, nor a recycled slot."""
-    with forks.lock:
-        unpin_private_regions()
-        for lease in _leases:
-            assert isinstance(lease.region, SlotRegion)
-            lease.region.make_private(lease.size)
-            lease.claim = None
-            _leases.discard(lease)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=make_kept_batches_private)
-    # This runs first, so that no other thread leases a slot between that and the fork.
-    os.register_at_fork(before=forks.lock.acquire, after_in_parent=forks.lock.release)

@@ -1,7 +1,7 @@
 """Classes that pickle can't name, such as those defined in a function or a notebook.
 
-A worker's copy of such a class must come home as the trainer's own, or `except` and `isinstance`
-would miss it. So it travels as the id that it has in the trainer.
+A worker's copy of such a class must arrive as the trainer's own, or `except` and `isinstance`
+would miss it. So the worker sends the id that it has in the trainer.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import sys
 import weakref
 from typing import Any
 
-# Filled in a fresh interpreter. In a forked one, ids are the trainer's already.
-home_ids: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+# Only a fresh interpreter fills this. In a forked one, classes have the trainer's ids already.
+trainer_ids: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 _found: weakref.WeakValueDictionary[tuple[int, str, str], type] = weakref.WeakValueDictionary()
 
@@ -20,7 +20,7 @@ _found: weakref.WeakValueDictionary[tuple[int, str, str], type] = weakref.WeakVa
 def reduce_class(cls: type) -> Any:
     if cls.__module__ == "builtins" or _is_importable(cls):
         return NotImplemented
-    return _find, (home_ids.get(cls, id(cls)), cls.__module__, cls.__name__)
+    return _find, (trainer_ids.get(cls, id(cls)), cls.__module__, cls.__name__)
 
 
 def _is_importable(cls: type) -> bool:

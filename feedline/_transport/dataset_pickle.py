@@ -1,4 +1,4 @@
-"""The wire form of a dataset, for workers that are fresh interpreters.
+"""Pickles a dataset for workers that are fresh interpreters.
 
 Large arrays go into one slot, which every worker maps copy-on-write, as a fork would have.
 """
@@ -12,7 +12,7 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -23,31 +23,28 @@ from feedline._system.errors import Unsendable, summary
 from feedline._transport import classes
 from feedline._transport.arena import SLOT_SPAN, Arena, Slot
 from feedline._transport.overlaps import blocks_in, view_of
-from feedline._transport.regions import PrivateRegion, aligned, write_at
+from feedline._transport.regions import aligned, map_private, write_at
 from feedline._transport.wire import reduce_tensor
 
 _SHARED_FROM = 1 << 16
 
+# The pickle, the number of the slot that holds its large buffers, and their places in that slot.
+DatasetPickle = tuple[bytes, int, list[slice]]
 
-class DatasetPickle(NamedTuple):
-    data: bytes
-    slot: int
-    spans: list[slice]  # of the shared buffers, in the slot
 
-    def open(self, arena_fd: int) -> Any:
-        buffers = []
-        if self.spans:
-            arena = io.FileIO(arena_fd, closefd=False)
-            contents = PrivateRegion.map(arena, self.slot * SLOT_SPAN, self.spans[-1].stop)
-            buffers = [contents[span].data for span in self.spans]
-        return loads(self.data, buffers)
+def load_from_arena(pickled: DatasetPickle, arena_fd: Any) -> Any:
+    (data, slot, spans), buffers = pickled, []
+    if spans:
+        contents = map_private(io.FileIO(arena_fd, closefd=False), slot * SLOT_SPAN, spans[-1].stop)
+        buffers = [contents[span].data for span in spans]
+    return loads(data, buffers)
 
 
 def loads(data: bytes, buffers: Sequence[Any]) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
     try:
         value = unpickler.load()
-        classes.home_ids.update(unpickler.load())
+        classes.trainer_ids.update(unpickler.load())
     except Exception as error:
         raise Unsendable(f"A worker could not rebuild the dataset: {summary(error)}") from error
     return value
@@ -56,7 +53,7 @@ def loads(data: bytes, buffers: Sequence[Any]) -> Any:
 def dumps(
     value: Any, parts: dict[str, Any], share: bool, same_host: bool = False
 ) -> tuple[bytes, list[memoryview]]:
-    """The pickle, and with `share` the large buffers left out of it. Blames one of `parts`."""
+    """The pickle, and with `share` the large buffers left out. Errors name one of `parts`."""
     file, large = io.BytesIO(), []
 
     def is_in_band(buffer: pickle.PickleBuffer) -> bool:
@@ -75,19 +72,19 @@ def dumps(
         pickler.dump([(cls, id(cls)) for cls in pickler.classes])
     except Exception as error:
         raise Unsendable(
-            f"Cannot send {_culprit(parts)} to a worker that is a fresh interpreter: "
+            f"Cannot send {_unpicklable_part(parts)} to a worker that is a fresh interpreter: "
             f"{summary(error)}. Create it on first use, or leave it out in __getstate__."
         ) from error
     return file.getvalue(), large
 
 
-def ship(
+def dump_to_arena(
     value: Any, parts: dict[str, Any], arena: Arena | None
 ) -> tuple[DatasetPickle, Slot | None]:
     """Pickle `value`, with its large buffers in a slot that the caller frees."""
     data, large = dumps(value, parts, share=arena is not None, same_host=True)
     if arena is None or not large:
-        return DatasetPickle(data, 0, []), None
+        return (data, 0, []), None
 
     slot, spans, offset = arena.acquire_largest(), [], 0
     for buffer in large:
@@ -95,7 +92,7 @@ def ship(
         write_at(arena.file.fileno(), buffer, slot.number * SLOT_SPAN + offset)
         offset = aligned(offset + buffer.nbytes)
     slot.used = spans[-1].stop
-    return DatasetPickle(data, slot.number, spans), slot
+    return (data, slot.number, spans), slot
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -123,7 +120,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _reduce_memmap(array: np.memmap[Any, Any]) -> Any:
-    """By file name: the file may be far larger than memory."""
+    """Send the file's name, since the file may be far larger than memory."""
     whole = array
     while isinstance(whole.base, np.memmap):
         whole = whole.base
@@ -213,18 +210,18 @@ def _read_newline(file: io.TextIOWrapper) -> str | None:
     return "" if "" in [part for part in gc.get_referents(file) if type(part) is str][:2] else None
 
 
-def _culprit(parts: dict[str, Any]) -> str:
+def _unpicklable_part(parts: dict[str, Any]) -> str:
     """The path of the innermost object that doesn't pickle."""
     for name, part in parts.items():
-        culprit = None
+        found = None
         for path, value in reachable(part, name):
-            inside = culprit is None or path.startswith((f"{culprit}.", f"{culprit}["))
+            inside = found is None or path.startswith((f"{found}.", f"{found}["))
             if inside and not _pickles(value):
-                culprit = path
-            elif culprit is None:
+                found = path
+            elif found is None:
                 break
-        if culprit is not None:
-            return culprit
+        if found is not None:
+            return found
     return "the dataset"
 
 

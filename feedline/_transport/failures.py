@@ -1,4 +1,4 @@
-"""The wire form of an exception. It arrives with its message whatever pickle makes of it."""
+"""Sends an exception to the trainer. It keeps its message even if it can't be pickled."""
 
 from __future__ import annotations
 
@@ -72,9 +72,8 @@ def _assembled(
         with suppress(Exception):
             cls = pickle.loads(base)
             error: BaseException = cls.__new__(cls)
-            object.__setattr__(
-                error, "args", (text if cls.__name__ == name else f"{name}: {text}",)
-            )
+            message = text if cls.__name__ == name else f"{name}: {text}"
+            object.__setattr__(error, "args", (message,))
             for attribute, value in attributes.items():
                 with suppress(Exception):
                     vars(error)[attribute] = pickle.loads(value)

@@ -1,4 +1,4 @@
-"""Finds the arrays that are views of the same memory, which a pickle or a deep copy would part.
+"""Finds the arrays that are views of the same memory, which pickling or copying would separate.
 
 A dataset may write through one of them, and expect to read the result through another.
 """
@@ -14,15 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline._batches.tensors import (
-    as_array,
-    framework_of,
-    from_array,
-    is_plain_tensor,
-    on_accelerator,
-)
-
-Array = np.ndarray[Any, Any]
+from feedline._batches import tensors
+from feedline._transport.regions import Array
 
 
 @dataclass
@@ -55,15 +48,15 @@ def view_of(memory: Any, kind: type, shape: Any, dtype: Any, offset: int, stride
     view: Array = np.ndarray(shape, dtype, memory, offset, strides)
     if kind is bytearray or kind is memoryview:
         return memory if kind is bytearray else view.data
-    return view if issubclass(kind, np.ndarray) else from_array(view, "torch")
+    return view if issubclass(kind, np.ndarray) else tensors.from_array(view, "torch")
 
 
 def blocks_in(values: Iterable[Any]) -> list[Block]:
     singles = []
     for value in values:
         is_memory = type(value) in (np.ndarray, np.memmap, bytearray, memoryview)
-        if (is_memory or is_plain_tensor(value)) and not is_shared_memory(value):
-            array = as_array(value)
+        if (is_memory or tensors.is_plain_tensor(value)) and not is_shared_memory(value):
+            array = tensors.as_array(value)
             spans = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
             start = array.ctypes.data + sum(span for span in spans if span < 0)
             stop = start + sum(map(abs, spans)) + array.itemsize
@@ -82,8 +75,10 @@ def blocks_in(values: Iterable[Any]) -> list[Block]:
 def is_shared_memory(value: Any) -> bool:
     """Whether a forked process would share the value's memory, or it is on an accelerator."""
     kind = type(value)
-    if framework_of(value):
-        return on_accelerator(value) or (is_plain_tensor(value) and value.is_shared())
+    if tensors.framework_of(value):
+        return tensors.on_accelerator(value) or (
+            tensors.is_plain_tensor(value) and value.is_shared()
+        )
     if issubclass(kind, np.memmap):
         return value.mode not in ("c", None)
     if kind is np.ndarray or kind is memoryview:

@@ -8,7 +8,7 @@ from typing import IO
 
 from feedline._transport import libc
 from feedline._transport.arena import Arena
-from feedline._transport.regions import Bytes, PrivateRegion, aligned, region_at, write_at
+from feedline._transport.regions import Bytes, aligned, map_private, region_at, write_at
 from feedline._transport.writers import check_room
 
 
@@ -27,12 +27,13 @@ class PrivateCopies:
         self._file: IO[bytes] | None = None
 
     def of(self, original: Bytes) -> Bytes | None:
-        """None if the memory is read-only, or maps a file and is to be shared."""
+        """A copy, or None if the original can be shared: it is read-only, or it maps a file."""
         start, size = original.ctypes.data, len(original)
         if not original.flags.writeable:
             return None
-        if size >= self.LARGE and isinstance(region := region_at(start), PrivateRegion):
-            again = PrivateRegion.map(region.file, region.offset + start - region.address, size)
+        if size >= self.LARGE and (region := region_at(start)) and region.source:
+            file, offset = region.source
+            again = map_private(file, offset + start - region.address, size)
             if not self._changed or again.data == original.data:
                 return again
         elif size >= self.LARGE and Arena.supported():
@@ -45,7 +46,7 @@ class PrivateCopies:
         self._file = self._file or libc.memory_file("feedline-copy")
         offset, self._size = self._size, aligned(self._size + size, mmap.PAGESIZE)
         write_at(self._file.fileno(), original.data, offset)
-        return PrivateRegion.map(self._file, offset, size)
+        return map_private(self._file, offset, size)
 
 
 def _mode_of_file_at(address: int) -> str:

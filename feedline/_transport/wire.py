@@ -1,7 +1,13 @@
-"""The wire form of a batch: a small pickle, and a table of arrays that lie in a slot."""
+"""How a worker packs a batch, and how the trainer unpacks it.
+
+The arrays' bytes go into the task's buffer, which is usually a slot. The message holds only a table
+of those arrays, and the form in which to put them together again.
+"""
 
 from __future__ import annotations
 
+import io
+import operator
 import pickle
 from collections.abc import Callable, Collection
 from typing import Any
@@ -10,20 +16,19 @@ import numpy as np
 
 from feedline._batches.tensors import as_array, framework_of, from_array, is_plain_tensor
 from feedline._transport.classes import reduce_class
-from feedline._transport.regions import Bytes, aligned_bytes
+from feedline._transport.regions import Array, Bytes, aligned_copy
 
-Array = np.ndarray[Any, Any]
 Entry = tuple[tuple[int, ...], Any, int]  # shape, dtype, offset
-# How the table's arrays make the batch: a pickle, its place in the slot, or one of the flat forms.
+# A pickle, a long pickle's place in the buffer, a dict's keys, or one of the constants below.
 Form = bytes | slice | tuple[str, ...] | int
 Packed = tuple[Form, list[Entry]]
 
-# Most batches are an array, or a tuple, list or dict of arrays, and need no pickle. A dict's form
-# is its keys.
+# Most batches are an array, or a tuple, list or dict of arrays, and need no pickle.
 _ARRAY, _TUPLE, _LIST = range(3)
 
 _LONGEST_PICKLE_IN_A_MESSAGE = 1024  # A worker that fills its socket has to wait for the trainer.
 _LARGE_ARRAY, _SMALL_ARRAY = 1 << 20, 1 << 12
+_nbytes = operator.attrgetter("nbytes")
 
 # Protocol 5 lets the reader supply any object for an out-of-band buffer. We supply the array.
 _PLACEHOLDER = pickle.PickleBuffer(bytearray())
@@ -34,7 +39,7 @@ class Packer(pickle.Pickler):
 
     def __init__(self, place: Callable[[Array], int]) -> None:
         self._place = place
-        self._file = _Chunks()
+        self._file = io.BytesIO()
         self._table: list[Entry] = []
         super().__init__(self._file, 5, buffer_callback=lambda buffer: buffer is not _PLACEHOLDER)
 
@@ -43,14 +48,15 @@ class Packer(pickle.Pickler):
             return flat[0], [self._entry(array) for array in flat[1]]
         try:
             self.dump(batch)
-            data = b"".join(self._file)
+            data = self._file.getvalue()
             if len(data) <= _LONGEST_PICKLE_IN_A_MESSAGE:
                 return data, self._table
             offset = self._place(np.frombuffer(data, np.uint8))
             return slice(offset, offset + len(data)), self._table
         finally:
             self._table = []
-            self._file.clear()
+            self._file.seek(0)
+            self._file.truncate()
             self.clear_memo()
 
     def reducer_override(self, value: Any) -> Any:
@@ -71,7 +77,7 @@ class Packer(pickle.Pickler):
             return NotImplemented
         if not array.flags.c_contiguous:
             axes = np.argsort(array.strides)[::-1]
-            if (dense := array.transpose(axes)).flags.c_contiguous:  # Channels-last stays so.
+            if (dense := array.transpose(axes)).flags.c_contiguous:  # as with channels-last
                 return np.transpose, (dense, np.argsort(axes).tolist())
         self._table.append(self._entry(array))
         return _supplied, (_PLACEHOLDER,)
@@ -79,6 +85,23 @@ class Packer(pickle.Pickler):
     def _entry(self, array: Array) -> Entry:
         dtype = array.dtype
         return array.shape, dtype.char if dtype.isbuiltin == 1 else dtype, self._place(array)
+
+
+class EncodedBatches:
+    """Unpacks the batches of one task in the trainer.
+
+    `fetch` is called for the first batch. It returns the task's buffer, and whether batches must be
+    copies of it rather than views. Batches from the trainer's own process need no `fetch`.
+    """
+
+    def __init__(self, fetch: Callable[[], tuple[Bytes, bool]] | None = None) -> None:
+        self._fetch = fetch
+        self._fetched: tuple[Bytes, bool] | None = None
+
+    def open(self, packed: Any) -> Any:
+        if self._fetch is not None:
+            self._fetched, self._fetch = self._fetch(), None
+        return packed if self._fetched is None else _unpack(packed, *self._fetched)
 
 
 def _flat_form(batch: Any) -> tuple[Form, Collection[Array]] | None:
@@ -109,15 +132,13 @@ def reduce_tensor(value: Any) -> Any:
         return NotImplemented
 
 
-def unpack(packed: Packed, contents: Bytes, copy: bool) -> Any:
-    """The batch, as views of `contents` unless `copy` is set."""
+def _unpack(packed: Packed, contents: Bytes, copy: bool) -> Any:
     form, table = packed
     arrays = [np.ndarray(shape, dtype, contents, offset) for shape, dtype, offset in table]
-    if copy:
-        arrays = [_copy(array) for array in arrays]
-    elif len(contents) > _LARGE_ARRAY and any(array.nbytes > _LARGE_ARRAY for array in arrays):
-        # People keep labels and ids, which shouldn't hold on to the images beside them.
-        arrays = [_copy(array) if array.nbytes <= _SMALL_ARRAY else array for array in arrays]
+    # Small arrays beside a large one are copied, so that keeping labels doesn't keep the images.
+    has_large = len(contents) > _LARGE_ARRAY and max(map(_nbytes, arrays), default=0) > _LARGE_ARRAY
+    if copy or has_large:
+        arrays = [aligned_copy(a) if copy or a.nbytes <= _SMALL_ARRAY else a for a in arrays]
     if isinstance(form, int):
         return tuple(arrays) if form == _TUPLE else arrays if form == _LIST else arrays[0]
     if isinstance(form, tuple):
@@ -125,15 +146,5 @@ def unpack(packed: Packed, contents: Bytes, copy: bool) -> Any:
     return pickle.loads(form if isinstance(form, bytes) else contents[form].data, buffers=arrays)
 
 
-def _copy(array: Array) -> Array:
-    copy: Array = np.ndarray(array.shape, array.dtype, aligned_bytes(array.nbytes))
-    copy[...] = array
-    return copy
-
-
 def _supplied(array: Array) -> Array:
     return array
-
-
-class _Chunks(list[bytes]):
-    write = list.append

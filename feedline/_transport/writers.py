@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import mmap
 import os
 from abc import ABC, abstractmethod
 from collections import deque
@@ -18,13 +17,13 @@ from feedline._batches.tree import map_leaves
 from feedline._system import machine, units
 from feedline._system.attributes import PLAIN_TYPES, attributes, set_attribute
 from feedline._system.finalizers import Claim
+from feedline._transport import regions
 from feedline._transport.arena import SLOT_SPAN
-from feedline._transport.regions import Bytes, HeapRegion, Lease, MappedRegion, aligned
+from feedline._transport.regions import Array, Bytes, Lease, Region, aligned, aligned_bytes
 from feedline._transport.wire import Packer
 
-Array = np.ndarray[Any, Any]
-
 _MIB = 1 << 20
+_NO_BYTES: Bytes = np.empty(0, np.uint8)
 
 
 class BatchWriter(ABC):
@@ -43,20 +42,17 @@ class BatchWriter(ABC):
         return value  # Packing makes the copy.
 
     def expect(self, size: int) -> None:  # noqa: B027
-        """The task will take about this many bytes, which one step can make room for."""
+        """Make room at once for a task that will take about this many bytes."""
 
 
 class LocalWriter(BatchWriter):
-    """For the trainer's own process. Recycles large arrays, whose page faults outweigh a copy."""
+    """For the trainer's own process. It recycles large arrays, since fresh pages are slow to fill.
 
-    def __init__(self) -> None:
-        self._free: deque[HeapRegion] = deque(maxlen=16)
+    A writer recycles the same memory as its `sibling`, which may belong to another thread.
+    """
 
-    def sibling(self) -> LocalWriter:
-        """A sink for another thread, which recycles the same memory."""
-        sibling = LocalWriter()
-        sibling._free = self._free
-        return sibling
+    def __init__(self, sibling: LocalWriter | None = None) -> None:
+        self._free: deque[Region] = deque(maxlen=16) if sibling is None else sibling._free
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -64,7 +60,7 @@ class LocalWriter(BatchWriter):
         if size < _MIB // 8 or dtype.hasobject:
             return np.empty(shape, dtype)
         region = self._take(size)
-        lease = Lease(region, size, Claim(self._free.append, region))
+        lease = Lease(region, region.address, size, Claim(self._free.append, region))
         return np.ndarray(shape, dtype, np.asarray(lease))
 
     def pack(self, batch: Any) -> Any:
@@ -91,39 +87,33 @@ class LocalWriter(BatchWriter):
             array[...] = value
             return array
         if is_plain_tensor(value) and not vars(value):
-            is_large = value.nbytes >= _MIB and value.is_contiguous()
-            return (
-                from_array(self._copy_array(as_array(value)), "torch")
-                if is_large
-                else value.clone()
-            )
+            if value.nbytes >= _MIB and value.is_contiguous():
+                return from_array(self._copy_array(as_array(value)), "torch")
+            return value.clone()
         if type(value) is memoryview:
             return value if value.readonly else memoryview(bytearray(value))
         # A copy of a tensor would leave the graph that its gradients flow through.
         is_kept = type(value) in PLAIN_TYPES or getattr(value, "requires_grad", False)
         return value if is_kept else copy.deepcopy(value)
 
-    def _take(self, size: int) -> HeapRegion:
+    def _take(self, size: int) -> Region:
         for region in reversed(list(self._free)):
             if size <= region.size <= 2 * size:
                 with suppress(ValueError):  # Another thread's return may have pushed it out.
                     self._free.remove(region)
                     return region
         check_room(size)
-        return HeapRegion(size)
+        return regions.heap_region(size)
 
 
 class BufferWriter(BatchWriter):
-    """Lays a task's arrays out one after another, in memory that the trainer will see."""
+    """Lays a task's arrays out in one buffer, which the worker sends and then uses again."""
 
     def __init__(self) -> None:
         self._view = _NO_BYTES
+        self._outgrown: list[Bytes] = []  # Earlier buffers, each cut off where the next took over.
         self._offsets: dict[int, tuple[int, Array]] = {}  # Holds the array, so its id stays taken.
-        self._packer = Packer(self.place)
-
-    @abstractmethod
-    def _grow(self, size: int) -> None:
-        """Make `_view` at least this long. Arrays allocated so far may yet be written to."""
+        self._packer = Packer(self._place)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         if dtype.hasobject:
@@ -148,8 +138,26 @@ class BufferWriter(BatchWriter):
             with suppress(MemoryError, OSError):  # It is only an estimate.
                 self._grow(size)
 
-    def place(self, array: Array) -> int:
-        """The array's offset in the slot. It is copied in unless it was allocated here."""
+    def take(self) -> Bytes:
+        """The task's bytes, which the next task will overwrite."""
+        start = 0
+        for earlier in self._outgrown:
+            self._view[start : len(earlier)] = earlier[start:]
+            start = len(earlier)
+        contents, self.used, self._outgrown = self._view[: self.used], 0, []
+        self._offsets.clear()
+        if len(self._view) > max(64 * _MIB, 16 * len(contents)):  # An outsize batch has passed.
+            self._view = _NO_BYTES
+        return contents
+
+    def _grow(self, size: int) -> None:
+        """Make `_view` at least this long. Arrays allocated so far may yet be written to."""
+        check_room(2 * size)  # Sending it takes as much memory again.
+        self._outgrown.append(self._view[: self.used])
+        self._view = aligned_bytes(2 * size)
+
+    def _place(self, array: Array) -> int:
+        """The array's offset in the buffer. It is copied in unless it was allocated here."""
         if (placed := self._offsets.get(id(array))) is not None:
             return placed[0]
         offset = self.used
@@ -158,7 +166,7 @@ class BufferWriter(BatchWriter):
 
 
 class SlotWriter(BufferWriter):
-    """A worker process's view of the trainer's arena."""
+    """Uses a slot of the trainer's arena as each task's buffer, so that nothing has to be sent."""
 
     def __init__(self, fd: int) -> None:
         super().__init__()
@@ -174,40 +182,10 @@ class SlotWriter(BufferWriter):
         if size > self.capacity:
             capacity = aligned(size + min(size, max(_MIB, size // 16)), _MIB // 16)
             check_room(capacity - self.capacity, total=capacity)
-            # Reserved now, a shortage is an exception here rather than a bus error later.
+            # Reserving the memory makes a shortage an exception here, and not a bus error later.
             os.posix_fallocate(self._fd, start, capacity)
             self.capacity = capacity
-        region = MappedRegion(self._fd, start, self.capacity, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        self._view = self._views[self._slot] = np.asarray(Lease(region, region.size))
-
-
-class MessageWriter(BatchWriter):
-    """Where there is no arena, the bytes that a slot would hold travel in the reply."""
-
-    def __init__(self) -> None:
-        self._data = bytearray()
-        self._packer = Packer(self._place)
-
-    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        check_room(2 * math.prod(shape) * dtype.itemsize)
-        return np.empty(shape, dtype)
-
-    def pack(self, batch: Any) -> Any:
-        return self._packer.pack(batch)
-
-    def take(self) -> bytearray:
-        data, self._data, self.used = self._data, bytearray(), 0
-        return data
-
-    def _place(self, array: Array) -> int:
-        offset = self.used
-        self._data += np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        self.used = aligned(len(self._data))
-        self._data += bytes(self.used - len(self._data))
-        return offset
-
-
-_NO_BYTES: Bytes = np.empty(0, np.uint8)
+        self._view = self._views[self._slot] = regions.map_shared(self._fd, start, self.capacity)
 
 
 def _is_array(value: Any) -> bool:
@@ -215,7 +193,7 @@ def _is_array(value: Any) -> bool:
 
 
 def check_room(extra: int, total: int = 0) -> None:
-    """Refuse now what the kernel would otherwise answer by killing some process."""
+    """Raise MemoryError if `extra` more bytes won't fit, before the kernel kills some process."""
     total = max(total, extra)
     if extra > 64 * _MIB and (total > SLOT_SPAN or extra > machine.available_memory()):
         room = min(SLOT_SPAN, machine.available_memory())

@@ -1,4 +1,9 @@
-"""The life of a worker process, forked or fresh."""
+"""The main loop of a worker process, whether it was forked or is a fresh interpreter.
+
+The trainer sends a "job" or a "task". The worker sends "started", "ready", a "result" or an
+"error". Each message is a tuple of that word and plain values, because pickle looks up every class
+that it meets, and after a training step has emptied the CPU's caches that is slow.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +11,7 @@ import _thread
 import faulthandler
 import functools
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -14,17 +20,19 @@ import traceback
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from feedline._system import forks
-from feedline._transport.channel import Channel, frame
+from feedline._transport.channel import Channel
+from feedline._transport.dataset_pickle import load_from_arena
 from feedline._transport.failures import Failure
-from feedline._transport.writers import MessageWriter, SlotWriter
+from feedline._transport.writers import BufferWriter, SlotWriter
 from feedline._workers import worker_setup
 from feedline._workers.clock import runnable_clock
 from feedline._workers.identity import keep_torch_out_of_dev_shm
-from feedline._workers.messages import Hello, Reply, Request
 from feedline._workers.pool import GRACE
-from feedline._workers.tasks import Job, TaskRunner, WorkerFailure
-from feedline._workers.worker_status import READY, TASK, SharedStatusTable
+from feedline._workers.tasks import Job, Result, Task, TaskRunner
+from feedline._workers.worker_status import READY, TASK, StatusTable
 
 STACK_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
 _TERMINATED = 128 + signal.SIGTERM
@@ -49,7 +57,7 @@ def main(
     status = 1
     try:
         try:
-            _Server(forks.private(connection), number, handles).serve(job, prepare)
+            _serve(Channel(forks.private(connection)), number, handles, job, prepare)
         finally:
             signal.signal(signal.SIGTERM, _ignore)
     except EOFError:
@@ -67,8 +75,76 @@ def main(
             os._exit(status)  # The exit handlers in this process are the trainer's.
 
 
+def make_reader(job: Job, number: int, statuses: StatusTable) -> TaskRunner:
+    """Make the reader of a worker that has its own process, on this machine or on a cluster."""
+    worker_setup.keep_off_accelerators()
+    reader = job.reader("process", number, statuses)
+    keep_torch_out_of_dev_shm()
+    statuses.of(number)[TASK] = READY
+    return reader
+
+
+def wrap_errors(result: Result, origin: str) -> None:
+    """Make the errors of a result's batches safe to pickle."""
+    for _, _, metadata in result.items:
+        if metadata is not None and metadata.error is not None:
+            metadata.error = Failure(metadata.error, origin)
+
+
+def _serve(
+    channel: Channel, number: int, handles: Handles, job: Job | None, prepare: Callable[[], object]
+) -> None:
+    writer = BufferWriter() if handles.arena is None else SlotWriter(handles.arena)
+    reader, origin = None, f"worker {number} (process {os.getpid()})"
+    try:
+        prepare()
+        _handle_signals(handles.stacks)
+        worker_setup.keep_freed_memory()
+        statuses = StatusTable.shared(handles.statuses)
+        channel.send(("started" if job is None else "ready", os.getpid()))
+        reader = None if job is None else make_reader(job, number, statuses)
+    except Exception as error:  # The trainer raises it, and ends this worker.
+        channel.send(("error", Failure(error, origin)))
+    with runnable_clock() as runnable:
+        while True:
+            for kind, body in channel.receive():
+                try:
+                    if kind == "job":
+                        reader = None  # Free the old dataset before loading the new one.
+                        reader = make_reader(load_from_arena(body, handles.arena), number, statuses)
+                        channel.send(("ready", os.getpid()))
+                    elif reader is not None:
+                        channel.send(("result", _run(body, reader, writer, runnable, origin)))
+                except Exception as error:
+                    channel.send(("error", Failure(error, origin)))
+
+
+def _run(request: Any, reader: TaskRunner, writer: BufferWriter, runnable: Any, origin: str) -> Any:
+    """Turn a request from `ProcessPool._send` into a reply for `ProcessPool._accept`."""
+    fields, keys_shape, reader.workers, slot = request
+    task: Any = Task(*fields)
+    keys = task.keys if keys_shape is None else np.ndarray(keys_shape, np.int64, task.keys)
+    if isinstance(writer, SlotWriter):
+        writer.open(*slot)
+    result = reader.run(task._replace(keys=keys, serials=range(*task.serials)), writer, runnable)
+    wrap_errors(result, origin)
+    if sys.stdout is sys.__stdout__:  # Flush now, so that what the dataset printed survives a kill.
+        worker_setup.flush_output()
+    items, timing, *rest = result
+    if isinstance(writer, SlotWriter):
+        return items, timing and tuple(timing), rest, (writer.used, writer.capacity)
+    return items, timing and tuple(timing), rest, pickle.PickleBuffer(writer.take().data)
+
+
+def _handle_signals(stacks: int | None) -> None:
+    null = open(os.devnull, "w", errors="replace")  # noqa: SIM115
+    signal.signal(signal.SIGTERM, functools.partial(_unwind, os.getpid(), null))
+    if STACK_SIGNAL is not None and stacks is not None:
+        faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)
+
+
 def _unwind(worker: int, null: IO[str], *_: object) -> NoReturn:
-    """Unwinding releases any lock that the dataset shares with other processes."""
+    """Handle SIGTERM by raising, which releases any lock that the dataset shares with others."""
     if os.getpid() != worker:  # A process that the dataset forked has inherited this handler.
         os._exit(_TERMINATED)
     signal.signal(signal.SIGTERM, _ignore)
@@ -84,73 +160,10 @@ def _ignore(*_: object) -> None:
 
 
 def _exit_soon(status: int) -> None:
-    """The dataset's clean-up may wait for ever, and the trainer is waiting for us."""
+    """Exit after GRACE seconds, even if the dataset's clean-up hangs."""
 
     def wait_and_exit() -> None:
         time.sleep(GRACE)
         os._exit(status)
 
     _thread.start_new_thread(wait_and_exit, ())
-
-
-class _Server:
-    def __init__(self, connection: socket.socket, number: int, handles: Handles) -> None:
-        self._channel, self._number, self._handles = Channel(connection), number, handles
-        self._writer = MessageWriter() if handles.arena is None else SlotWriter(handles.arena)
-        self._origin = f"worker {number} (process {os.getpid()})"
-
-    def serve(self, job: Job | None, prepare: Callable[[], object]) -> None:
-        reader = None
-        try:
-            prepare()
-            self._set_up()
-            self._channel.send(frame(Hello(os.getpid(), ready=job is not None)))
-            reader = None if job is None else self._adopt(job)
-        except Exception as error:
-            self._report(error)
-        with runnable_clock() as runnable:
-            while True:
-                for message in self._channel.receive():
-                    try:
-                        if type(message) is not tuple:
-                            reader = None
-                            reader = self._adopt(message.open(self._handles.arena))
-                            self._channel.send(frame(Hello(os.getpid(), ready=True)))
-                        elif reader is not None:
-                            reply = self._run(reader, Request.from_plain(message), runnable)
-                            self._channel.send(frame(reply.to_plain()))
-                    except Exception as error:
-                        self._report(error)
-
-    def _set_up(self) -> None:
-        null = open(os.devnull, "w", errors="replace")  # noqa: SIM115
-        signal.signal(signal.SIGTERM, functools.partial(_unwind, os.getpid(), null))
-        if STACK_SIGNAL is not None and self._handles.stacks is not None:
-            faulthandler.register(STACK_SIGNAL, self._handles.stacks, all_threads=False)
-        worker_setup.keep_freed_memory()
-        self._statuses = SharedStatusTable(self._handles.statuses)
-
-    def _report(self, error: Exception) -> None:
-        """The trainer raises it, and ends this worker."""
-        self._channel.send(frame(WorkerFailure(Failure(error, self._origin))))
-
-    def _adopt(self, job: Job) -> TaskRunner:
-        worker_setup.keep_off_accelerators()
-        reader = job.reader("process", self._number, self._statuses)
-        keep_torch_out_of_dev_shm()
-        self._statuses.of(self._number)[TASK] = READY
-        return reader
-
-    def _run(self, reader: TaskRunner, request: Request, runnable: Any) -> Reply:
-        writer, reader.workers = self._writer, request.workers
-        if isinstance(writer, SlotWriter):
-            writer.open(request.slot, request.capacity)
-        result = reader.run(request.task, writer, runnable)
-        for _, _, metadata in result.items:
-            if metadata is not None and metadata.error is not None:
-                metadata.error = Failure(metadata.error, self._origin)
-        if sys.stdout is sys.__stdout__:  # What the dataset printed survives a kill.
-            worker_setup.flush_output()
-        if isinstance(writer, SlotWriter):
-            return Reply(result, writer.used, writer.capacity, None)
-        return Reply(result, 0, 0, writer.take())

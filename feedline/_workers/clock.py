@@ -9,8 +9,7 @@ from contextlib import contextmanager, suppress
 from time import perf_counter, thread_time
 
 _BRIEF = 1e-3  # seconds; timing a shorter task by itself would take a noticeable share of it
-_STREAK = 64  # brief tasks in a row, after which they are reported together
-_TOGETHER = 32
+_STREAK, _TOGETHER = 64, 32  # After 64 brief tasks in a row, they are reported 32 at a time.
 
 
 @contextmanager
@@ -35,7 +34,7 @@ def runnable_clock() -> Iterator[Callable[[], float]]:
 class TaskClock:
     """Gives figures for each task or, with `merges`, for several brief tasks together.
 
-    Reading the CPU clock is a system call, so of tasks that are merged only the first has it read.
+    Reading the CPU clock is a system call, so it is read only for the first of the merged tasks.
     """
 
     def __init__(self, merges: bool) -> None:
@@ -64,7 +63,7 @@ class TaskClock:
         self._streak = self._streak + 1 if wall < _BRIEF and self._merges else 0
         if self._streak > _STREAK and self._tasks < _TOGETHER:
             return None
-        # A run of brief tasks is ended by a slow one, or else its tasks are all much alike.
+        # Assume that each of the merged tasks took as much CPU time as the first.
         cpu = min(self._cpu * self._tasks, self._wall) if self._tasks > 1 else self._cpu
         figures = self._batches, self._samples, self._nbytes, self._wall, cpu, self._queued
         self._tasks = self._batches = self._samples = self._nbytes = 0

@@ -1,9 +1,9 @@
-"""Starts workers by forking a template, which is forked from the trainer once.
+"""Starts workers by forking a template process, which is itself forked from the trainer once.
 
 So every worker sees the dataset as it was at the epoch's start, and growing the pool or replacing
-a worker never forks a trainer in mid-step. The template is also the one that cleans up: when its
-socket closes, because the pool did or because the trainer was killed, it ends all workers.
-Each worker leads a process group, so that whatever the dataset starts ends with it.
+a worker never forks a trainer in mid-step. The template also cleans up: it ends all workers when
+its socket closes, whether the pool closed it or the trainer was killed. Each worker leads a process
+group, so that any process that the dataset starts ends with the worker.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from contextlib import ExitStack, suppress
 from typing import Any, NoReturn
 
 from feedline._system import forks
-from feedline._transport.arena import make_kept_batches_private
+from feedline._transport.regions import make_kept_batches_private
 from feedline._workers import child, worker_setup
-from feedline._workers.inherited_files import InheritedFiles
+from feedline._workers.inherited_files import prepare_for_fork
 from feedline._workers.pool import GRACE
 from feedline._workers.tasks import Job
 
@@ -41,33 +41,33 @@ Ends = tuple[socket.socket, ...]
 
 class ForkLauncher:
     def __init__(self, job: Job, handles: child.Handles) -> None:
-        inheritance, pools = InheritedFiles(job), worker_setup.thread_pools()
+        reopen_files, pools = prepare_for_fork(job), worker_setup.thread_pools()
         make_kept_batches_private()  # The fork would do it too, but would swallow a Ctrl-C.
         worker_setup.flush_output()  # Or each child would print it again.
         self._exits: dict[int, int] = {}
         self._tokens = 0
 
-        def run_worker(connection: socket.socket, number: int, tie: Callable[[], None]) -> None:
+        def run_worker(connection: socket.socket, number: int, watch: Callable[[], None]) -> None:
             def prepare() -> None:
-                worker_setup.adopt_multiprocessing()
-                tie()
-                inheritance.take_over()
+                worker_setup.reset_multiprocessing()
+                watch()
+                reopen_files()
 
             child.main(connection, number, inherited, job, prepare)
 
-        with forks.lock, ExitStack() as templates:
+        with forks.lock, ExitStack() as for_template:
 
             def copy(fd: Any) -> Any:
-                """A child closes the original, as it does those of every other loader."""
+                """Duplicate a descriptor, since every forked child closes all loaders' own."""
                 if fd is not None:
-                    templates.callback(os.close, fd := os.dup(fd))
+                    for_template.callback(os.close, fd := os.dup(fd))
                 return fd
 
             inherited = child.Handles(*map(copy, handles))
             # Made here, so that a shortage of descriptors is raised in the trainer.
-            wakeup = tuple(map(templates.enter_context, socket.socketpair()))
+            wakeup = tuple(map(for_template.enter_context, socket.socketpair()))
             self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            templates.enter_context(theirs)
+            for_template.enter_context(theirs)
             forks.private(self._control).setblocking(True)
             self._pid = os.fork()
             if self._pid == 0:
@@ -85,7 +85,7 @@ class ForkLauncher:
         return self._tokens
 
     def has_ended(self, token: int) -> bool:
-        """Only a forked worker holds its socket, so that tells of its end."""
+        """Always False: the pool learns of a forked worker's death when its socket closes."""
         return False
 
     def reap(self, token: int) -> int:
@@ -139,11 +139,11 @@ class _Template:
         self._control, self._run_worker = control, run_worker
         self._woken, self._waker = map(forks.private, wakeup)
         self._tokens: dict[int, int] = {}  # by process id
-        self._lifelines: dict[int, Ends] = {}
+        self._hangup_sockets: dict[int, Ends] = {}  # by process id; see `_die_on_hangup`
 
     def run(self, prepare: Callable[[], None]) -> NoReturn:
         try:
-            # Collections would write to every inherited object, and finalise the trainer's.
+            # Garbage collection would copy inherited pages, and run the trainer's finalizers.
             gc.freeze()
             os.setpgid(0, 0)  # Ctrl-C is for the trainer.
             worker_setup.drop_signal_handlers()
@@ -196,14 +196,14 @@ class _Template:
                 connection = socket.socket(fileno=fd)
                 connection.setblocking(True)
                 self._run_worker(
-                    connection, number, lambda: held.extend(_tie_lifelines(ours, theirs))
+                    connection, number, lambda: held.extend(_die_on_hangup(ours, theirs))
                 )
             except Exception:
                 traceback.print_exc()
             finally:
                 os._exit(1)
         _close(theirs)
-        self._tokens[pid], self._lifelines[pid] = token, tuple(map(forks.private, ours))
+        self._tokens[pid], self._hangup_sockets[pid] = token, tuple(map(forks.private, ours))
 
     def _end_workers(self) -> None:
         self._signal(signal.SIGTERM)
@@ -223,7 +223,7 @@ class _Template:
     def _reap(self) -> list[tuple[int, int]]:
         exits = []
         while self._tokens and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            _close(self._lifelines.pop(ended[0]))
+            _close(self._hangup_sockets.pop(ended[0]))
             exits.append((self._tokens.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])))
         return exits
 
@@ -234,11 +234,12 @@ class _Template:
         return ready
 
 
-def _tie_lifelines(templates: Ends, own: Ends) -> Ends:
-    """Make this worker's group go if either it or the template does. Returns the ends to hold.
+def _die_on_hangup(templates: Ends, own: Ends) -> Ends:
+    """Have Linux kill this worker's process group when either the worker or the template dies.
 
-    Killed together, each could let go of one line just before the other's hang-up reached it. So
-    there are two, whose descriptors they hold, and hence close, in opposite orders.
+    Returns the sockets that the worker must keep open. If both processes are killed at once, each
+    could close its end of a pair just before the other's hang-up reached it. So there are two
+    pairs, which the two processes hold, and hence close, in opposite orders.
     """
     import fcntl
 

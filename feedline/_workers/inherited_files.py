@@ -10,7 +10,7 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -25,18 +25,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_locks.clear)
 
 
-class InheritedFiles:
-    """Noted in the trainer before a fork, and put right in each worker."""
+def prepare_for_fork(job: Job) -> Callable[[], None]:
+    """Note the open files and thread pools. Each worker calls the result to get its own."""
+    roots = ("dataset", "collate_fn")
+    held = [each for name in roots for each in reachable(job.user_objects[name], name)]
+    _warn_of_threads(held)
+    files, executors = _descriptors_being_read(held), _running_executors()
 
-    def __init__(self, job: Job) -> None:
-        roots = ("dataset", "collate_fn")
-        held = [each for name in roots for each in reachable(job.user_objects[name], name)]
-        _warn_of_threads(held)
-        self._files, self._executors = _descriptors_being_read(held), _running_executors()
-
-    def take_over(self) -> None:
+    def reopen() -> None:
         # Forked processes share a file's offset, so that one's seek would move another's read.
-        for fd, flags, offset in self._files:
+        for fd, flags, offset in files:
             try:
                 own = os.open(f"/proc/self/fd/{fd}", flags)
                 os.lseek(own, offset, os.SEEK_SET)
@@ -45,15 +43,17 @@ class InheritedFiles:
             except OSError as error:  # It has usually been closed since, by a hook of the fork.
                 if is_out_of_descriptors(error):
                     raise
-        # An executor would count on threads that stayed behind. Now it starts new ones.
-        for executor in self._executors:
+        # A fork copies no threads, so make each ThreadPoolExecutor start new ones.
+        for executor in executors:
             executor._threads, executor._work_queue = set(), queue.SimpleQueue()
             executor._idle_semaphore = threading.Semaphore(0)
             executor._shutdown_lock = threading.Lock()
 
+    return reopen
+
 
 def file_locks(job: Job) -> list[threading.Lock]:
-    """What a worker thread must hold while it loads, lest another's seek move its read."""
+    """The locks that a worker thread holds while it loads, so that no other seeks in its files."""
     if not job.threads_share_files:
         return []
     files = _readable_files(reachable(job.user_objects["dataset"]))
@@ -108,7 +108,7 @@ def _running_executors() -> list[Any]:
 
 
 def _warn_of_threads(held: Held) -> None:
-    """Process pools are found too, by the threads that manage them."""
+    """Warn if the dataset holds a running thread, as a thread pool or a process pool does."""
     for path, value in held:
         if (
             issubclass(type(value), threading.Thread)

@@ -14,7 +14,7 @@ from feedline._workers.worker_status import StatusTable
 
 class InlinePool(Pool[Worker]):
     kind = "inline"
-    reusable = True  # for the sink's memory
+    reusable = True  # The next epoch can use the memory that the writer recycles.
 
     def __init__(self, job: Job) -> None:
         super().__init__(job, StatusTable())
@@ -38,12 +38,10 @@ class InlinePool(Pool[Worker]):
         self._clocks.close()
 
     def _start(self, number: int) -> Worker:
-        worker = Worker(number)
-        worker.ready = True
-        return worker
+        return Worker(number, ready=True)
 
     def _send(self, worker: Worker, pending: PendingTask) -> None:
-        # A clock is one thread's. Unlike `get_ident()`, this id doesn't pass straight to the next.
+        # Each thread needs its own clock. `get_ident()` won't do, as a new thread often reuses it.
         if self._thread != (thread := threading.get_native_id()):
             self._clocks.close()
             self._runnable, self._thread = self._clocks.enter_context(runnable_clock()), thread

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from feedline._autotune.measures import Kind
-from feedline._transport.encoded import EncodedBatches
+from feedline._transport.wire import EncodedBatches
 from feedline._workers.tasks import Job, Result, Task
 from feedline._workers.worker_status import MAX_WORKERS, StatusTable
 
@@ -18,6 +18,8 @@ _LOCAL = EncodedBatches()
 
 
 class Attempt(NamedTuple):
+    """One run of a task in which samples failed."""
+
     worker: int
     workers: int  # the size of the pool
     failures: frozenset[Any]
@@ -44,7 +46,7 @@ class PendingTask:
 
 
 class WorkerDeath(NamedTuple):
-    """A worker was lost. Its tickets are the scheduler's to submit again."""
+    """A worker died and was replaced. The scheduler must submit its tasks again."""
 
     worker: int
     cause: str
@@ -53,10 +55,9 @@ class WorkerDeath(NamedTuple):
 
 
 class Worker:
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self, number: int, ready: bool = False) -> None:
+        self.number, self.ready = number, ready  # It is ready once it has the dataset.
         self.pending_tasks: deque[PendingTask] = deque()
-        self.ready = False
         self.pid: int | None = None
 
 
@@ -67,7 +68,7 @@ class Pool(ABC, Generic[W]):
     """Workers 0 to `size` - 1 take tasks. Any with a higher number is finishing its last ones."""
 
     kind: ClassVar[Kind]
-    reusable = False  # Renewing the workers between epochs beats starting new ones.
+    reusable = False  # Whether to `renew` the workers for the next epoch, or start new ones.
     forked = False  # Workers began as forks of the trainer, with all its modules as they were.
 
     def __init__(self, job: Job, statuses: StatusTable) -> None:
@@ -83,7 +84,7 @@ class Pool(ABC, Generic[W]):
 
     @abstractmethod
     def _stop(self, worker: W) -> None:
-        """Let an idle worker go."""
+        """End a worker that has no tasks left."""
 
     @abstractmethod
     def collect(self, timeout: float) -> list[PendingTask | WorkerDeath]:
@@ -93,7 +94,7 @@ class Pool(ABC, Generic[W]):
     def close(self) -> None: ...
 
     def end_workers(self) -> bool:
-        """End them all but keep the dataset that they began with. False if it has none to keep."""
+        """End every worker, but keep the pool's copy of the dataset. False if it has no copy."""
         return False
 
     def stack_of(self, number: int) -> str:
@@ -105,7 +106,7 @@ class Pool(ABC, Generic[W]):
         return None
 
     def renew(self, job: Job) -> None:
-        """Make `reusable` workers as good as new ones."""
+        """Give the workers a new job, as if they had just been started with it."""
         self.job = job
 
     def resize(self, size: int) -> None:
@@ -145,7 +146,8 @@ class Pool(ABC, Generic[W]):
     def _finish(self, worker: W, result: Result) -> PendingTask:
         pending = worker.pending_tasks.popleft()
         pending.result = result
-        self._retire_if_done(worker)
+        if worker.number >= self.size:
+            self._retire_if_done(worker)
         return pending
 
     def _retire_if_done(self, worker: W) -> None:

@@ -1,33 +1,34 @@
-"""Workers that are processes, each behind one socket."""
+"""Workers that are processes. Each has a socket, whose messages `child.py` describes."""
 
 from __future__ import annotations
 
 import os
 import select
-import selectors
 import signal
 import sys
 import time
 from contextlib import ExitStack, suppress
+from typing import Any
 
+import numpy as np
+
+from feedline._autotune.measures import TaskTiming
 from feedline._system import forks
 from feedline._system.ranks import jax_is_running
 from feedline._transport.arena import Arena, Slot
-from feedline._transport.channel import Channel, frame
-from feedline._transport.encoded import MessageBatches, SlotBatches
+from feedline._transport.channel import WRITABLE, Channel, SelectPoller
+from feedline._transport.dataset_pickle import DatasetPickle, dump_to_arena
+from feedline._transport.regions import aligned_copy
+from feedline._transport.wire import EncodedBatches
 from feedline._workers import child
 from feedline._workers.forked import FORK_FAILED, ForkLauncher
-from feedline._workers.messages import Hello, Reply, Request
 from feedline._workers.pool import GRACE, PendingTask, Pool, Worker, WorkerDeath
 from feedline._workers.spawned import SpawnLauncher
-from feedline._workers.tasks import Job
-from feedline._workers.worker_status import IDLE, TASK, SharedStatusTable
+from feedline._workers.tasks import Job, Result, Task
+from feedline._workers.worker_status import IDLE, TASK, StatusTable, new_handle
 
 _KEPT_SLOTS = 8  # A user who holds on to more than these gets copies.
-
-# poll() keeps no descriptor that a fork would share.
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-_READ, _READ_AND_WRITE = selectors.EVENT_READ, selectors.EVENT_READ | selectors.EVENT_WRITE
+_KEYS, _SERIALS = map(Task._fields.index, ("keys", "serials"))
 
 
 def can_fork() -> bool:
@@ -41,8 +42,7 @@ class ProcessWorker(Worker):
     def __init__(self, number: int, channel: Channel, launcher: Launcher, token: int) -> None:
         super().__init__(number)
         self.channel, self.launcher, self.token = channel, launcher, token
-        self.sending = False
-        self.unopened = 0  # shipments
+        self.jobs_to_load = 0  # How many pickled jobs it has been sent and not yet unpickled.
 
 
 Launcher = ForkLauncher | SpawnLauncher
@@ -52,29 +52,28 @@ class ProcessPool(Pool[ProcessWorker]):
     kind = "process"
 
     def __init__(self, job: Job, arena: Arena | None, spawn: bool) -> None:
-        self._cleanup = ExitStack()
-        statuses = SharedStatusTable()
-        self._cleanup.callback(statuses.close)
-        super().__init__(job, statuses)
         self._arena, self._spawn = arena, spawn
         self._most_leases = _KEPT_SLOTS + job.lanes
-        self._selector: selectors.BaseSelector = _Selector()
-        self._shipment = b""
-        self._shipment_slots: list[Slot | None] = []  # The latest is last.
+        # Unlike epoll, poll keeps no descriptor that a forked child would share.
+        self._poller = getattr(select, "poll", SelectPoller)()
+        self._by_fd: dict[int, ProcessWorker] = {}
         self._unconnected: list[ProcessWorker] = []
-        self._cleanup.callback(self._free_shipments, keep=0)
-        try:
-            self._stacks, their_stacks = map(self._cleanup.enter_context, forks.socket_pair())
+        self._pickled_job: DatasetPickle | None = None  # Forked workers inherit their first job.
+        self._job_slots: list[Slot | None] = []  # They hold jobs' large arrays. The latest is last.
+        with ExitStack() as cleanup:
+            handle = new_handle(cleanup)
+            super().__init__(job, StatusTable.shared(handle))
+            cleanup.callback(self.statuses.close)
+            cleanup.callback(self._free_job_slots, keep=0)
+            self._stacks, their_stacks = map(cleanup.enter_context, forks.socket_pair())
             self._handles = child.Handles(
                 None if arena is None else arena.file.fileno(),
-                statuses.handle,
+                handle,
                 None if child.STACK_SIGNAL is None else their_stacks.fileno(),
             )
             self._launcher = self._make_launcher()
-        except BaseException:
-            self._cleanup.close()
-            raise
-        self._cleanup.callback(lambda: self._launcher.close())  # It may have been replaced.
+            cleanup.callback(lambda: self._launcher.close())  # It may have been replaced by then.
+            self._cleanup = cleanup.pop_all()
 
     @property
     def reusable(self) -> bool:  # type: ignore[override]
@@ -83,28 +82,28 @@ class ProcessPool(Pool[ProcessWorker]):
 
     def renew(self, job: Job) -> None:
         self.job = job
-        self._ship()
+        self._pickle_job()
         for worker in self.workers.values():
-            self._post_shipment(worker)
+            self._send_job(worker)
 
     def collect(self, timeout: float) -> list[PendingTask | WorkerDeath]:
         events: list[PendingTask | WorkerDeath] = []
-        for key, mask in self._selector.select(timeout):
-            worker: ProcessWorker = key.data
-            if mask & selectors.EVENT_WRITE:
-                self._post(worker)
+        for fd, event in self._poller.poll(max(timeout, 0) * 1000):
+            worker = self._by_fd[fd]
+            if worker.channel.unsent:
+                worker.channel.flush()
             try:
-                messages = worker.channel.receive() if mask & _READ else []
+                messages = worker.channel.receive() if event != WRITABLE else []
             except EOFError:  # The kernel closes a dead process's socket.
                 events.append(self._replace(worker))
                 continue
-            for message in messages:
-                if type(message) is tuple:
-                    events.append(self._accept(worker, Reply.from_plain(message)))
-                elif isinstance(message, Hello):
-                    self._greet(worker, message)
+            for kind, body in messages:
+                if kind == "result":
+                    events.append(self._accept(worker, body))
+                elif kind == "error":
+                    raise body
                 else:
-                    raise message.error
+                    self._note_progress(worker, pid=body, ready=kind == "ready")
         if self._unconnected:
             events += self._replace_unconnected()
         return events
@@ -122,7 +121,7 @@ class ProcessPool(Pool[ProcessWorker]):
                     pass
             worker.launcher.reap(worker.token)
             self._stop(worker)
-            self._take_back(worker)
+            self._free_task_slots(worker)
         return True
 
     def stack_of(self, number: int) -> str:
@@ -144,40 +143,34 @@ class ProcessPool(Pool[ProcessWorker]):
             for worker in workers:
                 self._stop(worker)
         for worker in workers:  # Only now is nobody writing to their slots.
-            self._take_back(worker)
+            self._free_task_slots(worker)
 
     def _make_launcher(self) -> Launcher:
         self.forked = can_fork() and not self._spawn
         if self.forked:
             return ForkLauncher(self.job, self._handles)
-        self._ship()
+        self._pickle_job()
         return SpawnLauncher(self._handles)
 
-    def _ship(self) -> None:
-        from feedline._transport.dataset_pickle import ship
+    def _pickle_job(self) -> None:
+        self._pickled_job, slot = dump_to_arena(self.job, self.job.user_objects, self._arena)
+        self._job_slots.append(slot)
 
-        job = self.job
-        shipment, slot = ship(job, job.user_objects, self._arena)
-        self._shipment = frame(shipment)
-        self._shipment_slots.append(slot)
+    def _send_job(self, worker: ProcessWorker) -> None:
+        worker.jobs_to_load += 1
+        worker.channel.send(("job", self._pickled_job))
 
-    def _post_shipment(self, worker: ProcessWorker) -> None:
-        worker.unopened += 1
-        self._post(worker, self._shipment)
+    def _note_progress(self, worker: ProcessWorker, pid: int, ready: bool) -> None:
+        worker.pid, worker.ready = pid, ready
+        if ready and worker.jobs_to_load:
+            worker.jobs_to_load -= 1
+            # A worker that is slow to start may still need the slots of earlier epochs' jobs.
+            if not any(each.jobs_to_load for each in self.workers.values()):
+                self._free_job_slots(keep=1)
 
-    def _greet(self, worker: ProcessWorker, hello: Hello) -> None:
-        worker.pid, worker.ready = hello
-        if hello.ready and worker.unopened:
-            worker.unopened -= 1
-            # A worker that is slow to start has yet to open those of earlier epochs.
-            if not any(each.unopened for each in self.workers.values()):
-                self._free_shipments(keep=1)
-
-    def _free_shipments(self, keep: int) -> None:
-        while len(self._shipment_slots) > keep:
-            if (slot := self._shipment_slots.pop(0)) is not None and self._arena is not None:
-                self._arena.empty(slot)
-                self._arena.release(slot)
+    def _free_job_slots(self, keep: int) -> None:
+        while len(self._job_slots) > keep:
+            self._free_slot(self._job_slots.pop(0))
 
     def _start(self, number: int) -> ProcessWorker:
         self.statuses.of(number)[TASK] = IDLE
@@ -191,37 +184,37 @@ class ProcessPool(Pool[ProcessWorker]):
                 self._launcher = self._make_launcher()
                 token = self._launcher.start(theirs, number)
             on_failure.pop_all()
-        ours.setblocking(False)
-        worker = ProcessWorker(number, Channel(ours), self._launcher, token)
-        self._selector.register(ours, _READ, worker)
+        worker = ProcessWorker(number, Channel(ours, self._poller), self._launcher, token)
+        self._by_fd[worker.channel.fd] = worker
         self._unconnected.append(worker)
-        if self._shipment:
-            self._post_shipment(worker)
+        if self._pickled_job is not None:
+            self._send_job(worker)
         return worker
 
     def _send(self, worker: ProcessWorker, pending: PendingTask) -> None:
-        pending.slot = slot = Slot(0) if self._arena is None else self._arena.acquire()
-        request = Request(pending.task, self.size, slot.number, slot.capacity)
-        self._post(worker, frame(request.to_plain()))
+        fields, keys_shape, slot = list(pending.task), None, None
+        keys, serials = pending.task.keys, pending.task.serials
+        if isinstance(keys, np.ndarray) and keys.dtype == np.int64:
+            fields[_KEYS], keys_shape = keys.tobytes(), keys.shape
+        fields[_SERIALS] = serials.start, serials.stop, serials.step
+        if self._arena is not None:
+            pending.slot = self._arena.acquire()
+            slot = pending.slot.number, pending.slot.capacity
+        worker.channel.send(("task", (fields, keys_shape, self.size, slot)))
 
-    def _post(self, worker: ProcessWorker, framed: bytes = b"") -> None:
-        worker.channel.send(framed)
-        if worker.sending != bool(worker.channel.unsent):
-            worker.sending = not worker.sending
-            events = _READ_AND_WRITE if worker.sending else _READ
-            self._selector.modify(worker.channel.socket, events, worker)
-
-    def _accept(self, worker: ProcessWorker, reply: Reply) -> PendingTask:
-        pending = self._finish(worker, reply.result)
-        if self._arena is None:
-            pending.encoded = MessageBatches(reply.data or bytearray())
+    def _accept(self, worker: ProcessWorker, reply: Any) -> PendingTask:
+        items, timing, rest, written = reply
+        pending = self._finish(worker, Result(items, timing and TaskTiming(*timing), *rest))
+        if self._arena is None:  # Without shared memory, the reply holds the bytes themselves.
+            contents = aligned_copy(np.frombuffer(written, np.uint8))
+            pending.encoded = EncodedBatches(lambda: (contents, False))
         else:
-            pending.slot.used, pending.slot.capacity = reply.used, reply.capacity
-            pending.encoded = SlotBatches(self._arena, pending.slot, self._most_leases)
+            pending.slot.used, pending.slot.capacity = written
+            pending.encoded = self._arena.batches_in(pending.slot, self._most_leases)
         return pending
 
     def _replace_unconnected(self) -> list[WorkerDeath]:
-        """Look for workers that have ended before they said a word."""
+        """Replace the workers that have ended before sending their first message."""
         self._unconnected = [
             worker
             for worker in self._unconnected
@@ -235,28 +228,32 @@ class ProcessPool(Pool[ProcessWorker]):
         if code > FORK_FAILED and self.forked:
             raise OSError(code - FORK_FAILED, f"Cannot fork: {os.strerror(code - FORK_FAILED)}")
         status = self.statuses.of(worker.number).tolist()
-        is_unconnected = worker.pid is None and status[TASK] == IDLE  # Its Hello may be unread.
+        # The status tells of a worker that did connect, but whose first message is still unread.
+        is_unconnected = worker.pid is None and status[TASK] == IDLE
         if is_unconnected and _signal_name(code) not in ("SIGKILL", "SIGTERM"):
             raise RuntimeError(  # Nobody ended it from outside, so another would fare the same.
                 f"Worker {worker.number} {_describe_exit(code)} before it connected to the loader. "
                 f"It runs {sys.executable}, and any message of its own is on standard error."
             )
         self._stop(worker)
-        self._take_back(worker)
+        self._free_task_slots(worker)
         del self.workers[worker.number]
         self.workers[worker.number] = self._start(worker.number)
         return WorkerDeath(worker.number, _describe_exit(code), list(worker.pending_tasks), status)
 
     def _stop(self, worker: ProcessWorker) -> None:
-        self._selector.unregister(worker.channel.socket)
+        del self._by_fd[worker.channel.fd]
         worker.channel.close()
 
-    def _take_back(self, worker: ProcessWorker) -> None:
+    def _free_task_slots(self, worker: ProcessWorker) -> None:
         for pending in worker.pending_tasks:
-            if self._arena is not None and pending.slot is not None:
-                self._arena.empty(pending.slot)  # The worker may have enlarged it.
-                self._arena.release(pending.slot)
+            self._free_slot(pending.slot)
             pending.slot = None
+
+    def _free_slot(self, slot: Slot | None) -> None:
+        if self._arena is not None and slot is not None:
+            self._arena.empty(slot)  # We don't know its size, since a worker may have enlarged it.
+            self._arena.release(slot)
 
 
 def _describe_exit(code: int) -> str:

@@ -34,7 +34,7 @@ class SpawnLauncher:
     def start(self, connection: socket.socket, number: int) -> int:
         """Returns a token for the worker."""
         for pid, process in list(self._processes.items()):
-            if process.poll() == 0:  # It was let go.
+            if process.poll() == 0:  # It exited because the pool shrank.
                 self.reap(pid)
         fds = [fd for fd in (connection.fileno(), *self._handles) if isinstance(fd, int)]
         executable, environment = _interpreter()
@@ -65,7 +65,7 @@ class SpawnLauncher:
         """Make sure that the worker is dead, and return its exit code."""
         if (process := self._processes.pop(token, None)) is None:
             return 0
-        if hasattr(os, "killpg"):  # With it goes whatever the dataset started.
+        if hasattr(os, "killpg"):  # This also ends any process that the dataset started.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(token, signal.SIGKILL)
         process.kill()
@@ -105,13 +105,13 @@ def main() -> NoReturn:
 
 def _die_with_the_trainer() -> None:
     """Only the trainer holds the other end of our standard input, and never writes to it again."""
-    lifeline = os.dup(0)
+    pipe = os.dup(0)
     worker_setup.detach_stdin()
     if sys.platform == "linux":
-        worker_setup.kill_group_on_hangup(lifeline)
+        worker_setup.kill_group_on_hangup(pipe)
 
     def watch() -> None:
-        os.read(lifeline, 1)
+        os.read(pipe, 1)
         if hasattr(os, "killpg"):
             os.killpg(0, signal.SIGKILL)
         os._exit(1)

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from queue import Empty, SimpleQueue
 
@@ -18,39 +19,12 @@ from feedline._workers.worker_status import StatusTable
 
 
 class ThreadWorker(Worker):
-    def __init__(self, number: int, pool: ThreadPool) -> None:
-        super().__init__(number)
-        self.ready = True
+    def __init__(self, number: int, serve: Callable[[ThreadWorker], None]) -> None:
+        super().__init__(number, ready=True)
         self.inbox: SimpleQueue[tuple[Task, int] | None] = SimpleQueue()
-        arguments = pool.job, pool.statuses, pool.outbox, pool.writer, pool.locks
-        # A daemon, so that one stuck in a sample can't keep the interpreter from exiting.
-        self.thread = threading.Thread(
-            target=self._serve, args=arguments, name=f"feedline-{number}", daemon=True
-        )
+        # It is a daemon, so that one stuck in a sample can't keep the interpreter from exiting.
+        self.thread = threading.Thread(None, serve, f"feedline-{number}", [self], daemon=True)
         self.thread.start()
-
-    def _serve(
-        self,
-        job: Job,
-        statuses: StatusTable,
-        outbox: Outbox,
-        writer: LocalWriter,
-        locks: list[threading.Lock],
-    ) -> None:
-        try:
-            reader, writer = job.reader("thread", self.number, statuses), writer.sibling()
-            with runnable_clock() as runnable:
-                while (message := self.inbox.get()) is not None:
-                    task, reader.workers = message
-                    with ExitStack() as held:
-                        for lock in locks:
-                            held.enter_context(lock)
-                        outbox.put((self, reader.run(task, writer, runnable)))
-        except BaseException as error:
-            outbox.put((self, error))
-
-
-Outbox = SimpleQueue[tuple[ThreadWorker, Result | BaseException]]
 
 
 class ThreadPool(Pool[ThreadWorker]):
@@ -58,16 +32,15 @@ class ThreadPool(Pool[ThreadWorker]):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job, StatusTable())
-        self.outbox: Outbox = SimpleQueue()
-        self.writer = LocalWriter()
-        self.locks = file_locks(job)
+        self._outbox: SimpleQueue[tuple[ThreadWorker, Result | BaseException]] = SimpleQueue()
+        self._writer, self._locks = LocalWriter(), file_locks(job)
         self._leaving: list[threading.Thread] = []
 
     def collect(self, timeout: float) -> list[PendingTask | WorkerDeath]:
         finished: list[PendingTask | WorkerDeath] = []
         with suppress(Empty):
             while True:
-                worker, result = self.outbox.get(timeout > 0 and not finished, timeout)
+                worker, result = self._outbox.get(timeout > 0 and not finished, timeout)
                 if isinstance(result, BaseException):
                     raise result
                 finished.append(self._finish(worker, result))
@@ -83,11 +56,12 @@ class ThreadPool(Pool[ThreadWorker]):
             self._stop(self.workers.popitem()[1])
         deadline = time.monotonic() + GRACE
         for thread in self._leaving:
-            if thread is not threading.current_thread():  # The collector may run on any of them.
+            # The garbage collector may be closing this pool from one of its own threads.
+            if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
 
     def _start(self, number: int) -> ThreadWorker:
-        return ThreadWorker(number, self)
+        return ThreadWorker(number, self._serve)
 
     def _send(self, worker: ThreadWorker, pending: PendingTask) -> None:
         worker.inbox.put((pending.task, self.size))
@@ -95,3 +69,18 @@ class ThreadPool(Pool[ThreadWorker]):
     def _stop(self, worker: ThreadWorker) -> None:
         worker.inbox.put(None)
         self._leaving = [*filter(threading.Thread.is_alive, self._leaving), worker.thread]
+
+    def _serve(self, worker: ThreadWorker) -> None:
+        """The main loop of a worker's thread."""
+        try:
+            reader = self.job.reader("thread", worker.number, self.statuses)
+            writer = LocalWriter(sibling=self._writer)
+            with runnable_clock() as runnable:
+                while (message := worker.inbox.get()) is not None:
+                    task, reader.workers = message
+                    with ExitStack() as held:
+                        for lock in self._locks:
+                            held.enter_context(lock)
+                        self._outbox.put((worker, reader.run(task, writer, runnable)))
+        except BaseException as error:
+            self._outbox.put((worker, error))

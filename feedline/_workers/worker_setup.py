@@ -1,4 +1,4 @@
-"""Makes a process fit to be a worker, whatever the trainer it was forked from had going on."""
+"""Sets a process up as a worker, and undoes what it should not inherit from the trainer."""
 
 from __future__ import annotations
 
@@ -62,14 +62,14 @@ def keep_off_accelerators() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns each batch's samples to the kernel, and then faults them back page by page."""
+    """Stop glibc from returning each batch's memory to the kernel, only to fault it in again."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def drop_signal_handlers() -> None:
-    """A handler that saves a checkpoint on SIGTERM is for the trainer alone."""
+    """Remove the trainer's signal handlers, such as one that saves a checkpoint on SIGTERM."""
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
@@ -89,7 +89,7 @@ def flush_output() -> None:
             stream.flush()
 
 
-def adopt_multiprocessing() -> None:
+def reset_multiprocessing() -> None:
     """What `multiprocessing` does in its own children, for the queues and proxies of a dataset."""
     if (process := sys.modules.get("multiprocessing.process")) is not None:
         process._children.clear()
@@ -110,7 +110,7 @@ def finish_multiprocessing() -> None:
 def kill_group_on_hangup(fd: int) -> None:
     """Have Linux kill our process group when this pipe's or socket's other end closes.
 
-    That needs nothing of us, so it works when we are stuck holding the GIL, or dead.
+    The kernel does it alone, so it works even if this process is dead or stuck holding the GIL.
     """
     import fcntl
 

@@ -7,7 +7,7 @@ import os
 import re
 import socket
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -16,33 +16,26 @@ from feedline._system.errors import summary
 from feedline._system.ranks import detect
 from feedline._workers.worker_status import MAX_WORKERS
 
-_KNOCK_SECONDS = 10.0
-# Ray speaks gRPC, and so HTTP/2: to this greeting a server answers with a SETTINGS frame.
-_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
+_CONNECT_SECONDS = 10.0
+# Ray speaks gRPC, and so HTTP/2: a server answers this connection preface with a SETTINGS frame.
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 _SETTINGS = b"\4"
 
 _as_remote = functools.cache(ray.remote)
 
 
-class Needs(NamedTuple):
-    """What one worker asks of the cluster, under Ray's names."""
-
-    num_cpus: float
-    resources: dict[str, float]
-    runtime_env: dict[str, Any] | None
-
-    @property
-    def amounts(self) -> dict[str, float]:
-        return {name: n for name, n in {"CPU": self.num_cpus, **self.resources}.items() if n}
-
-
 class Cluster:
-    """One connection to Ray. Making one connects, unless the user has."""
+    """One connection to Ray. Making one connects, unless the user has.
 
-    def __init__(self, address: str | None, needs: Needs) -> None:
+    `options` are each actor's `num_cpus`, `resources` and `runtime_env`, as Ray takes them.
+    """
+
+    def __init__(self, address: str | None, options: dict[str, Any]) -> None:
         if not ray.is_initialized():
             _connect(address or os.environ.get("RAY_ADDRESS", ""))
-        self._needs, self._session = needs, _session()
+        self._options, self._session = options, _session()
+        needs = {"CPU": options["num_cpus"], **options["resources"]}
+        self._needs: dict[str, float] = {name: n for name, n in needs.items() if n}
 
     @property
     def connected(self) -> bool:
@@ -56,7 +49,7 @@ class Cluster:
     def start_actor(self, cls: type, *args: Any) -> Any:
         self.check()
         # Naming a strategy keeps it out of the trainer's placement group, which has no room.
-        options = {**self._needs._asdict(), "scheduling_strategy": "DEFAULT", "max_restarts": 0}
+        options = {**self._options, "scheduling_strategy": "DEFAULT", "max_restarts": 0}
         return _as_remote(cls).options(**options).remote(*args)
 
     def run_on(self, node: str, function: Callable[..., Any], *args: Any) -> Any:
@@ -64,7 +57,7 @@ class Cluster:
         task = _as_remote(function).options(
             num_cpus=0,
             max_retries=0,
-            runtime_env=self._needs.runtime_env,
+            runtime_env=self._options["runtime_env"],
             scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
         )
         return task.remote(*args)
@@ -85,11 +78,11 @@ class Cluster:
         return "; ".join(
             f"a worker needs {amount:g} {name}, and {free.get(name, 0):g} of "
             f"{total.get(name, 0):g} are free"
-            for name, amount in (self._needs.amounts or {"CPU": 0}).items()
+            for name, amount in (self._needs or {"CPU": 0}).items()
         )
 
     def _workers_in(self, resources: Mapping[str, float]) -> int:
-        fits = (resources.get(name, 0) / each for name, each in self._needs.amounts.items())
+        fits = (resources.get(name, 0) / each for name, each in self._needs.items())
         return int(min(fits, default=MAX_WORKERS) + 1e-6)
 
 
@@ -112,9 +105,9 @@ def _connect(address: str) -> None:
         )
     # ray.init goes on trying for minutes, so first see whether anything is there.
     try:
-        with socket.create_connection(place, _KNOCK_SECONDS) as door, door.makefile("rb") as answer:
-            door.sendall(_GREETING)
-            if answer.read(4)[3:] != _SETTINGS:
+        with socket.create_connection(place, _CONNECT_SECONDS) as peer, peer.makefile("rb") as data:
+            peer.sendall(_PREFACE)
+            if data.read(4)[3:] != _SETTINGS:
                 raise ConnectionError("what answers there is not Ray's head node")
     except OSError as error:
         raise ConnectionError(

@@ -32,7 +32,7 @@ class RayExecutor(Executor):
         start_timeout: float = 60,
     ) -> None:
         require("ray", "ray")
-        from feedline.remote._cluster import Needs, endpoint
+        from feedline.remote._cluster import endpoint
 
         if address is not None and endpoint(address) is None:
             raise ValueError(
@@ -43,11 +43,11 @@ class RayExecutor(Executor):
             if not (value is None or isinstance(value, Mapping)):
                 raise TypeError(f"{name} must be a dict, got {value!r:.80}")
         self._address = address
-        self._needs = Needs(
-            amount("num_cpus", num_cpus),
-            {name: amount(f"resources[{name!r}]", n) for name, n in (resources or {}).items()},
-            None if runtime_env is None else dict(runtime_env),
-        )
+        self._options = {
+            "num_cpus": amount("num_cpus", num_cpus),
+            "resources": {k: amount(f"resources[{k!r}]", n) for k, n in (resources or {}).items()},
+            "runtime_env": None if runtime_env is None else dict(runtime_env),
+        }
         self._start_timeout = amount("start_timeout", start_timeout)
         if not self._start_timeout:
             raise ValueError("start_timeout must be more than 0 seconds")
@@ -56,9 +56,9 @@ class RayExecutor(Executor):
         from feedline.remote._cluster import Cluster
         from feedline.remote._pool import RayPool
 
-        return RayPool(job, Cluster(self._address, self._needs), self._start_timeout)
+        return RayPool(job, Cluster(self._address, self._options), self._start_timeout)
 
     def _room(self, held: int = 0) -> int:
         from feedline.remote._cluster import Cluster
 
-        return Cluster(self._address, self._needs).room(held)
+        return Cluster(self._address, self._options).room(held)

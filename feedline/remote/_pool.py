@@ -14,28 +14,28 @@ import ray
 from ray.exceptions import RayError, TaskCancelledError
 
 from feedline._workers.pool import GRACE, PendingTask, Pool, WorkerDeath
-from feedline._workers.tasks import Job, Result, WorkerFailure
+from feedline._workers.tasks import Job, Result
 from feedline._workers.worker_status import StatusTable
-from feedline.remote._actor import Home, ship
+from feedline.remote._actor import pickle_job
 from feedline.remote._cluster import Cluster
-from feedline.remote._link import Call, Link
-from feedline.remote._objects import ObjectBatches
+from feedline.remote._objects import batches_in
+from feedline.remote._worker import Call, RayWorker
 
 _LONGEST_QUEUE = 8
 _ROOM_SECONDS = 2.0  # between questions to the head node, which all ranks share
-_CROWDED_SECONDS = 300.0  # for which the pool stays within a room that it has run into
+_CROWDED_SECONDS = 300.0  # for which the pool doesn't grow after it has found the cluster full
 
 
 class _RemoteStatusTable(StatusTable):
-    """Reading one, or cancelling, is a message to the cluster."""
+    """Asks the cluster for a worker's status, and tells the cluster of cancelled tasks."""
 
-    def __init__(self, workers: dict[int, Link], cluster: Cluster) -> None:
+    def __init__(self, workers: dict[int, RayWorker], cluster: Cluster) -> None:
         super().__init__()
         self._workers, self._cluster = workers, cluster
         self.stacks: dict[int, str] = {}
 
     def of(self, worker: int) -> memoryview:
-        status, self.stacks[worker] = self._workers[worker].examine()
+        status, self.stacks[worker] = self._workers[worker].status_and_stack()
         return memoryview(array.array("q", status))
 
     def cancel_through(self, task_id: int) -> None:
@@ -45,7 +45,7 @@ class _RemoteStatusTable(StatusTable):
                 worker.cancel_through(task_id)
 
 
-class RayPool(Pool[Link]):
+class RayPool(Pool[RayWorker]):
     kind = "remote"
     reusable = True
     statuses: _RemoteStatusTable
@@ -62,13 +62,13 @@ class RayPool(Pool[Link]):
 
     def renew(self, job: Job) -> None:
         self._cluster.check()
-        self.job, self._shipped = job, ray.put(ship(job))
+        self.job, self._pickled_job = job, ray.put(pickle_job(job))
         for worker in self.workers.values():
-            worker.adopt(self._shipped)
+            worker.send_job(self._pickled_job)
 
     def room(self) -> int:
-        if any(worker.home is None for worker in self.workers.values()):
-            # They may hold resources already, so the cluster's figures would mislead.
+        if not all(worker.node for worker in self.workers.values()):
+            # Starting workers may hold resources already, so the cluster's figures would mislead.
             return self._room if self._warned else max(self._room, self.size)
         if (now := perf_counter()) >= self._room_expires:
             self._room = self._cluster.room(held=len(self.workers))
@@ -83,13 +83,15 @@ class RayPool(Pool[Link]):
         events: list[PendingTask | WorkerDeath] = []
         on_time = self._wait(timeout)
         for worker in list(self.workers.values()):
-            while worker.calls and worker.calls[0].answered and self._employs(worker):
+            while worker.calls and worker.calls[0].answered:
+                if self.workers.get(worker.number) is not worker:  # It was stopped or replaced.
+                    break
                 call = worker.calls.popleft()
-                if (event := self._hear(worker, call, call is on_time)) is not None:
+                if (event := self._read_answer(worker, call, call is on_time)) is not None:
                     events.append(event)
         if starting := [worker for worker in self.workers.values() if not worker.ready]:
-            self._relieve(starting)
-            self._check_placed(starting)
+            self._reassign_tasks(starting)
+            self._check_start_timeout(starting)
         return events
 
     def stack_of(self, number: int) -> str:
@@ -97,16 +99,14 @@ class RayPool(Pool[Link]):
 
     def close(self) -> None:
         self.statuses.cancel_through(sys.maxsize)
-        workers, self._shipped = list(self.workers.values()), None
+        workers, self._pickled_job = list(self.workers.values()), None
         self.workers.clear()
         if not (workers and self._cluster.connected):
             return
-        leaving = {worker: worker.leave() for worker in workers if worker.home is not None}
-        left = set(
-            ray.wait(list(leaving.values()), num_returns=len(leaving) or 1, timeout=GRACE)[0]
-        )
+        leaving = {worker: worker.stop() for worker in workers if worker.node}
+        left, _ = ray.wait(list(leaving.values()), num_returns=len(leaving) or 1, timeout=GRACE)
         for worker in workers:
-            worker.kill(sweep=leaving.get(worker) not in left)
+            worker.kill(remove_log=leaving.get(worker) not in left)
 
     @property
     def _round_trip(self) -> float:
@@ -117,24 +117,21 @@ class RayPool(Pool[Link]):
         """Tasks per worker that keep it busy while an answer and the next task are under way."""
         return min(max(2, 1 + math.ceil(self._round_trip / self._task_seconds)), _LONGEST_QUEUE)
 
-    def _start(self, number: int) -> Link:
-        worker = Link(number, self._cluster)
-        worker.adopt(self._shipped)
+    def _start(self, number: int) -> RayWorker:
+        worker = RayWorker(number, self._cluster)
+        worker.send_job(self._pickled_job)
         return worker
 
-    def _send(self, worker: Link, pending: PendingTask) -> None:
+    def _send(self, worker: RayWorker, pending: PendingTask) -> None:
         if worker.ready:
             self._cluster.check()
-            worker.load(pending, self.size)
+            worker.send_task(pending, self.size)
 
-    def _stop(self, worker: Link) -> None:
+    def _stop(self, worker: RayWorker) -> None:
         if worker.ready:
-            worker.leave()
+            worker.stop()
         else:
-            worker.kill(sweep=True)
-
-    def _employs(self, worker: Link) -> bool:
-        return self.workers.get(worker.number) is worker
+            worker.kill(remove_log=True)
 
     def _wait(self, timeout: float) -> Call | None:
         """Marks the calls whose answers are on this node. Returns the one that woke us, if any."""
@@ -150,31 +147,33 @@ class RayPool(Pool[Link]):
             calls[ref].answered = True
         return woke
 
-    def _hear(self, worker: Link, call: Call, on_time: bool) -> PendingTask | WorkerDeath | None:
+    def _read_answer(
+        self, worker: RayWorker, call: Call, on_time: bool
+    ) -> PendingTask | WorkerDeath | None:
         try:
-            pickled, contents = ray.get(call.ref)
+            kind, pickled, contents = ray.get(call.ref)
         except TaskCancelledError:
             return self._finish(worker, Result([]))
         except RayError as error:  # Batches that were lost with their node count as a death too.
             death = worker.death(error)
             self.workers[worker.number] = self._start(worker.number)
             return death
-        message = cloudpickle.loads(pickled)
-        if isinstance(message, WorkerFailure):
-            raise message.error
-        if isinstance(message, Result):
-            pending = self._finish(worker, self._timed(worker, call, message, on_time))
-            pending.encoded = ObjectBatches(contents, self.job.lanes)
+        body = cloudpickle.loads(pickled)
+        if kind == "error":
+            raise body
+        if kind == "result":
+            pending = self._finish(worker, self._timed(worker, call, body, on_time))
+            pending.encoded = batches_in(contents, self.job.lanes)
             return pending
-        if isinstance(message, Home):
-            worker.home = message
+        if kind == "started":
+            worker.node, worker.remote_pid, worker.log_path = body
         elif not worker.ready:
             worker.ready = True
             for pending in worker.pending_tasks:
                 self._send(worker, pending)
         return None
 
-    def _timed(self, worker: Link, call: Call, result: Result, on_time: bool) -> Result:
+    def _timed(self, worker: RayWorker, call: Call, result: Result, on_time: bool) -> Result:
         """The result with its time on our clock, and with what is known of the round trip."""
         now, timing = perf_counter(), result.timing
         assert timing is not None
@@ -185,8 +184,8 @@ class RayPool(Pool[Link]):
         timing = timing._replace(round_trip=self._round_trip)
         return result._replace(timing=timing, finished=result.finished + worker.clock_offset)
 
-    def _relieve(self, starting: list[Link]) -> None:
-        """Starting takes seconds, or for ever in a full cluster: ready workers take the tickets."""
+    def _reassign_tasks(self, starting: list[RayWorker]) -> None:
+        """Move tasks to ready workers. Starting takes seconds, or for ever in a full cluster."""
         held = [(t, worker) for worker in starting for t in worker.pending_tasks if t.pin is None]
         for pending, worker in sorted(held, key=lambda pair: pair[0].task.id):
             number = self.least_loaded(0)
@@ -196,25 +195,25 @@ class RayPool(Pool[Link]):
             self.submit(pending, number)
             self._retire_if_done(worker)
 
-    def _check_placed(self, starting: list[Link]) -> None:
+    def _check_start_timeout(self, starting: list[RayWorker]) -> None:
         now = perf_counter()
-        late = [w for w in starting if w.home is None and now > w.asked_at + self._start_timeout]
+        late = [w for w in starting if not w.node and now > w.asked_at + self._start_timeout]
         if not late:
             return
-        placed = sum(w.home is not None for w in self.workers.values() if w.number < self.size)
+        placed = sum(bool(w.node) for w in self.workers.values() if w.number < self.size)
         needed = any(
             t.pin is not None or not placed for worker in late for t in worker.pending_tasks
         )
         if self._warned and not needed:
             return
-        story = (
+        problem = (
             f"{len(late)} of {self.size} workers found no room in the Ray cluster within "
             f"start_timeout={self._start_timeout:g} seconds: {self._cluster.describe_room()}"
         )
         if needed:
             raise RuntimeError(
-                f"{story}. Ask for fewer workers or fewer num_cpus, close other loaders, or raise "
-                "start_timeout if the cluster is growing or a runtime_env is being installed."
+                f"{problem}. Ask for fewer workers or fewer num_cpus, close other loaders, or "
+                "raise start_timeout if the cluster is growing or a runtime_env is being installed."
             )
         self._warned, self._room, self._room_expires = True, max(1, placed), now + _CROWDED_SECONDS
-        warnings.warn(f"{story}. Going on with the others.", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"{problem}. Going on with the others.", RuntimeWarning, stacklevel=2)

@@ -68,10 +68,10 @@ def test_restricted_choices_hold_from_then_on(choices, pool):
 
 
 def test_local_ranks_split_the_cores_and_the_memory(monkeypatch):
-    monkeypatch.setattr(host._machine, "affinity", lambda: 12)
-    monkeypatch.setattr(host._machine, "cpu_quota", lambda: 96)
-    monkeypatch.setattr(host._machine, "memory_limit", lambda: 10_000 * MB)
-    monkeypatch.setattr(host._machine, "available_memory", lambda: 9000 * MB)
+    monkeypatch.setattr(host.machine, "affinity", lambda: 12)
+    monkeypatch.setattr(host.machine, "cpu_quota", lambda: 96)
+    monkeypatch.setattr(host.machine, "memory_limit", lambda: 10_000 * MB)
+    monkeypatch.setattr(host.machine, "available_memory", lambda: 9000 * MB)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     assert (host.Host().cores(), host.Host().spare_memory()) == (1.5, 1000 * MB)
 
@@ -127,8 +127,8 @@ def test_no_timings_however_odd_lead_outside_the_choices(choices, script, steps)
 def test_windows_are_never_queued_as_deeply_as_the_small_tasks_before_them():
     def window(batches):
         seconds, timings = 1e-3 * batches, Window()
-        timings.add_task(TaskTiming(batches, 1, batches << 17, 0.4, 0.4, 0, 0.4, 0, 0, None, False))
-        timings.add_loop(LoopTiming(batches, 1, seconds, 1e-3, seconds, seconds, 0, 0))
+        task = TaskTiming(batches, 1, batches << 17, 0.4, 0.4, 0, 0.4, 0, 0, None, False)
+        timings.add([task, LoopTiming(batches, 1, seconds, 1e-3, seconds, seconds, 0, 0)])
         return timings
 
     prefetch = Prefetch(Budget(Choices(ANY_KIND, own_groups=True), cores=8))

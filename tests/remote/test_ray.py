@@ -11,8 +11,9 @@ import pytest
 import feedline
 from bench import loopback, ray_cluster
 from feedline._transport.regions import aligned_bytes
+from feedline._transport.writers import BufferWriter
 from feedline.remote import RayExecutor
-from feedline.remote._objects import ObjectBatches, ObjectWriter
+from feedline.remote._objects import batches_in
 from tests.support import frozen, output_of, run_cases
 
 
@@ -79,20 +80,20 @@ def test_importing_the_package_leaves_ray_alone():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_arrays_survive_the_buffer_growing_under_them(seed):
-    rng, sink = np.random.default_rng(seed), ObjectWriter()
+    rng, writer = np.random.default_rng(seed), BufferWriter()
     for _ in range(3):
         expected, packed = [], []
         for _ in range(rng.integers(1, 5)):
             values = [rng.random(int(10 ** rng.uniform(0, 5)) - 1) for _ in range(3)]
-            arrays = [sink.allocate(value.shape, value.dtype) for value in values[:2]]
+            arrays = [writer.allocate(value.shape, value.dtype) for value in values[:2]]
             for array, value in zip(arrays, values, strict=False):
                 array[...] = value
-            packed.append(sink.pack([*arrays, values[2]]))
+            packed.append(writer.pack([*arrays, values[2]]))
             expected.append(frozen(values))
-        contents = sink.take()
+        contents = writer.take()
         stored = aligned_bytes(len(contents))
         stored[:], stored.flags.writeable = contents, False
-        parcel = ObjectBatches(stored, lanes=0)
-        batches = [parcel.open(one) for one in packed]
+        encoded = batches_in(stored, lanes=0)
+        batches = [encoded.open(one) for one in packed]
         assert list(map(frozen, batches)) == expected
         assert all(array.flags.writeable for batch in batches for array in batch)

@@ -184,13 +184,13 @@ def test_a_worker_with_nothing_to_do_may_be_killed_any_number_of_times():
     def spare():
         next(batches)
         worker = batches._epoch.scheduler._pool.workers[1]
-        return worker.pid not in killed and cell[TASK] == READY and worker.pid
+        return worker.pid not in killed and status[TASK] == READY and worker.pid
 
     with DataLoader(Stream(10**9), num_workers=1, prefetch_factor=1) as loader:
         batches, killed = iter(loader), set()
         pool = batches._epoch.scheduler._pool
         pool.resize(2)  # The one lane stays with worker 0.
-        cell = pool.statuses.of(1)
+        status = pool.statuses.of(1)
         for _ in range(12):
             assert eventually(spare)
             killed.add(pid := pool.workers[1].pid)

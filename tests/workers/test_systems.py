@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import os
+import select
 from types import SimpleNamespace
 
 import numpy as np
@@ -101,6 +102,15 @@ def test_that_death_is_seen_even_if_the_workers_socket_stays_open(start_up):
     start_up("import time\nos._exit(3) if os.fork() else time.sleep(60)")
     with pytest.raises(RuntimeError, match="exited with code 3 before it connected"):
         list(DataLoader(range(4), 2, num_workers=1, worker_mode="process", timeout=30))
+
+
+def test_large_messages_pass_both_ways_without_poll_as_on_windows(monkeypatch):
+    monkeypatch.delattr(select, "poll", raising=False)
+    monkeypatch.setattr(arena, "_why_no_memory_files", lambda: "a test has switched it off")
+    monkeypatch.setenv("FEEDLINE_START_METHOD", "spawn")
+    rows = np.arange(1 << 20).reshape(8, -1)  # Each row is more than a socket holds.
+    with DataLoader(rows, 2, num_workers=2, worker_mode="process", timeout=60) as loader:
+        assert np.array_equal(np.concatenate(list(loader)), rows)
 
 
 def test_a_windows_venv_starts_its_interpreter_without_the_launcher(monkeypatch):

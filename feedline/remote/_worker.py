@@ -1,4 +1,4 @@
-"""The trainer's side of one actor: the calls that it has yet to answer."""
+"""The trainer's side of one remote worker: its actor, and the calls that are still open."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from ray.exceptions import OutOfMemoryError, RayError, RuntimeEnvSetupError
 from feedline._workers.pool import PendingTask, Worker, WorkerDeath
 from feedline._workers.worker_status import IDLE, NO_ROW, POSITION, ROW, TASK, StatusTable
 from feedline.remote import _crash_log
-from feedline.remote._actor import FeedlineWorker, Home
+from feedline.remote._actor import FeedlineWorker
 from feedline.remote._cluster import Cluster
 
-_INQUIRY_SECONDS = 15.0  # Ray may have to start a process to read a black box.
+_LOG_SECONDS = 15.0  # Ray may have to start a process to read a crash log.
 
 
 @dataclass(slots=True)
@@ -30,23 +30,24 @@ class Call:
     answered: bool = False
 
 
-class Link(Worker):
-    """Its tickets stay in the trainer until it is ready, so that another may still take them."""
+class RayWorker(Worker):
+    """Its tasks stay in the trainer until it is ready, so that another worker can take them."""
 
     def __init__(self, number: int, cluster: Cluster) -> None:
         super().__init__(number)
         self._cluster = cluster
         self._actor = cluster.start_actor(FeedlineWorker, number)
-        self.calls = deque([Call(self._actor.hello.remote())])
-        self.home: Home | None = None  # until the cluster has found it room
+        self.calls = deque([Call(self._actor.locate.remote())])
+        # These are known once the cluster has found room for the actor. Until then `node` is empty.
+        self.node, self.remote_pid, self.log_path = "", 0, ""
         self.asked_at = perf_counter()
         self.clock_offset = math.inf  # from its clock to ours
 
-    def adopt(self, shipped: Any) -> None:
-        self.calls.append(Call(self._actor.adopt.remote(shipped)))
+    def send_job(self, pickled: Any) -> None:
+        self.calls.append(Call(self._actor.load_job.remote(pickled)))
 
-    def load(self, pending: PendingTask, workers: int) -> None:
-        ref = self._actor.load.remote(cloudpickle.dumps((pending.task, workers)))
+    def send_task(self, pending: PendingTask, workers: int) -> None:
+        ref = self._actor.run_task.remote(cloudpickle.dumps((pending.task, workers)))
         self.calls.append(Call(ref, pending, queued=bool(self.calls)))
 
     def cancel_through(self, task_id: int) -> None:
@@ -56,23 +57,24 @@ class Link(Worker):
             if call.pending is not None and call.pending.task.id <= task_id:
                 ray.cancel(call.ref)
 
-    def leave(self) -> Any:
-        """Ray ends the actor after this call, once we have let go of it."""
-        return self._actor.leave.remote()
+    def stop(self) -> Any:
+        """Make the last call. Ray ends the actor after it, once we drop our handle."""
+        return self._actor.clean_up.remote()
 
-    def kill(self, sweep: bool) -> Any:
-        """With `sweep`, returns a reference to what its black box held, if it had one."""
+    def kill(self, remove_log: bool) -> Any:
+        """With `remove_log`, returns a reference to what its crash log held, if it had one."""
         ray.kill(self._actor)
-        if sweep and self.home is not None:
-            return self._cluster.run_on(self.home.node, _crash_log.salvage, self.home.blackbox)
-        return None
+        if not (remove_log and self.node):
+            return None
+        read = _crash_log.read_and_remove
+        return self._cluster.run_on(self.node, read, self.log_path, self.number)
 
-    def examine(self) -> _crash_log.Findings:
-        findings = None
-        if (home := self.home) is not None:
-            ref = self._cluster.run_on(home.node, _crash_log.examine, home.blackbox, home.pid)
-            findings = _await(ref)
-        return findings or _crash_log.Findings(self._guess_cell())
+    def status_and_stack(self) -> _crash_log.Entry:
+        entry, read = None, _crash_log.read_with_stack
+        if self.node:
+            arguments = self.log_path, self.number, self.remote_pid
+            entry = _await(self._cluster.run_on(self.node, read, *arguments))
+        return entry or (self._guess_status(), "")
 
     def death(self, error: RayError) -> WorkerDeath:
         """Make sure that the actor is gone, and find out what it was doing."""
@@ -81,18 +83,18 @@ class Link(Worker):
                 "A worker could not start on the Ray cluster. Every node needs feedline and the "
                 f"dataset's modules, installed or in a runtime_env. Ray says: {error}"
             ) from None
-        ref = self.kill(sweep=True)
-        findings = None if ref is None else _await(ref)
-        status = findings.status if findings else self._guess_cell()
+        ref = self.kill(remove_log=True)
+        entry = None if ref is None else _await(ref)
+        status = entry[0] if entry else self._guess_status()
         if isinstance(error, OutOfMemoryError):
             cause = "was killed by Ray for lack of memory"
-        elif findings or self.home is None or self._cluster.has_node(self.home.node):
+        elif entry or not self.node or self._cluster.has_node(self.node):
             cause = "crashed or was killed"
         else:
             cause, status[TASK] = "was lost with its node", IDLE  # That is no sample's fault.
         return WorkerDeath(self.number, cause, list(self.pending_tasks), status)
 
-    def _guess_cell(self) -> list[int]:
+    def _guess_status(self) -> list[int]:
         status = StatusTable().of(0).tolist()
         if self.ready and self.pending_tasks:
             task = self.pending_tasks[0].task
@@ -100,9 +102,8 @@ class Link(Worker):
         return status
 
 
-def _await(ref: Any) -> _crash_log.Findings | None:
+def _await(ref: Any) -> Any:
     try:
-        findings: _crash_log.Findings | None = ray.get(ref, timeout=_INQUIRY_SECONDS)
+        return ray.get(ref, timeout=_LOG_SECONDS)
     except RayError:
         return None
-    return findings
