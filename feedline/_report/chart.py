@@ -1,32 +1,19 @@
-"""Step charts over time, as SVG that needs no script, font or library."""
+"""Draws step charts over time, as SVG that needs no script, font or library."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 from html import escape
-from typing import NamedTuple
 
 from feedline._system.units import duration, number
 
 WIDTH, HEIGHT = 900, 160
 LEFT, RIGHT, TOP, BOTTOM = 76, WIDTH - 24, 10, HEIGHT - 24
 
-
-class Step(NamedTuple):
-    """A value that held from `start` to `end`, in seconds into the run."""
-
-    start: float
-    end: float
-    value: float
-
-
-class Mark(NamedTuple):
-    """A moment drawn as a vertical line."""
-
-    time: float
-    kind: str  # its CSS class
-    text: str
+# Times are in seconds from the start of the run.
+Step = tuple[float, float, float]  # a start, an end, and the value between them
+Mark = tuple[float, str, str]  # the time, CSS class and text of a vertical line
 
 
 def chart(
@@ -37,8 +24,8 @@ def chart(
     label: Callable[[float], str],
     at_least: float,
 ) -> str:
-    """A figure spanning `length` seconds, with a value axis from 0 to `at_least` or beyond."""
-    highest = max(at_least, *(step.value for step in steps))
+    """Draw `length` seconds of the run, with a value axis from 0 to `at_least` or beyond."""
+    highest = max(at_least, *(value for _, _, value in steps))
     gap = max(_round_up(highest / 4), at_least / 4)
     levels = [gap * n for n in range(math.ceil(highest / gap - 1e-9) + 1)]
 
@@ -85,6 +72,6 @@ def _time_ticks(length: float) -> list[tuple[float, str]]:
 
 
 def _round_up(value: float) -> float:
-    """The next of ..., 0.5, 1, 2, 5, 10, ..."""
+    """Round up to the next of ..., 0.5, 1, 2, 5, 10, ..."""
     power = 10.0 ** math.floor(math.log10(value))
     return next(power * n for n in (1, 2, 5, 10) if power * n >= value * (1 - 1e-9))

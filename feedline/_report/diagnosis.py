@@ -1,35 +1,20 @@
-"""From the measurements to a sentence: why the loop waits, and what would help."""
+"""Says in one sentence why the loop waits, and what would help."""
 
 from __future__ import annotations
 
-from typing import Literal
-
-from feedline._report.history import Run, Totals, ratio
+from feedline._report.history import Period, Run, ratio
+from feedline._report.schema import Bottleneck
 from feedline._system.units import count, duration, percent, size
 
-Bottleneck = Literal[
-    "unknown",
-    "step",
-    "startup",
-    "device",
-    "handover",
-    "sampler",
-    "stragglers",
-    "prefetch",
-    "lanes",
-    "collate",
-    "storage",
-    "cpu",
-]
-DataWarning = tuple[Bottleneck, str, str]  # with its cause and its remedy
+Diagnosis = tuple[Bottleneck, str, str]  # the bottleneck, its cause and its remedy
 
-FED = 0.05  # a loop that waits for less than this share has little to gain
-BUSY = 0.6  # workers occupied for less than this share are not what is short
-CROWDED = 0.2  # workers that queue for a core for this share have run out of cores
+FED = 0.05  # A loop that waits for less than this share of its time has little to gain.
+BUSY = 0.6  # If workers are busy for less than this share, there are enough of them.
+CROWDED = 0.2  # Workers that wait for a core for this share have run out of cores.
 GROWTH = 32 << 20
 
-# What to do about each thing that can stop the tuner from adding workers.
-_LIFT = {
+# This says what to do about each thing that can stop the tuner from adding workers.
+_REMEDIES = {
     "cores": "every core is in use, so more cores",
     "room in the cluster": "the cluster has no room for more workers, so a larger cluster",
     "memory": "no more workers fit in memory, so more memory",
@@ -40,8 +25,8 @@ _LIFT = {
 
 
 def diagnose(run: Run) -> tuple[Bottleneck, str]:
-    """The bottleneck's name and one sentence on it, judged on the later half of the run."""
-    totals = run.lately
+    """Return the bottleneck and one sentence about it, judged on the later half of the run."""
+    totals = run.later_half
     if not totals.batches:
         return "unknown", "No batch has been delivered yet, so there is nothing to judge."
     changed = abs(totals.wait_fraction - run.totals.wait_fraction) > 0.01
@@ -53,7 +38,7 @@ def diagnose(run: Run) -> tuple[Bottleneck, str]:
 
 
 def notes(run: Run) -> list[str]:
-    """What deserves attention whether or not the loop waits."""
+    """List what deserves attention whether or not the loop waits."""
     found = []
     if run.transport == "sockets":
         found.append(
@@ -67,21 +52,21 @@ def notes(run: Run) -> list[str]:
             f" requested workers idle: pass lanes={asked} and have the dataset split itself by"
             " get_worker_info()."
         )
-    memory, totals = run.memory, run.totals
-    # A worker rightly holds a few batches' samples; a leak or a copied list keeps on rising.
+    first, peak, totals = run.first_worker_bytes, run.peak_worker_bytes, run.totals
+    # A worker needs room for a few batches' samples. A leak or a copied list keeps on growing.
     expected = GROWTH + 4 * ratio(totals.nbytes, totals.loaded)
-    if memory.rises >= 3 and memory.worker_peak - memory.worker_first > expected:
+    if run.memory_rises >= 3 and peak - first > expected:
         found.append(
-            f"A worker's private memory grew from {size(memory.worker_first)} to"
-            f" {size(memory.worker_peak)} as it read. A dataset's large list of Python objects is"
+            f"A worker's private memory grew from {size(first)} to"
+            f" {size(peak)} as it read. A dataset's large list of Python objects is"
             " copied into every worker as it is read: keep it in a feedline.datasets.SharedList"
             " or a NumPy array. A cache in the dataset grows in the same way."
         )
     return found
 
 
-def _in_trainer(run: Run, totals: Totals) -> DataWarning | None:
-    """Waiting that more or faster workers would not remove."""
+def _in_trainer(run: Run, totals: Period) -> Diagnosis | None:
+    """Explain waiting that more or faster workers would not remove."""
     loading = totals.blocked if run.workers else totals.wall
     if run.workers and totals.startup > totals.wait / 2:
         if run.epoch_count == 1:
@@ -116,9 +101,9 @@ def _in_trainer(run: Run, totals: Totals) -> DataWarning | None:
     )
 
 
-def _idle(run: Run, totals: Totals) -> DataWarning | None:
-    """The loop waits although its workers have time to spare."""
-    busy = ratio(totals.wall, totals.staffed)
+def _idle(run: Run, totals: Period) -> Diagnosis | None:
+    """Explain why the loop waits although its workers have time to spare."""
+    busy = ratio(totals.wall, totals.worker_seconds)
     if not run.workers or busy >= BUSY:
         return None
     if run.choices.prefetch_factor is not None:
@@ -127,20 +112,20 @@ def _idle(run: Run, totals: Totals) -> DataWarning | None:
         deeper = "more memory, or a higher memory_limit, would allow deeper prefetching"
     else:
         deeper = ""
-    slowest = next((sample for sample in run.slowest if not sample.warming_up), None)
-    if slowest and slowest.seconds > 3 * ratio(totals.wall, totals.loaded):
+    slowest = next((sample for sample in run.slowest if not sample["warming_up"]), None)
+    if slowest and slowest["seconds"] > 3 * ratio(totals.wall, totals.loaded):
         return (
             "stragglers",
             f"because a few slow samples hold up the batches behind them (sample"
-            f" {slowest.sample!r} took {duration(slowest.seconds)})",
+            f" {slowest['index']!r} took {duration(slowest['seconds'])})",
             f"speed those up, or else {deeper or 'give the tuner longer to get ahead of them'}",
         )
     remedy = deeper or "the prefetch is tuned already, so try larger batches"
     return "prefetch", f"although its workers are idle {percent(1 - busy)} of the time", remedy
 
 
-def _busy(run: Run, totals: Totals) -> DataWarning:
-    """Loading itself is too slow."""
+def _busy(run: Run, totals: Period) -> Diagnosis:
+    """Explain why loading itself is too slow."""
     each = duration(ratio(totals.wall, totals.loaded))
     name: Bottleneck
     if totals.collate + totals.pack > totals.read:
@@ -170,8 +155,8 @@ def _busy(run: Run, totals: Totals) -> DataWarning:
         )
     elif choices.workers is not None:
         remedy = f'the worker count is fixed, so try num_workers="auto", or else {cheaper}'
-    elif run.limit in _LIFT:
-        remedy = f"{_LIFT[run.limit]} or {cheaper} would help"
+    elif run.limit in _REMEDIES:
+        remedy = f"{_REMEDIES[run.limit]} or {cheaper} would help"
     elif run.limit:
         remedy = f"the tuner has stopped ({run.limit}), so try {cheaper}"
     else:

@@ -1,24 +1,32 @@
-"""A run's measurements, kept in bounded memory however long it lasts."""
+"""Holds a run's measurements in bounded memory, however long the run lasts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import copy
+import math
+from collections import deque
 from typing import NamedTuple
 
 from feedline._autotune.measures import Choices, LoopTiming, Settings, TaskTiming
+from feedline._report.schema import Index, SlowSample, Transport
 
 MAX_PERIODS = 400
-FIRST_PERIOD = 0.05  # seconds; periods lengthen as the run does
+MAX_LISTED = 1000
+MAX_TRACED = 4096
+FIRST_PERIOD = 0.05  # Periods last this many seconds at first, and lengthen as the run does.
 
 
 def ratio(part: float, whole: float) -> float:
     return part / whole if whole > 0 else 0.0
 
 
-class Totals(NamedTuple):
-    """Counts and seconds over a stretch of the run."""
+class Period(NamedTuple):
+    """The counts and seconds of one part of the run."""
 
-    # In the training loop, as in LoopTiming.
+    start: float = 0.0
+    end: float = 0.0
+    worker_bytes: int = 0  # This is the highest reading. All the fields below are sums.
+    # These come from the training loop, as in LoopTiming.
     batches: int = 0
     samples: int = 0
     step: float = 0.0
@@ -27,8 +35,8 @@ class Totals(NamedTuple):
     handover: float = 0.0
     device: float = 0.0
     startup: float = 0.0  # the part of `wait` spent on each epoch's first batches
-    staffed: float = 0.0  # worker-seconds that were on offer
-    # In the workers, as in TaskTiming.
+    worker_seconds: float = 0.0  # the loop's time, multiplied by the number of workers
+    # These come from the workers, as in TaskTiming.
     loaded: int = 0  # batches
     nbytes: int = 0
     wall: float = 0.0
@@ -40,7 +48,7 @@ class Totals(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """Time in the loop, which leaves out whatever happens between epochs."""
+        """The time in the loop, which leaves out whatever happens between epochs."""
         return self.step + self.wait
 
     @property
@@ -53,34 +61,50 @@ class Totals(NamedTuple):
 
     @property
     def asleep(self) -> float:
-        """Time in which workers had a task but needed no core: storage, the network, locks."""
+        """The time in which workers waited for storage, the network or a lock."""
         return max(0.0, self.wall - self.cpu - self.runnable)
 
 
-def total(parts: Iterable[Totals]) -> Totals:
-    return Totals(*map(sum, zip(*parts, strict=True)))
+def merge(*periods: Period) -> Period:
+    starts, ends, worker_bytes, *columns = zip(*periods or [Period()], strict=True)
+    return Period(min(starts), max(ends), max(worker_bytes), *map(sum, columns))
 
 
-class Period(NamedTuple):
-    """One point on the plots."""
+class Run:
+    """Everything recorded about one loader. Times come from ``time.perf_counter()``."""
 
-    start: float
-    end: float
-    totals: Totals
-    worker_bytes: int  # the most seen
-
-
-class Timeline:
-    """The whole run as at most MAX_PERIODS periods: neighbours merge when it fills."""
-
-    def __init__(self) -> None:
+    def __init__(self, choices: Choices) -> None:
+        self.choices = choices
+        self.limit: str | None = None  # what stops the pool from growing
+        self.no_shared_memory = ""  # the reason, if worker processes can't use any
+        self.origin = math.inf  # the start of the first epoch
         self.periods: list[Period] = []
-        self.length = FIRST_PERIOD
+        self._period_length = FIRST_PERIOD
+        # A worker's size is its private memory. It is 0 until it has been measured.
+        self.worker_bytes = self.first_worker_bytes = self.peak_worker_bytes = 0
+        self.memory_rises = 0  # how many readings set a clearly higher peak
+        self.slot_bytes = self.peak_slot_bytes = 0
+        self.slowest: list[SlowSample] = []
+        # These four are counted in full, but listed only up to MAX_LISTED.
+        self.epoch_count = self.decision_count = self.fault_count = self.skipped_count = 0
+        self.epochs: deque[tuple[float, int]] = deque(maxlen=MAX_LISTED)
+        self.decisions: deque[tuple[float, Settings, str]] = deque(maxlen=MAX_LISTED)
+        self.faults: deque[tuple[float, str]] = deque(maxlen=MAX_LISTED)
+        self.skipped: dict[Index, str] = {}
+        # The trace shows the latest timings one by one.
+        self.tasks: deque[tuple[float, int, TaskTiming]] = deque(maxlen=MAX_TRACED)
+        self.deliveries: deque[tuple[float, LoopTiming]] = deque(maxlen=MAX_TRACED)
+
+    def snapshot(self) -> Run:
+        """Return a copy that later measurements won't change."""
+        run = copy.copy(self)
+        vars(run).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return run
 
     def add(self, period: Period) -> None:
-        """Extend the last period, or start another once that has run its length."""
+        """Extend the last period, or start another. At MAX_PERIODS, neighbours are merged."""
         periods = self.periods
-        if periods and periods[-1].totals.seconds < self.length:
+        if periods and periods[-1].seconds < self._period_length:
             # A pause between epochs stays a gap, if it is long enough to see.
             visible = 4 * (period.end - periods[0].start) / MAX_PERIODS
             if period.start - periods[-1].end <= visible:
@@ -88,92 +112,40 @@ class Timeline:
                 return
         if len(periods) == MAX_PERIODS:
             periods[:] = map(merge, periods[::2], periods[1::2])
-            self.length = sum(each.totals.seconds for each in periods) / len(periods)
+            self._period_length = self.totals.seconds / len(periods)
         periods.append(period)
 
-
-def merge(a: Period, b: Period) -> Period:
-    totals = total((a.totals, b.totals))
-    return Period(a.start, max(a.end, b.end), totals, max(a.worker_bytes, b.worker_bytes))
-
-
-Index = int | str  # a sample's index as JSON can hold it
-
-
-class Decision(NamedTuple):
-    time: float
-    settings: Settings
-    reason: str
-
-
-class SlowSample(NamedTuple):
-    seconds: float
-    sample: Index
-    warming_up: bool  # in its worker's first task, so the sample may not be to blame
-
-
-class Memory(NamedTuple):
-    """In bytes. A worker's is its private memory, and 0 until it has been measured."""
-
-    worker: int = 0
-    worker_first: int = 0
-    worker_peak: int = 0
-    rises: int = 0  # how many readings set a clearly higher peak
-    slots: int = 0
-    slots_peak: int = 0
-
-
-class Run(NamedTuple):
-    """Everything recorded, at one moment. Times are on the clock of `origin`."""
-
-    choices: Choices
-    settings: Settings | None
-    limit: str | None
-    no_shared_memory: str  # the reason, if worker processes can't use any
-    origin: float
-    periods: Sequence[Period]
-    memory: Memory
-    slowest: Sequence[SlowSample]
-    # Each of these is counted in full, and listed up to a bound.
-    epoch_count: int
-    epochs: Sequence[tuple[float, int]]
-    decision_count: int
-    decisions: Sequence[Decision]
-    fault_count: int
-    faults: Sequence[tuple[float, str]]
-    skipped_count: int
-    skipped: Sequence[tuple[Index, str]]
-    # The latest few thousand, for the trace.
-    tasks: Sequence[tuple[float, int, TaskTiming]]
-    deliveries: Sequence[tuple[float, LoopTiming]]
-
     def since(self, time: float) -> float:
-        """Seconds from the first epoch's start; 0 for what was decided before it."""
+        """Return the seconds from the first epoch's start, or 0 for an earlier time."""
         return max(0.0, time - self.origin)
+
+    @property
+    def settings(self) -> Settings | None:
+        return self.decisions[-1][1] if self.decisions else None
 
     @property
     def workers(self) -> int:
         return self.settings.workers if self.settings else self.choices.workers or 0
 
     @property
-    def transport(self) -> str | None:
+    def transport(self) -> Transport | None:
         """How batches get from the workers to the loop. None if they are loaded in its process."""
-        local = "sockets" if self.no_shared_memory else "shared memory"
-        transports = {"process": local, "remote": "Ray's object store"}
-        return transports.get(self.settings.kind) if self.settings else None
+        kind = self.settings.kind if self.settings else None
+        if kind == "process":
+            return "sockets" if self.no_shared_memory else "shared memory"
+        return "Ray's object store" if kind == "remote" else None
 
     @property
-    def totals(self) -> Totals:
-        return total(period.totals for period in self.periods)
+    def totals(self) -> Period:
+        return merge(*self.periods)
 
     @property
-    def lately(self) -> Totals:
-        """The later half of the run, when start-up and the tuner's search are behind it."""
-        left = self.totals.seconds / 2
-        parts = []
+    def later_half(self) -> Period:
+        """The later half of the run, which leaves out start-up and the tuner's search."""
+        left, parts = self.totals.seconds / 2, []
         for period in reversed(self.periods):
-            parts.append(period.totals)
-            left -= period.totals.seconds
+            parts.append(period)
+            left -= period.seconds
             if left <= 0:
                 break
-        return total(parts)
+        return merge(*parts)

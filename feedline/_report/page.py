@@ -1,4 +1,4 @@
-"""The report as one self-contained HTML page."""
+"""Formats the report as one self-contained HTML page."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from feedline._report.history import Period, Run, merge, ratio
 from feedline._report.text import describe, figures, lists
 from feedline._system.units import number, percent
 
-POINTS = 100  # more would show each batch's jitter rather than the trend
-MAX_MARKS = 50  # of one kind; more would hide the plot
-UNFOLDED = 12  # longer lists start folded
+POINTS = 100  # More would show each batch's jitter rather than the trend.
+MAX_MARKS = 50  # More marks of one kind would hide the plot.
+UNFOLDED = 12  # Longer lists start folded.
 
 HEAD = """<!doctype html>
 <html lang="en">
@@ -74,28 +74,29 @@ def _charts(run: Run) -> Iterator[str]:
         return
 
     def steps(value: Callable[[Period], float]) -> list[Step]:
-        return [Step(run.since(each.start), run.since(each.end), value(each)) for each in periods]
+        return [(run.since(each.start), run.since(each.end), value(each)) for each in periods]
 
     def marks(kind: str, moments: list[tuple[float, str]]) -> list[Mark]:
         few = len(moments) <= MAX_MARKS
-        return [Mark(run.since(time), kind, text) for time, text in moments if few]
+        return [(run.since(time), kind, text) for time, text in moments if few]
 
     epochs = marks("epoch", [(time, f"epoch {epoch}") for time, epoch in run.epochs][1:])
     faults = marks("fault", list(run.faults))
     reasons = [(time, f"{describe(settings)}: {why}") for time, settings, why in run.decisions]
 
-    waiting = steps(lambda period: period.totals.wait_fraction)
+    waiting = steps(lambda period: period.wait_fraction)
     yield chart("Share of the loop spent waiting", waiting, epochs + faults, length, percent, 0.04)
     if run.decisions and len(run.decisions) == run.decision_count:
-        times = [*(run.since(decision.time) for decision in run.decisions), length]
-        counts = (decision.settings.workers for decision in run.decisions)
-        workers = list(map(Step, times, times[1:], counts))
-    else:  # the early decisions are forgotten, but each period has its average
-        workers = steps(lambda period: ratio(period.totals.staffed, period.totals.seconds))
+        starts = [run.since(time) for time, _, _ in run.decisions]
+        counts = [float(settings.workers) for _, settings, _ in run.decisions]
+        workers = list(zip(starts, [*starts[1:], length], counts, strict=True))
+    else:  # The early decisions are forgotten, but each period has its average.
+        workers = steps(lambda period: ratio(period.worker_seconds, period.seconds))
     yield chart("Workers", workers, marks("decision", reasons) + faults, length, number, 4)
-    throughput = steps(lambda period: period.totals.throughput)
+    throughput = steps(lambda period: period.throughput)
     yield chart("Samples per second", throughput, epochs, length, number, 1)
-    if memory := [step for step in steps(lambda period: period.worker_bytes / 2**20) if step.value]:
+    sizes = steps(lambda period: period.worker_bytes / 2**20)
+    if memory := [(start, end, size) for start, end, size in sizes if size]:
         yield chart("Private memory per worker, MiB", memory, epochs, length, number, 4)
     yield (
         "<p><small>Dotted lines mark epochs, or decisions on the plot of workers; orange lines mark"
@@ -104,7 +105,7 @@ def _charts(run: Run) -> Iterator[str]:
 
 
 def _stretches(periods: Sequence[Period]) -> list[list[Period]]:
-    """The periods, split wherever the loop paused for long enough to see."""
+    """Split the periods wherever the loop paused for long enough to see."""
     stretches: list[list[Period]] = []
     for period in periods:
         visible = (periods[-1].end - periods[0].start) / POINTS
@@ -118,9 +119,8 @@ def _coarsen(periods: list[Period], shortest: float) -> list[Period]:
     """Merge periods until each is long enough to read, and holds a whole round of the workers."""
 
     def full(period: Period) -> bool:
-        totals = period.totals
-        workers = ratio(totals.staffed, totals.seconds)
-        return totals.seconds >= shortest and totals.batches >= max(workers, 1)
+        workers = ratio(period.worker_seconds, period.seconds)
+        return period.seconds >= shortest and period.batches >= max(workers, 1)
 
     merged: list[Period] = []
     for period in periods:

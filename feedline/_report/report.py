@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
-from feedline._report.diagnosis import Bottleneck, diagnose, notes
+from feedline._report.diagnosis import diagnose, notes
 from feedline._report.history import Run, ratio
+from feedline._report.schema import Bottleneck, ReportDict
 from feedline._report.text import render
 
 
@@ -36,8 +36,8 @@ class Report:
     def __repr__(self) -> str:
         return render(self._run)
 
-    def to_dict(self) -> dict[str, Any]:
-        """The report as plain JSON values. Times are in seconds, and sizes in bytes."""
+    def to_dict(self) -> ReportDict:
+        """Return the report as plain JSON values. Times are in seconds, and sizes in bytes."""
         run, totals = self._run, self._run.totals
         return {
             "bottleneck": self.bottleneck,
@@ -70,16 +70,13 @@ class Report:
                 "waiting_for_core": totals.runnable,
             },
             "memory": {
-                "per_worker": run.memory.worker or None,
-                "per_worker_peak": run.memory.worker_peak or None,
-                "shared": run.memory.slots,
-                "shared_peak": run.memory.slots_peak,
+                "per_worker": run.worker_bytes or None,
+                "per_worker_peak": run.peak_worker_bytes or None,
+                "shared": run.slot_bytes,
+                "shared_peak": run.peak_slot_bytes,
                 "per_batch": round(ratio(totals.nbytes, totals.loaded)),
             },
-            "slowest": [
-                {"index": index, "seconds": seconds, "warming_up": warming_up}
-                for seconds, index, warming_up in run.slowest
-            ],
+            "slowest": [sample.copy() for sample in run.slowest],
             "decision_count": run.decision_count,
             "decisions": [
                 {
@@ -95,7 +92,7 @@ class Report:
             "fault_count": run.fault_count,
             "faults": [{"time": run.since(time), "message": text} for time, text in run.faults],
             "skipped_count": run.skipped_count,
-            "skipped": [{"index": index, "error": error} for index, error in run.skipped],
+            "skipped": [{"index": index, "error": error} for index, error in run.skipped.items()],
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -1,4 +1,4 @@
-"""The report in words, shared by the terminal and the page."""
+"""Puts the report into words, for both the terminal and the HTML page."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from feedline._report.history import Run, ratio
 from feedline._system.units import count, duration, number, percent, size
 
 WIDTH = 100
-SHOWN = 5  # of each list; the page and to_dict() have the rest
+SHOWN = 5  # The terminal shows this many rows of each list. The page and to_dict() have all.
 
 
 def describe(settings: Settings) -> str:
-    """Such as ``3 worker processes, 12 batches ahead in tasks of 2``."""
+    """Return a phrase such as ``3 worker processes, 12 batches ahead in tasks of 2``."""
     if settings.kind == "inline":
         return "no workers"
     noun = "remote worker" if settings.kind == "remote" else f"worker {settings.kind}"
@@ -22,8 +22,8 @@ def describe(settings: Settings) -> str:
 
 
 def figures(run: Run) -> list[tuple[str, str]]:
-    """The headline measurements, each with its label."""
-    totals, memory = run.totals, run.memory
+    """Return the main measurements, each with its label."""
+    totals = run.totals
     rows = [("Settings", describe(run.settings))] if run.settings else []
     if run.transport not in (None, "shared memory"):
         rows.append(("Transport", str(run.transport)))
@@ -55,7 +55,7 @@ def figures(run: Run) -> list[tuple[str, str]]:
     ]
     if totals.loaded:
         stages = {"reading": totals.read, "collating": totals.collate, "packing": totals.pack}
-        stages["other"] = max(0.0, totals.wall - sum(stages.values()))  # seeding, above all
+        stages["other"] = max(0.0, totals.wall - sum(stages.values()))  # This is mostly seeding.
         states = {
             "on the CPU": totals.cpu,
             "waiting on storage or locks": totals.asleep,
@@ -65,10 +65,10 @@ def figures(run: Run) -> list[tuple[str, str]]:
         shares = (f"{percent(ratio(time, whole))} {name}" for name, time in states.items())
         rows += [("Loading", per_batch(totals.loaded, stages)), ("Loading time", ", ".join(shares))]
     sizes = []
-    if memory.worker:
-        sizes.append(f"{size(memory.worker)} per worker (peak {size(memory.worker_peak)})")
-    if memory.slots_peak:
-        sizes.append(f"{size(memory.slots)} shared (peak {size(memory.slots_peak)})")
+    if run.worker_bytes:
+        sizes.append(f"{size(run.worker_bytes)} per worker (peak {size(run.peak_worker_bytes)})")
+    if run.peak_slot_bytes:
+        sizes.append(f"{size(run.slot_bytes)} shared (peak {size(run.peak_slot_bytes)})")
     if totals.nbytes:
         sizes.append(f"{size(ratio(totals.nbytes, totals.loaded))} per batch")
     if sizes:
@@ -77,17 +77,17 @@ def figures(run: Run) -> list[tuple[str, str]]:
 
 
 def lists(run: Run) -> list[tuple[str, int, list[tuple[str, str]]]]:
-    """Each list that has entries: its title, its full length, and its rows in order of note."""
-    slowest = [
-        (f"index {index!r}", duration(seconds) + " (as its worker warmed up)" * warming_up)
-        for seconds, index, warming_up in run.slowest
-    ]
+    """Return the title, the full length and the rows of each list that isn't empty."""
+    slowest = []
+    for sample in run.slowest:
+        note = " (as its worker warmed up)" if sample["warming_up"] else ""
+        slowest.append((f"index {sample['index']!r}", duration(sample["seconds"]) + note))
     decisions = [
         (duration(run.since(time)), f"{describe(settings)}: {reason}")
         for time, settings, reason in reversed(run.decisions)
     ]
     faults = [(duration(run.since(time)), message) for time, message in reversed(run.faults)]
-    skipped = [(f"index {index!r}", error) for index, error in run.skipped]
+    skipped = [(f"index {index!r}", error) for index, error in run.skipped.items()]
     every = [
         ("Slowest samples", len(slowest), slowest),
         ("Decisions, latest first", run.decision_count, decisions),
@@ -98,7 +98,7 @@ def lists(run: Run) -> list[tuple[str, int, list[tuple[str, str]]]]:
 
 
 def render(run: Run) -> str:
-    """The report for a terminal or a log."""
+    """Format the report for a terminal or a log."""
     from textwrap import fill
 
     def table(rows: list[tuple[str, str]], indent: str = "") -> str:

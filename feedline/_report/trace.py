@@ -1,4 +1,4 @@
-"""The run in the JSON trace event format, which Perfetto and chrome://tracing open."""
+"""Writes the run in the JSON trace event format, which Perfetto and chrome://tracing open."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from feedline._report.text import describe
 Event = dict[str, Any]
 
 PID = 1
-LOOP = 1  # the training loop's track; workers' tracks follow it
+LOOP = 1  # This is the training loop's track. The workers' tracks follow it.
 
 
 def trace(run: Run) -> dict[str, Any]:
-    """Counters and markers for the whole run, and slices for its latest few thousand tasks."""
+    """Counters and markers cover the whole run. Slices cover its latest few thousand tasks."""
     events = [*_slices(run), *_counters(run), *_markers(run)]
-    events.sort(key=lambda event: event["ts"])  # stable, so a slice stays ahead of its parts
+    events.sort(key=lambda event: event["ts"])  # A stable sort keeps a slice before its parts.
     workers = sorted({worker for _, worker, _ in run.tasks})
-    inline = all(decision.settings.kind == "inline" for decision in run.decisions)
+    inline = all(settings.kind == "inline" for _, settings, _ in run.decisions)
     names = {LOOP: "training loop"}
     names |= {_track(worker): "loading" if inline else f"worker {worker}" for worker in workers}
     headers = [_event("M", "process_name", 0, args={"name": "feedline"})]
@@ -61,13 +61,13 @@ def _slices(run: Run) -> Iterator[Event]:
 
 
 def _counters(run: Run) -> Iterator[Event]:
-    for start, _, totals, worker_bytes in run.periods:
-        if totals.batches:
-            at = _micros(run.since(start))
-            yield _event("C", "waiting", at, args={"%": 100 * totals.wait_fraction})
-            yield _event("C", "throughput", at, args={"samples/s": totals.throughput})
-            if worker_bytes:
-                yield _event("C", "memory per worker", at, args={"bytes": worker_bytes})
+    for period in run.periods:
+        if period.batches:
+            at = _micros(run.since(period.start))
+            yield _event("C", "waiting", at, args={"%": 100 * period.wait_fraction})
+            yield _event("C", "throughput", at, args={"samples/s": period.throughput})
+            if period.worker_bytes:
+                yield _event("C", "memory per worker", at, args={"bytes": period.worker_bytes})
     for time, settings, _ in run.decisions:
         yield _event("C", "workers", _micros(run.since(time)), args={"count": settings.workers})
 

@@ -1,5 +1,7 @@
 """Recorders fed with made-up runs whose true figures are known."""
 
+import time
+
 from feedline._autotune.measures import Choices, LoopTiming, PoolState, Settings, TaskTiming
 from feedline._report import Recorder
 
@@ -22,7 +24,7 @@ class Script:
         self.recorder = Recorder(Choices(kinds=(kind,), **choices))
         self.running = running
         self.recorder.decided(Settings(kind, running, 2 * running, 1), "to start with")
-        self.now = self.recorder.report()._run.origin
+        self.now = time.perf_counter()
         self.recorder.begin_epoch(self.now, 0)
 
     def play(self, batches, task, loop):

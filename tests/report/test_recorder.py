@@ -2,6 +2,7 @@ import json
 import logging
 import pickle
 import threading
+import typing
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feedline._autotune.measures import Choices, Settings
-from feedline._report import Recorder
+from feedline._report import Recorder, Report
 from feedline._report.history import MAX_PERIODS
 from tests.report.runs import MIB, Script, loop, task
 
@@ -43,6 +44,27 @@ def test_figures_are_the_sums_of_what_was_measured():
     }
     for words in ("800 samples/s", "25% of the loop", "reading 30 ms", "device copy 1 ms"):
         assert words in str(report)
+
+
+def has_type(value, kind):
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if typing.is_typeddict(kind):
+        hints = typing.get_type_hints(kind)
+        return value.keys() == hints.keys() and all(has_type(value[k], hints[k]) for k in hints)
+    if origin is list:
+        return type(value) is list and all(has_type(each, arguments[0]) for each in value)
+    if origin is typing.Literal:
+        return value in arguments
+    return any(has_type(value, each) for each in arguments) if origin else type(value) is kind
+
+
+def test_the_values_have_the_types_that_editors_show():
+    kind = typing.get_type_hints(Report.to_dict)["return"]
+    assert has_type(Recorder(Choices(kinds=("process",))).report().to_dict(), kind)
+    script = Script().play(3, task(slowest=(0.1, np.int64(4))), loop()).review(MIB)
+    script.recorder.fault("a worker died")
+    script.recorder.skipped("a.jpg", "OSError")
+    assert has_type(script.report().to_dict(), kind)
 
 
 def test_a_report_is_a_snapshot():
@@ -122,7 +144,7 @@ def test_a_week_takes_no_more_memory_than_a_day():
     assert sizes[-1] < 1.1 * sizes[0] < 3 * MIB
     report = script.report()
     assert report.to_dict()["fault_count"] == report.to_dict()["skipped_count"] == 8400
-    lengths = [period.totals.seconds for period in report._run.periods[:-1]]
+    lengths = [period.seconds for period in report._run.periods[:-1]]
     assert sum(lengths) > 6.9 * 86400
     assert max(lengths) < 3 * min(lengths)  # the first day is plotted as finely as the last
 

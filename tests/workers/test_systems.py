@@ -224,7 +224,9 @@ def test_workers_start_without_the_packages_that_only_installing_brings():
     assert out == "2\n"
 
 
-def test_a_report_prints_whatever_bytes_a_files_name_has():
+def test_a_report_prints_whatever_bytes_a_files_name_has(caplog):
+    caplog.set_level("ERROR", "feedline")  # pytest-xdist can't send a log that has such a name.
+
     def read(index):
         if index == 1:
             raise OSError("can't read caf\udce9.jpg")

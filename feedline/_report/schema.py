@@ -1,0 +1,101 @@
+"""The types of a report's values. The page docs/report.md says what each of them means."""
+
+from __future__ import annotations
+
+from typing import Literal, TypedDict
+
+from feedline._autotune.measures import Kind
+
+Bottleneck = Literal[
+    "unknown",
+    "step",
+    "startup",
+    "device",
+    "handover",
+    "sampler",
+    "stragglers",
+    "prefetch",
+    "lanes",
+    "collate",
+    "storage",
+    "cpu",
+]
+Transport = Literal["shared memory", "sockets", "Ray's object store"]
+Index = int | str  # An index that isn't an integer is given as text.
+
+
+class LoopSeconds(TypedDict):
+    step: float
+    wait: float
+    startup: float
+    blocked: float
+    handover: float
+    device: float
+
+
+class LoadingSeconds(TypedDict):
+    total: float
+    read: float
+    collate: float
+    pack: float
+    cpu: float
+    waiting: float
+    waiting_for_core: float
+
+
+class MemoryBytes(TypedDict):
+    per_worker: int | None
+    per_worker_peak: int | None
+    shared: int
+    shared_peak: int
+    per_batch: int
+
+
+class SlowSample(TypedDict):
+    index: Index
+    seconds: float
+    warming_up: bool
+
+
+class Decision(TypedDict):
+    time: float
+    worker_mode: Kind
+    num_workers: int
+    prefetched_tasks: int
+    batches_per_task: int
+    reason: str
+
+
+class Fault(TypedDict):
+    time: float
+    message: str
+
+
+class SkippedSample(TypedDict):
+    index: Index
+    error: str
+
+
+class ReportDict(TypedDict):
+    bottleneck: Bottleneck
+    advice: str
+    notes: list[str]
+    num_workers: int
+    worker_mode: Kind | None
+    transport: Transport | None
+    epochs: int
+    batches: int
+    samples: int
+    seconds: float
+    samples_per_second: float
+    wait_fraction: float
+    loop: LoopSeconds
+    loading: LoadingSeconds
+    memory: MemoryBytes
+    slowest: list[SlowSample]
+    decision_count: int
+    decisions: list[Decision]
+    fault_count: int
+    faults: list[Fault]
+    skipped_count: int
+    skipped: list[SkippedSample]
