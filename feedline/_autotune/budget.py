@@ -47,19 +47,16 @@ class Budget:
 
     def hard_cap(self, kind: Kind, growing: bool = False) -> Cap:
         """The most workers that may run at all. With `growing`, leave some memory to spare."""
-        choices = self.choices
-        if choices.max_workers is not None:
-            caps = [Cap(choices.max_workers, "max_workers")]
-        else:
-            caps = [Cap(max(_MOST[kind], math.ceil(self.cores)), "the default max_workers")]
-        if choices.lanes is not None:
-            caps.insert(0, Cap(choices.lanes, "lanes"))
-        if choices.ceiling is not None:
-            caps.append(Cap(choices.ceiling, "loading failed with more workers"))
-        if self.steps:
-            caps.append(Cap(self.steps, "batches in an epoch"))
-        if self.room is not None:
-            caps.append(Cap(self.room, "room in the cluster"))
+        choices, default = self.choices, max(_MOST[kind], math.ceil(self.cores))
+        limits = {
+            "lanes": choices.lanes,
+            "max_workers": choices.max_workers,
+            "the default max_workers": default if choices.max_workers is None else None,
+            "loading failed with more workers": choices.ceiling,
+            "batches in an epoch": self.steps or None,
+            "room in the cluster": self.room,
+        }
+        caps = [Cap(workers, why) for why, workers in limits.items() if workers is not None]
         if self.open_files and kind != "remote":  # Each worker takes one, and may open more.
             caps.append(Cap(self.open_files // 4, "open files"))
         each = max(1.0, self._worker(kind) + (choices.prefetch_factor or 2) * self.batch_bytes)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from feedline._autotune.backoff import Backoff, Workload
+from feedline._autotune.backoff import Backoff
 from feedline._autotune.budget import Budget
 from feedline._autotune.experiment import GAIN, STARVED, Experiment, period
 from feedline._autotune.measures import Kind, Settings
@@ -99,8 +99,8 @@ class Policy:
         waits = w.cpu < w.cost / 2
         kinds: list[Kind] = ["thread", "process"] if waits else ["process", "thread"]
         for kind in kinds:
-            if self._may_try(kind, w, current):
-                workers = self._size(kind, w.cost / w.pace(inline=True), w.cpu / w.cost, w, 0)
+            if self._may_try(kind, w):
+                workers = self._size(kind, w.cost / w.pace(), w.cpu / w.cost, w, 0)
                 doing = "waiting" if waits else "computing"
                 reason = f"a batch takes {duration(w.cost)} to load, mostly {doing}"
                 return self._try(current, w, Move(kind, workers, reason))
@@ -110,13 +110,13 @@ class Policy:
 
     def _go_inline(self, current: Settings, w: Window) -> Move | None:
         cheap = w.cost <= _HANDOVER or (w.pace(inline=True) + w.cost) * GAIN < w.period
-        if not (cheap and self._may_try("inline", w, current)):
+        if not (cheap and self._may_try("inline", w)):
             return None
         reason = f"a batch takes {duration(w.cost)} to load, less than it takes to hand over"
         return self._try(current, w, Move("inline", 0, reason))
 
     def _speed_up(self, current: Settings, w: Window) -> Move | None:
-        kind, now, load = current.kind, current.workers, _workload(w, current)
+        kind, now = current.kind, current.workers
         cap, self.limit = self._budget.cap(kind, w.cpu / w.cost)
         busy = (w.cpu + (w.waiting - w.blocked) / w.delivered) / period(w, current)  # in cores
         if cap > now and kind != "remote" and busy > 0.92 * self._budget.cores:
@@ -130,15 +130,15 @@ class Policy:
         wanted = min(wanted, cap)
         if wanted <= now or (wanted < 1.1 * now and self._need(w) > cap):
             return None
-        if failed := self._backoff.failed_count("more", load):
+        if failed := self._backoff.failed_count("more", w):
             wanted = min(wanted, self._fit_lanes(round(math.sqrt(now * failed))))
             if not 1.2 * now <= wanted < failed:
                 self.limit = "more workers were no faster"
                 return None
-        elif failed := self._backoff.failed_count("more", load, even_expired=True):
+        elif failed := self._backoff.failed_count("more", w, even_expired=True):
             wanted = min(wanted, self._fit_lanes(max(failed, math.ceil(1.5 * now))))
         self.limit = None
-        self._backoff.record("fewer", now, load)
+        self._backoff.record("fewer", now, w)
         return self._try(current, w, Move(kind, wanted, f"{_waited(w)}: {_costs(w)}"))
 
     def _change_kind(self, current: Settings, w: Window, capped: bool) -> Move | None:
@@ -151,7 +151,7 @@ class Policy:
         else:
             kind, cost, cores, suits = "thread", w.cost, _GIL_FULL, capped
             why = "workers mostly wait, which threads do in less memory"
-        if not (suits and self._may_try(kind, w, current)):
+        if not (suits and self._may_try(kind, w)):
             return None
         workers = self._size(kind, cost / w.pace(), w.cpu / cost, w, current.workers)
         if 1.25 * max(w.pace(), cost / workers, w.cpu / cores) > period(w, current):
@@ -160,7 +160,7 @@ class Policy:
 
     def _shrink(self, current: Settings, w: Window) -> Move | None:
         """Remove workers that a fed loop doesn't need."""
-        too_few = self._backoff.failed_count("fewer", _workload(w, current)) or 0
+        too_few = self._backoff.failed_count("fewer", w) or 0
         wanted = self._fit_lanes(max(_enough(self._need(w), w.spread, 2 * w.error), too_few + 1))
         if wanted >= current.workers:
             return None
@@ -170,12 +170,12 @@ class Policy:
 
     def _try_fewer(self, current: Settings, w: Window) -> Move | None:
         """Try fewer workers for a loop that waits anyway, if fewer could do as much."""
-        kind, now, load = current.kind, current.workers, _workload(w, current)
+        kind, now = current.kind, current.workers
         cap, why = self._budget.cap(kind, w.cpu / w.cost)
         if why == "cores" and now > 1.5 * cap:
             reason = f"loading is limited by the {number(self._budget.cores)} cores that it may use"
             return Move(kind, cap, reason)
-        if self._backoff.failed_count("trim", load):
+        if self._backoff.failed_count("trim", w):
             return None
         busy = self._need(w) * w.pace() / period(w, current)
         could = busy * min(1, self._uncontended_cost / w.cost)
@@ -202,34 +202,34 @@ class Policy:
         lanes = self._budget.choices.lanes
         return math.ceil(lanes / max(1, lanes // workers)) if lanes else workers
 
-    def _may_try(self, kind: Kind, w: Window, current: Settings) -> bool:
+    def _may_try(self, kind: Kind, w: Window) -> bool:
         allowed = kind in self._budget.choices.kinds
-        return allowed and self._backoff.failed_count(kind, _workload(w, current)) is None
+        return allowed and self._backoff.failed_count(kind, w) is None
 
     def _try(self, current: Settings, w: Window, move: Move) -> Move:
         self.experiment, self._evidence = Experiment(current, w), []
         return move
 
     def _keep(self, experiment: Experiment, current: Settings) -> None:
-        old, load = experiment.old, _workload(experiment.after, current)
+        old, w = experiment.old, experiment.after
         if current.kind == old.kind and current.workers < old.workers:
-            self._backoff.record("more", current.workers, load)
-        elif current.workers > old.workers and load.cost > 1.5 * experiment.before.cost:
+            self._backoff.record("more", current.workers, w)
+        elif current.workers > old.workers and w.cost > 1.5 * experiment.before.cost:
             # It is faster, but the workers slow each other down, so grow in smaller steps.
-            self._backoff.record("more", 4 * current.workers, load)
+            self._backoff.record("more", 4 * current.workers, w)
 
     def _undo(self, experiment: Experiment, current: Settings) -> Move:
-        old, load = experiment.old, _workload(experiment.before, experiment.old)
+        old, w = experiment.old, experiment.before
         before, after = experiment.periods(current)
         if current.kind != old.kind:
-            self._backoff.record(current.kind, current.workers, load)
+            self._backoff.record(current.kind, current.workers, w)
         elif current.workers < old.workers:
-            self._backoff.record("trim", current.workers, load)
+            self._backoff.record("trim", current.workers, w)
             self._uncontended_cost = math.inf  # Contention was not why the cost rose.
         else:
             # If many more workers did harm, a few more may help. If they did nothing, none will.
             hurt = after > GAIN * before
-            self._backoff.record("more", current.workers if hurt else old.workers, load)
+            self._backoff.record("more", current.workers if hurt else old.workers, w)
         reason = (
             f"{pool_of(current.kind, current.workers)} did not help: a batch every "
             f"{duration(after)}, against {duration(before)} before"
@@ -241,10 +241,6 @@ def _enough(need: float, spread: float, doubt: float = 0.0) -> int:
     """Workers for an average load of `need`, with more to spare where costs are uneven."""
     uneven = min(need, 0.4 * spread * math.sqrt(need))
     return max(1, math.ceil(max(need * _HEADROOM, need * (1 + doubt) + uneven)))
-
-
-def _workload(w: Window, settings: Settings) -> Workload:
-    return Workload(w.cost, w.pace(settings.kind == "inline"), w.error)
 
 
 def _waited(w: Window) -> str:

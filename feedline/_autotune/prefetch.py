@@ -37,14 +37,14 @@ class Prefetch:
         self._task_period = self._least_period
         self._small_tasks = 0  # still ahead of the loop from before tasks were made larger
 
-    def observe(self, window: Window, inline: bool) -> None:
+    def observe(self, window: Window) -> None:
         if self._lately.tasks >= _TAIL_TASKS:
             self._earlier, self._lately = self._lately, Window()
         self._lately += window
-        self._latest, self._pace = window, window.pace(inline)
+        self._latest, self._pace = window, window.pace()
         self._small_tasks -= window.deliveries
         self.queue = 1 if _stragglers_block_queues(self._earlier + self._lately) else 2
-        fed = not inline and window.blocked_share <= STARVED
+        fed = not window.inline and window.blocked_share <= STARVED
         self._fed_for = self._fed_for + window.seconds if fed else 0.0
         # Long tasks slow the search for the right pool, so they wait until that is over.
         if self._fed_for >= _SETTLED:

@@ -162,7 +162,8 @@ class Tuner:
     def _observe(self, window: Window) -> None:
         self._budget.batch_bytes = window.batch_bytes
         self._starved = window.blocked_share > STARVED
-        self._prefetch.observe(window, self.settings.kind == "inline")
+        window.inline = self.settings.kind == "inline"
+        self._prefetch.observe(window)
         self.queue = self._budget.choices.prefetch_factor or self._prefetch.queue
         self.small_batches = window.batch_bytes < MB / 4
 

@@ -34,6 +34,7 @@ class Window:
     longest_step: float = 0.0
 
     whole_epochs: bool = False
+    inline: bool = False  # The loop loaded these batches itself.
 
     def add(self, timings: list[TaskTiming | LoopTiming]) -> None:
         for timing in timings:
@@ -62,7 +63,8 @@ class Window:
         total = Window()
         for name in self.__dataclass_fields__:
             a, b = getattr(self, name), getattr(other, name)
-            setattr(total, name, max(a, b) if name.startswith(("longest", "whole")) else a + b)
+            is_sum = not (name.startswith("longest") or isinstance(a, bool))
+            setattr(total, name, a + b if is_sum else max(a, b))
         return total
 
     @property
@@ -109,5 +111,6 @@ class Window:
 
     def pace(self, inline: bool = False) -> float:
         """The period that the loop would have if its batches were always ready."""
+        inline = inline or self.inline
         busy = self.stepping + self.handover if inline else self.seconds - self.blocked
         return max(_INSTANT, busy / self.delivered)

@@ -60,13 +60,13 @@ def describe_stall(pool: Pool[Any], pending: PendingTask | None) -> str:
     """Who has the batch that the loop is waiting for, and what they are doing."""
     if pending is None or (worker := pool.workers.get(pending.worker)) is None:
         return "No worker has the next batch"
-    status = pool.statuses.of(worker.number).tolist()
+    status, stack = pool.status_and_stack(worker.number)
     doing = "is idle or stopped" if worker.ready else "is still starting"
     for current in worker.pending_tasks:
         if current.task.id == status[TASK]:
             doing = f"is loading {_sample_at(current.task, status[POSITION], status[ROW])}"
     process = f" (process {worker.pid})" if worker.pid else ""
-    return f"Worker {worker.number}{process} {doing}\n{pool.stack_of(worker.number)}".rstrip()
+    return f"Worker {worker.number}{process} {doing}\n{stack}".rstrip()
 
 
 def _sample_at(task: Task, position: int, row: int) -> str:

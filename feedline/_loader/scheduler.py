@@ -336,7 +336,7 @@ class Scheduler:
         """Workers skip whatever they have been given so far."""
         self._drop_following()
         if self._pools.pool is not None:
-            self._pools.pool.statuses.cancel_through(next(task_ids))
+            self._pools.pool.cancel_through(next(task_ids))
 
     def _drop_following(self) -> None:
         if self.following is not None:

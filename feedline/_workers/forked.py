@@ -124,7 +124,7 @@ class ForkLauncher:
     def _receive(self, seconds: float) -> bool:
         """Note one worker's exit. False if the template is silent for that long, or gone."""
         with suppress(ConnectionError):
-            if self._control.fileno() >= 0 and _readable([self._control], seconds):
+            if self._control.fileno() >= 0 and readable([self._control], seconds):
                 if data := self._control.recv(_MESSAGE.size):
                     token, code = _MESSAGE.unpack(data)
                     self._exits[token] = code
@@ -228,7 +228,7 @@ class _Template:
         return exits
 
     def _wait(self, sockets: list[socket.socket], seconds: float | None) -> list[int]:
-        ready = _readable(sockets, seconds)
+        ready = readable(sockets, seconds)
         if self._woken.fileno() in ready:
             self._woken.recv(4096)
         return ready
@@ -255,7 +255,7 @@ def _close(ends: Ends) -> None:
         end.close()
 
 
-def _readable(sockets: list[socket.socket], seconds: float | None) -> list[int]:
+def readable(sockets: list[socket.socket], seconds: float | None) -> list[int]:
     poller = select.poll()
     for each in sockets:
         poller.register(each, select.POLLIN)

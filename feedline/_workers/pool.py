@@ -97,9 +97,13 @@ class Pool(ABC, Generic[W]):
         """End every worker, but keep the pool's copy of the dataset. False if it has no copy."""
         return False
 
-    def stack_of(self, number: int) -> str:
-        """The worker's Python stack, or nothing if it can't be had."""
-        return ""
+    def cancel_through(self, task_id: int) -> None:
+        """Have the workers skip every task up to this one."""
+        self.statuses.cancel_through(task_id)
+
+    def status_and_stack(self, number: int) -> tuple[list[int], str]:
+        """Return a worker's status and its Python stack, which is empty if it can't be had."""
+        return self.statuses.of(number).tolist(), ""
 
     def room(self) -> int | None:
         """The most workers that a cluster has room for, counting these. None on this machine."""

@@ -21,7 +21,7 @@ from feedline._transport.dataset_pickle import DatasetPickle, dump_to_arena
 from feedline._transport.regions import aligned_copy
 from feedline._transport.wire import EncodedBatches
 from feedline._workers import child
-from feedline._workers.forked import FORK_FAILED, ForkLauncher
+from feedline._workers.forked import FORK_FAILED, ForkLauncher, readable
 from feedline._workers.pool import GRACE, PendingTask, Pool, Worker, WorkerDeath
 from feedline._workers.spawned import SpawnLauncher
 from feedline._workers.tasks import Job, Result, Task
@@ -124,19 +124,17 @@ class ProcessPool(Pool[ProcessWorker]):
             self._free_task_slots(worker)
         return True
 
-    def stack_of(self, number: int) -> str:
-        pid, text = self.workers[number].pid, b""
+    def status_and_stack(self, number: int) -> tuple[list[int], str]:
+        status, pid, text = self.statuses.of(number).tolist(), self.workers[number].pid, b""
         if pid is not None and child.STACK_SIGNAL is not None:
             with suppress(ProcessLookupError):
                 os.kill(pid, child.STACK_SIGNAL)
-            poller = select.poll()
-            poller.register(self._stacks, select.POLLIN)
-            while poller.poll(50 if text else 500):  # It comes in many small writes.
+            while readable([self._stacks], 0.05 if text else 0.5):  # It comes in many small writes.
                 text += self._stacks.recv(1 << 16)
-        return text.decode(errors="replace")
+        return status, text.decode(errors="replace")
 
     def close(self) -> None:
-        self.statuses.cancel_through(sys.maxsize)
+        self.cancel_through(sys.maxsize)
         workers = list(self.workers.values())
         self.workers.clear()
         with self._cleanup:

@@ -60,12 +60,6 @@ class Result(NamedTuple):
     data_warnings: Sequence[DataWarning] = ()
 
 
-class WorkerFailure(NamedTuple):
-    """Sent in place of a result by a worker that can't run any task."""
-
-    error: Any
-
-
 class TaskRunner(Protocol):
     workers: int  # The worker sets this to the pool's size before each task.
 

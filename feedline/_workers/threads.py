@@ -46,12 +46,13 @@ class ThreadPool(Pool[ThreadWorker]):
                 finished.append(self._finish(worker, result))
         return finished
 
-    def stack_of(self, number: int) -> str:
+    def status_and_stack(self, number: int) -> tuple[list[int], str]:
+        status = self.statuses.of(number).tolist()
         frame = sys._current_frames().get(self.workers[number].thread.ident or 0)
-        return "".join(traceback.format_stack(frame)) if frame else ""
+        return status, "".join(traceback.format_stack(frame)) if frame else ""
 
     def close(self) -> None:
-        self.statuses.cancel_through(sys.maxsize)
+        self.cancel_through(sys.maxsize)
         while self.workers:
             self._stop(self.workers.popitem()[1])
         deadline = time.monotonic() + GRACE

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import math
 import sys
 import warnings
@@ -26,33 +25,12 @@ _ROOM_SECONDS = 2.0  # between questions to the head node, which all ranks share
 _CROWDED_SECONDS = 300.0  # for which the pool doesn't grow after it has found the cluster full
 
 
-class _RemoteStatusTable(StatusTable):
-    """Asks the cluster for a worker's status, and tells the cluster of cancelled tasks."""
-
-    def __init__(self, workers: dict[int, RayWorker], cluster: Cluster) -> None:
-        super().__init__()
-        self._workers, self._cluster = workers, cluster
-        self.stacks: dict[int, str] = {}
-
-    def of(self, worker: int) -> memoryview:
-        status, self.stacks[worker] = self._workers[worker].status_and_stack()
-        return memoryview(array.array("q", status))
-
-    def cancel_through(self, task_id: int) -> None:
-        super().cancel_through(task_id)
-        if self._cluster.connected:
-            for worker in self._workers.values():
-                worker.cancel_through(task_id)
-
-
 class RayPool(Pool[RayWorker]):
     kind = "remote"
     reusable = True
-    statuses: _RemoteStatusTable
 
     def __init__(self, job: Job, cluster: Cluster, start_timeout: float) -> None:
         super().__init__(job, StatusTable())
-        self.statuses = _RemoteStatusTable(self.workers, cluster)
         self._cluster, self._start_timeout = cluster, start_timeout
         self._trips: deque[float] = deque(maxlen=8)
         self._task_seconds = math.inf
@@ -94,11 +72,17 @@ class RayPool(Pool[RayWorker]):
             self._check_start_timeout(starting)
         return events
 
-    def stack_of(self, number: int) -> str:
-        return self.statuses.stacks.pop(number, "")
+    def cancel_through(self, task_id: int) -> None:
+        super().cancel_through(task_id)
+        if self._cluster.connected:
+            for worker in self.workers.values():
+                worker.cancel_through(task_id)
+
+    def status_and_stack(self, number: int) -> tuple[list[int], str]:
+        return self.workers[number].status_and_stack()
 
     def close(self) -> None:
-        self.statuses.cancel_through(sys.maxsize)
+        self.cancel_through(sys.maxsize)
         workers, self._pickled_job = list(self.workers.values()), None
         self.workers.clear()
         if not (workers and self._cluster.connected):

@@ -125,8 +125,8 @@ def test_no_timings_however_odd_lead_outside_the_choices(choices, script, steps)
 
 
 def test_windows_are_never_queued_as_deeply_as_the_small_tasks_before_them():
-    def window(batches):
-        seconds, timings = 1e-3 * batches, Window()
+    def window(batches, inline):
+        seconds, timings = 1e-3 * batches, Window(inline=inline)
         task = TaskTiming(batches, 1, batches << 17, 0.4, 0.4, 0, 0.4, 0, 0, None, False)
         timings.add([task, LoopTiming(batches, 1, seconds, 1e-3, seconds, seconds, 0, 0)])
         return timings
@@ -134,8 +134,8 @@ def test_windows_are_never_queued_as_deeply_as_the_small_tasks_before_them():
     prefetch = Prefetch(Budget(Choices(ANY_KIND, own_groups=True), cores=8))
     settings = Settings("inline", 0, 1, 8)
     for _ in range(100):
-        prefetch.observe(window(8), inline=True)
+        prefetch.observe(window(8, inline=True))
     for _ in range(3):
         settings, _ = prefetch.fit("process", 2, settings)
         assert settings.depth == 3
-        prefetch.observe(window(500), inline=False)
+        prefetch.observe(window(500, inline=False))
