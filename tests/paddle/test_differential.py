@@ -8,7 +8,7 @@ import pytest
 from paddle import io
 
 from feedline.paddle import DataLoader
-from tests.facade.cases import plain, seed_python_and_numpy, structure
+from tests.drop_ins.cases import plain, seed_python_and_numpy, structure
 
 
 def draws():

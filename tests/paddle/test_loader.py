@@ -7,7 +7,7 @@ import pytest
 from paddle import io
 
 from feedline.paddle import DataLoader
-from tests.facade.cases import plain, run_offline
+from tests.drop_ins.cases import plain, run_offline
 from tests.paddle.test_differential import ORDERS, Augmented, Labelled, Stream
 
 

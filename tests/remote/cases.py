@@ -296,7 +296,7 @@ def test_workers_that_find_no_room_hold_nothing_up():
     executor = RayExecutor(num_cpus=CPUS)
     with remote(range(12), 3, num_workers=3, executor=executor, persistent_workers=True) as loader:
         assert lists(loader) == np.arange(12).reshape(4, 3).tolist()
-        loader._feedline_engine._staff._idle._pool._start_timeout = 0.01
+        loader._feedline_engine.epochs._idle._pool._start_timeout = 0.01
         with pytest.warns(RuntimeWarning, match="2 of 3 workers found no room"):
             assert len(lists(loader)) == 4
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from tests.facade.cases import plain, seed_python_and_numpy
+from tests.drop_ins.cases import plain, seed_python_and_numpy
 
 
 def seed_all(seed=0):

@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 from feedline.torch import DataLoader
-from tests.facade.cases import SHAPES, plain, structure
+from tests.drop_ins.cases import SHAPES, plain, structure
 from tests.support import Calls
 from tests.torch import scripts
 from tests.torch.scripts import Augmented, Noisy, Stream, epochs, seed_all

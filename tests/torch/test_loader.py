@@ -16,7 +16,7 @@ import feedline
 from feedline._system.ranks import Shard
 from feedline._tune import config
 from feedline.torch import DataLoader
-from tests.facade.cases import plain
+from tests.drop_ins.cases import plain
 from tests.torch.scripts import Augmented, Noisy, Stream, draws, epochs, seed_all
 from tests.torch.test_differential import ORDERS
 

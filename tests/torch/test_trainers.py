@@ -5,7 +5,7 @@ import torch
 from torch.utils import data
 
 from feedline.torch import DataLoader, adopt
-from tests.facade.cases import run_offline
+from tests.drop_ins.cases import run_offline
 
 
 @pytest.mark.parametrize("trainer", ["lightning", "accelerate", "transformers"])
