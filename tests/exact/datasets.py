@@ -5,6 +5,7 @@ import random
 import numpy as np
 
 import feedline
+from feedline.datasets import ConcatDataset, MixedDataset, Subset
 
 
 class Pairs:
@@ -108,3 +109,12 @@ class Twins(Files):
 
 
 LOADERS["twins"] = lambda: feedline.DataLoader(Twins(), 5, steps_per_epoch=6)
+
+
+def wrapped(weights=(1, 2)):
+    """From version 3 on, a checkpoint also holds the fingerprints of the datasets inside."""
+    inner = MixedDataset([range(4), Subset(range(20), [9, 7, 5, 11])], weights)
+    return feedline.DataLoader(ConcatDataset([inner, range(30, 34)]), 3, shuffle=True)
+
+
+LOADERS["wrapped"] = wrapped

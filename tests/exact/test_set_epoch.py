@@ -11,13 +11,13 @@ import feedline.paddle
 import feedline.torch
 from feedline import DataLoader, Stepper
 from feedline.datasets import MixedDataset, Subset
-from tests.exact.datasets import LOADERS, Files, Pairs, Told
+from tests.exact.datasets import LOADERS, Files, Pairs, Told, wrapped
 from tests.support import lists
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*replayed", "ignore:.*fork")
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_frozen_checkpoints_resume_the_same_order(version):
     frozen = json.loads((Path(__file__).parent / f"checkpoints_v{version}.json").read_text())
     for name, saved in frozen.items():
@@ -28,6 +28,13 @@ def test_frozen_checkpoints_resume_the_same_order(version):
                 loader.load_state_dict(saved[moment])
                 loader.load_state_dict(loader.state_dict())
                 assert lists(loader) == saved["epoch"][done:], (name, moment)
+
+
+def test_a_migrated_checkpoint_gains_the_fingerprints_of_wrapped_datasets():
+    old = json.loads((Path(__file__).parent / "checkpoints_v1.json").read_text())["wrapped"]
+    (loader := wrapped()).load_state_dict(old["within"])
+    with pytest.raises(ValueError, match=r"datasets\[0\].mixture_weights was"):
+        wrapped(weights=(2, 1)).load_state_dict(loader.state_dict())
 
 
 @pytest.mark.parametrize("make", [Pairs, Files])

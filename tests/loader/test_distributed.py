@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feedline import DataLoader
+from feedline.samplers import DistributedBatchSampler
 from tests.loader import two_ranks
 from tests.loader.resuming import rows
-from tests.support import on_loopback
+from tests.support import Stream, lists, on_loopback
 
 JOB = '"$SCRIPT" "$FRAMEWORK" "$FOLDER"'
 LAUNCHERS = {
@@ -74,3 +75,31 @@ def test_ranks_without_a_seed_share_out_each_sample_once(
 def test_steps_per_epoch_keeps_ranks_with_unequal_streams_in_step():
     ranks = [DataLoader(SelfShuffling(length), 2, steps_per_epoch=4) for length in (3, 50)]
     assert [len(list(loader)) for loader in ranks] == [4, 4]
+
+
+@pytest.fixture
+def second_of_two_ranks(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+
+
+@pytest.mark.usefixtures("second_of_two_ranks")
+@pytest.mark.parametrize("dataset", [range(8), Stream(8)])
+def test_ranks_that_all_read_the_same_data_get_one_warning(dataset):
+    loader = DataLoader(dataset, 2, num_workers=0)
+    with pytest.warns(UserWarning, match='one of 2 ranks.*shard="auto"') as caught:
+        assert lists(loader) == lists(loader)
+    assert len(caught) == 1
+
+
+@pytest.mark.usefixtures("second_of_two_ranks")
+@pytest.mark.filterwarnings("error")
+def test_ranks_whose_data_is_divided_get_no_warning():
+    divided = [
+        {"shard": "auto"},
+        {"sampler": range(1, 8, 2)},
+        {"batch_sampler": DistributedBatchSampler(range(8), 1)},
+    ]
+    for options in divided:
+        assert len(list(DataLoader(range(8), num_workers=0, **options))) == 4
+    assert len(list(DataLoader(range(8), num_workers=0, shard=(0, 1)))) == 8

@@ -10,6 +10,8 @@ from torch.utils import data
 
 import feedline
 import feedline.torch
+from feedline.datasets import MappedDataset, TableDataset
+from tests.datasets.tables.files import Runs
 from tests.torch.scripts import seed_all
 
 
@@ -27,6 +29,21 @@ class Rows(data.Dataset):
 class RowStream(data.IterableDataset):
     def __iter__(self):
         return map(Rows().__getitem__, range(24))
+
+
+def as_row(sample):
+    return Rows()[int(sample["id"])]
+
+
+def row_table():
+    return MappedDataset(TableDataset(Runs([6, 6, 6, 6])), as_row)
+
+
+def natively(dataset, count, **options):
+    """This rank's batches of so many epochs, as `feedline.DataLoader` gives them."""
+    options = {"seed": 3, "shard": "auto", "num_workers": 1, "framework": "torch", **options}
+    loader = feedline.DataLoader(dataset(), 4, True, **options)
+    return [batch["x"].tolist() for _ in range(count) for batch in loader]
 
 
 def indices(batches):
@@ -113,6 +130,13 @@ def lightning_job(folder):
     resumed = fit(loader(dataset=RowStream), resume="stream/step=2.ckpt")
     assert indices(resumed) == indices(streamed)[2:]
 
+    # Lightning adds a DistributedSampler, and the loader's own options have to survive that.
+    for dataset, options in [(Rows, {}), (Rows, {"shard": "auto"}), (row_table, {})]:
+        make = loader(dataset=dataset, shuffle=True, seed=3, **options)
+        name = f"seeded {dataset.__name__} {len(options)}"
+        assert fit(make, name) == (expected := natively(dataset, 3))
+        assert fit(make, resume=f"{name}/step=4.ckpt") == expected[4:]
+
     fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
     fabric.launch()
 
@@ -160,6 +184,19 @@ def accelerate_job(folder):
         rest = [indices(batch["x"].tolist() for batch in each) for each in (batches, resumed)]
         assert rest[0] == rest[1] != []
 
+    for dataset, options in [(Rows, {}), (Rows, {"shard": "auto"}), (row_table, {})]:
+        ours = feedline.torch.DataLoader(dataset(), 4, True, num_workers=1, seed=3, **options)
+        loader, expected = adopted.prepare(ours), natively(dataset, 2)
+        assert [batch["x"].tolist() for _ in range(2) for batch in loader] == expected
+        loader.set_epoch(1)
+        skipping = adopted.skip_first_batches(loader, 1)
+        assert [batch["x"].tolist() for batch in skipping] == expected[4:]
+
+    for length in (17, 21, 23):  # The last step is padded, and accelerate has to drop just that.
+        loader = adopted.prepare(feedline.torch.DataLoader(range(length), 4, True, seed=3))
+        gathered = torch.cat([adopted.gather_for_metrics(batch) for batch in loader])
+        assert sorted(gathered.tolist()) == list(range(length))
+
 
 def transformers_job(folder):
     import transformers
@@ -169,7 +206,7 @@ def transformers_job(folder):
             self.seen.append(x.tolist())
             return {"loss": super().forward(x).mean()}
 
-    def train(name, adopt=None, resume=None):
+    def train(name, adopt=None, resume=None, dataset=Rows):
         seed_all()
         model = Model(3, 1)
         model.seen = []
@@ -183,7 +220,7 @@ def transformers_job(folder):
             report_to="none",
             disable_tqdm=True,
         )
-        trainer = transformers.Trainer(model, arguments, train_dataset=Rows(), eval_dataset=Rows())
+        trainer = transformers.Trainer(model, arguments, None, dataset(), eval_dataset=dataset())
         if adopt is not None:
             feedline.torch.adopt(trainer, **adopt)
         trainer.train(resume and str(folder / resume))
@@ -194,6 +231,13 @@ def transformers_job(folder):
     assert_fed_alike(train("ours", {}), theirs)
     assert_fed_alike(train("tuned", {"num_workers": "auto"}), theirs, columns=1)
     assert_fed_alike(train("resumed", {}, "ours/checkpoint-1"), theirs[1:], columns=1)
+
+    table = indices(train("table", {}, dataset=row_table))
+    assert table[:3] != table[3:6]
+    torch.distributed.all_gather_object(both := [None, None], table)
+    for steps in (slice(0, 3), slice(3, 6), slice(6, 9)):  # two epochs, and the evaluation
+        assert sorted(i for rank in both for batch in rank[steps] for i in batch) == [*range(24)]
+    assert indices(train("table resumed", {}, "table/checkpoint-4", row_table)) == table[4:]
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils import data
 
+import feedline
 from feedline.torch import DataLoader, adopt
 from tests.drop_ins.cases import run_offline
 
@@ -18,7 +19,8 @@ def test_two_ranks_are_fed_by_feedline_as_by_torch_and_resume(trainer, tmp_path)
 @pytest.mark.filterwarnings("ignore:::lightning")
 @pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 12}])
 @pytest.mark.parametrize("validate_every", [2, 1.0], ids=["after validation", "at epoch end"])
-def test_lightning_resumes_from_an_epochs_last_checkpoint(validate_every, limit, tmp_path):
+@pytest.mark.parametrize("native", [False, True], ids=["drop-in", "native"])
+def test_lightning_resumes_from_an_epochs_last_checkpoint(native, validate_every, limit, tmp_path):
     import lightning
 
     class Model(lightning.LightningModule):
@@ -48,6 +50,8 @@ def test_lightning_resumes_from_an_epochs_last_checkpoint(validate_every, limit,
             **limit,
         )
         loader = DataLoader(range(8), 2, True, generator=torch.Generator().manual_seed(1))
+        if native:
+            loader = feedline.DataLoader(range(8), 2, True, seed=1, framework="torch")
         trainer.fit(model := Model(), loader, DataLoader(range(1)), ckpt_path=resume)
         return model.seen
 
