@@ -123,7 +123,9 @@ def test_a_cpuset_gives_the_containers_cores(system, tmp_path):
     assert machine.container_cores(tmp_path / "elsewhere") == os.cpu_count()
 
 
-@pytest.mark.parametrize(("parent", "expected_mb"), [(7, 4 + 4), (os.getpid(), 644)])
+@pytest.mark.parametrize(
+    ("parent", "expected_mb"), [(7, 4 + 4), (os.getpid(), 644)], ids=["forked", "fresh"]
+)
 def test_under_gvisor_a_worker_is_not_charged_for_what_it_inherited(tmp_path, parent, expected_mb):
     def mapping(size, anonymous):
         return (

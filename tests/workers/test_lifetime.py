@@ -284,6 +284,6 @@ def test_an_iterator_that_outlives_the_modules_ends_quietly():
         loader = feedline.DataLoader(range(99), 2, num_workers=1)
         next(batches := iter(loader))
         # Modules that are still referred to at exit get emptied, the latest first.
-        sys.kept = sys.modules[__name__], staff
+        sys.kept = sys.modules[__name__], live_epochs
     """)
     assert process.communicate(timeout=60) == ("", "")
