@@ -23,13 +23,11 @@ class Stepper:
 
     def next_batch(self) -> Any:
         """The next batch, from the next epoch if this one is over."""
-        loader = self._loader
+        loader, engine = self._loader, self._loader._feedline_engine
         if self._batches is not None:
-            if loader._feedline_engine.moves != self._moves:  # by set_epoch or load_state_dict
+            if engine.moves != self._moves:  # `set_epoch` or `load_state_dict` has been called.
                 self._batches = None
-            elif (
-                self._batches._epoch not in loader._feedline_engine.epochs.live
-            ):  # closed, or interrupted
+            elif self._batches._epoch not in engine.epochs.live:  # It was closed or interrupted.
                 self._batches = None
                 loader.load_state_dict(loader.state_dict())
         for _ in range(3):  # This epoch's end, a checkpoint's empty remainder, a whole epoch.

@@ -76,9 +76,7 @@ class DropInLoader(BaseLoader):
     num_workers: int
     batch_sampler: Any
     _feedline_settings = Settings()
-    _feedline_built: tuple[list[Any], Engine] | None = (
-        None  # what it was built from, and the engine
-    )
+    _feedline_built: tuple[list[Any], Engine] | None = None  # an engine's inputs, and the engine
 
     @attribute
     def seed(self) -> int | None:

@@ -62,10 +62,8 @@ def read(state: Any) -> tuple[Position, dict[str, Any]]:
         if _checksum(saved) != state["checksum"]:
             raise ValueError("its checksum does not match its contents")
         saved = _from_version_1(saved) if version == 1 else saved
-        cursor, calls = (
-            json_state.decode(saved["cursor"]),
-            tuple(map(tuple, saved["set_epoch_calls"])),
-        )
+        cursor = json_state.decode(saved["cursor"])
+        calls = tuple(map(tuple, saved["set_epoch_calls"]))
         position = Position(
             saved["seed"], saved["epoch"], cursor, calls, saved["begun"], saved["version_1_epoch"]
         )

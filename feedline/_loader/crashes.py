@@ -26,9 +26,7 @@ class CrashDiagnosis:
     def examine(self, death: WorkerDeath) -> str:
         """Describe the death, and mark in the worker's task the batch or sample that it died in."""
         description = f"Worker {death.worker} {death.cause}"
-        if (
-            death.status[TASK] == READY and not death.pending_tasks
-        ):  # Nothing that we gave it is to blame.
+        if death.status[TASK] == READY and not death.pending_tasks:  # No task is to blame.
             self.unexplained.pop(death.worker, None)
             return description
         position, row = death.status[POSITION], death.status[ROW]
@@ -46,11 +44,8 @@ class CrashDiagnosis:
         task = pending.task = pending.task._replace(suspect=position)
         batch = task.id, position, len(task.fatal)
         self._strikes.update([batch, (*batch, row)])
-        deaths = self._strikes[batch]
-        if (
-            self._strikes[(*batch, row)] >= MOST_DEATHS_IN_A_SAMPLE
-            or deaths >= MOST_DEATHS_IN_A_BATCH
-        ):
+        deaths, in_sample = self._strikes[batch], self._strikes[(*batch, row)]
+        if in_sample >= MOST_DEATHS_IN_A_SAMPLE or deaths >= MOST_DEATHS_IN_A_BATCH:
             why = f"{deaths} workers in a row died; the last {death.cause}"
             pending.task = task._replace(fatal=(*task.fatal, (position, row, why)))
         return f"{description} while loading {_sample_at(task, position, row)}"

@@ -198,9 +198,7 @@ class Epoch:
                 self._skips.add(metadata.skipped)
             if metadata.error is not None or not samples:
                 if (error := metadata.error) is not None:
-                    metadata.error = (
-                        None  # Its traceback will hold this frame, and so the metadata.
-                    )
+                    metadata.error = None  # This avoids a cycle through the error's traceback.
                     self._failed = metadata.last
                     self._staged.append((None, error, 0, 0, None))
                 return

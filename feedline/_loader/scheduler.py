@@ -46,6 +46,8 @@ class Closed(RuntimeError):
 
 
 class Scheduler:
+    """Submits tasks, collects their results, and recovers from workers that fail."""
+
     _pool: Pool[Any]
 
     def __init__(self, options: Options, monitor: Monitor) -> None:
@@ -225,9 +227,8 @@ class Scheduler:
         if pool.statuses.is_cancelled(pending.task.id):
             return
         if self._is_stream:  # Only at its start can a lane be read again at little cost.
-            metadata = (
-                pending.result.items[0][2] if pending.result and pending.result.items else None
-            )
+            items = pending.result.items if pending.result else []
+            metadata = items[0][2] if items else None
             error = metadata.error if metadata and not pending.task.start else None
             if error and self._monitor.back_off(f"a lane began with {summary(error)}"):
                 self._restart()
@@ -290,9 +291,7 @@ class Scheduler:
         if pool is None or self._is_stream or not pool.end_workers():
             self._pools.close_pool()
         alone, pending_tasks = self._retries.alone, self._queue.pending_tasks()
-        if (
-            alone not in pending_tasks
-        ):  # It belonged to the next epoch, which will now start afresh.
+        if alone not in pending_tasks:  # It belonged to the next epoch, which now starts afresh.
             alone = self._retries.alone = None
         for pending in pending_tasks:
             is_pending = pending.worker >= 0 and not pending.taken and pending is not keep

@@ -143,9 +143,7 @@ def _copy_memory(values: Iterable[Any], memo: Memo, copies: PrivateCopies) -> No
         if isinstance(memory, bytearray):
             memory = bytearray(memory)
         elif is_alone and len(memory) < copies.LARGE and memory.flags.writeable:
-            memo.pop(
-                id(block.views[0][0]), None
-            )  # `deepcopy` does it, and the copy can be resized.
+            memo.pop(id(block.views[0][0]), None)  # `deepcopy` makes a copy that can be resized.
             continue
         elif (private := copies.of(memory)) is None:
             memo |= {id(value): value for value, _ in block.views}
@@ -166,18 +164,10 @@ def _copy_callables(parts: Memo, memo: Memo) -> None:
 
     functions = {key: f for key, f in parts.items() if type(f) is types.FunctionType}
     for key, function in functions.items():
-        cells = [
-            types.CellType() if is_copied(_contents(c)) else c for c in function.__closure__ or ()
-        ]
-        if any(
-            map(
-                is_copied,
-                [*map(_contents, function.__closure__ or ()), *(function.__defaults__ or ())],
-            )
-        ):
-            memo[key] = types.FunctionType(
-                function.__code__, function.__globals__, closure=(*cells,)
-            )
+        closure = function.__closure__ or ()
+        if any(map(is_copied, [*map(_contents, closure), *(function.__defaults__ or ())])):
+            cells = tuple(types.CellType() if is_copied(_contents(c)) else c for c in closure)
+            memo[key] = types.FunctionType(function.__code__, function.__globals__, closure=cells)
     for key, part in parts.items():
         if type(part) is types.BuiltinMethodType and is_copied(part.__self__):
             memo[key] = getattr(copied(part.__self__), part.__name__)

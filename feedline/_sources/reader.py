@@ -47,6 +47,8 @@ class BatchFailed(Exception):
 
 
 class Reader(ABC):
+    """Seeds, collates and times a task's batches. A subclass reads one kind of dataset."""
+
     def __init__(self, job: DatasetJob, kind: Kind, worker: int, statuses: StatusTable) -> None:
         self._job, self._kind, self._worker = job, kind, worker
         self._statuses, self._status = statuses, statuses.of(worker)
@@ -157,11 +159,8 @@ class Reader(ABC):
     def _held_generators(self) -> HeldGenerators:
         """Those that are seeded for each batch. A stream's own are seeded for each pass."""
         if self._held is None:
-            job = self._job
-            dataset, states = (
-                None if job.stream else self._dataset,
-                job.epoch_setter.used_generators,
-            )
+            job, states = self._job, self._job.epoch_setter.used_generators
+            dataset = None if job.stream else self._dataset
             self._held = HeldGenerators(states, dataset=dataset, collate_fn=job.collate)
             self._is_first_batch = True
         return self._held
@@ -205,10 +204,8 @@ class Reader(ABC):
     def _initialise(self, info: WorkerInfo) -> None:
         if self._job.worker_init_fn is not None:
             self._seed(info.seed)
-            task_id, self._status[TASK] = (
-                self._status[TASK],
-                IDLE,
-            )  # A crash here is no sample's fault.
+            # A crash in here is no sample's fault.
+            task_id, self._status[TASK] = self._status[TASK], IDLE
             try:
                 self._job.worker_init_fn(info.id)
             except user_errors() as error:

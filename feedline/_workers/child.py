@@ -23,13 +23,13 @@ from typing import IO, Any, NamedTuple, NoReturn
 import numpy as np
 
 from feedline._system import forks
+from feedline._system.libraries.torch import keep_torch_out_of_dev_shm
 from feedline._transport.channel import Channel
 from feedline._transport.dataset_pickle import load_from_arena
 from feedline._transport.failures import Failure
 from feedline._transport.writers import BufferWriter, SlotWriter
 from feedline._workers import worker_setup
 from feedline._workers.clock import runnable_clock
-from feedline._workers.identity import keep_torch_out_of_dev_shm
 from feedline._workers.pool import GRACE
 from feedline._workers.tasks import Job, Result, Task, TaskRunner
 from feedline._workers.worker_status import READY, TASK, StatusTable

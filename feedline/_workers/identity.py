@@ -5,8 +5,6 @@ from __future__ import annotations
 from feedline._random.context import WorkerInfo
 from feedline._system.libraries import paddle, torch
 
-keep_torch_out_of_dev_shm = torch.keep_torch_out_of_dev_shm
-
 
 class FrameworkIdentity:
     """A context in which the imported frameworks report `info`, to every thread of the process."""

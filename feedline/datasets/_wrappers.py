@@ -163,13 +163,9 @@ class ConcatDataset(Wrapper):
         return part, at - self._starts[part]
 
     def _traits(self) -> Traits:
-        gather_of = gathers_of(len(self.datasets))
-        return (
-            super()
-            ._traits()
-            ._replace(
-                gather=lambda: _gather.of_parts(self.datasets, self._starts, gather_of),
-            )
+        known, gather_of = super()._traits(), gathers_of(len(self.datasets))
+        return known._replace(
+            gather=lambda: _gather.of_parts(self.datasets, self._starts, gather_of)
         )
 
 
