@@ -72,8 +72,8 @@ def datasets(tmp_path_factory):
         folder = other if is_other else ours
         return TarDataset(folder, transform=lambda s: {"id": s["cls"]}, shuffle_window=4)
 
-    def table(is_other=False):
-        return TableDataset(Runs([6, 18] if is_other else [12, 12]))
+    def table(is_other=False, **options):
+        return TableDataset(Runs([6, 18] if is_other else [12, 12]), **options)
 
     return {"indexed": Told, "stream": ToldStream, "tar": tar, "table": table}
 
@@ -91,6 +91,8 @@ def test_any_nesting_keeps_epochs_order_ranks_and_fingerprints(datasets, nesting
     kind, names = nesting
 
     def loader(names, rank=0, **made):
+        if kind == "table" and names[:1] == ["mixed"]:  # It would mix whole row groups.
+            made["batch_format"] = "row"
         dataset = nested(datasets[kind](**made), names)
         return DataLoader(dataset, 4, True, seed=5, shard=(rank, 2), num_workers=0)
 
