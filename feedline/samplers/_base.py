@@ -16,7 +16,7 @@ BLOCK = 1 << 14  # indices worked out at a time: enough to hide NumPy's overhead
 
 
 class Sampler(ABC):
-    """An order of `_size()` entries for each key. It keeps no position: a plan does."""
+    """Gives an order of `_size()` entries for each random key. It keeps no position in them."""
 
     def __init__(self, seed: int | None = None) -> None:
         self.seed = None if seed is None else integer("seed", seed)
@@ -34,7 +34,7 @@ class Sampler(ABC):
         """How many entries one pass has, over all ranks."""
 
     def _population(self) -> int:
-        """How many they are drawn from. An epoch reads this once, since a dataset may grow."""
+        """How many items the entries are drawn from. An epoch asks once, as a dataset may grow."""
         return self._size()
 
     @abstractmethod
@@ -43,7 +43,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def _describe(self) -> dict[str, Any]:
-        """All that fixes the order, apart from the key."""
+        """The settings that decide the order, for a checkpoint's fingerprint."""
 
     def _next_pass(self) -> tuple[int, int]:
         """The seed and epoch for iterating without a loader."""

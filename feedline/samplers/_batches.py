@@ -14,6 +14,7 @@ from feedline._system.checks import integer
 from feedline._system.ranks import ALONE, Shard, detect, resolve
 from feedline.samplers._base import Sampler, sized
 from feedline.samplers._indexed import IndexedPlan
+from feedline.samplers._order import batch_count
 
 
 class BatchSampler:
@@ -30,8 +31,7 @@ class BatchSampler:
             self.sampler.set_epoch(epoch)
 
     def __len__(self) -> int:
-        full, rest = divmod(len(self.sampler), self.batch_size)  # type: ignore[arg-type]
-        return full + bool(rest and not self.drop_last)
+        return batch_count(len(self.sampler), self.batch_size, self.drop_last)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[list[Any]]:
         keys = iter(self.sampler)
@@ -42,13 +42,13 @@ class BatchSampler:
 
 
 class PlannedSampler(Sampler):
-    """A batch sampler that is its own plan, so it gives the same batches in any loader."""
+    """A batch sampler that makes its own plan, so it gives the same batches in any loader."""
 
     def __init__(self, seed: int | None, shard: Shard) -> None:
         super().__init__(seed)
         self.rank, self.num_replicas = shard
         if shard.world > 1:
-            self._spare_seed = 0  # ranks must agree without talking
+            self._spare_seed = 0  # All ranks need the same order, so the seed can't be random.
 
     @abstractmethod
     def _plan(self, shard: Shard, steps_per_epoch: int | None) -> IndexedPlan: ...
@@ -66,6 +66,8 @@ class PlannedSampler(Sampler):
 
 
 class _WholeDataset(PlannedSampler):
+    """A batch sampler whose passes hold each of a dataset's indices once."""
+
     def __init__(
         self, dataset: Sized, batch_size: int, shuffle: bool, seed: int | None, shard: Shard
     ) -> None:
@@ -101,7 +103,7 @@ class DistributedBatchSampler(_WholeDataset):
         drop_last: bool = False,
         seed: int | None = 0,
     ) -> None:
-        super().__init__(dataset, batch_size, shuffle, seed, _completed(rank, num_replicas))
+        super().__init__(dataset, batch_size, shuffle, seed, _shard_from(rank, num_replicas))
         self.drop_last = bool(drop_last)
 
     def __len__(self) -> int:
@@ -134,7 +136,7 @@ class InfiniteBatchSampler(_WholeDataset):
         return IndexedPlan(self, self.batch_size, False, shard, steps_per_epoch, endless=True)
 
 
-def _completed(rank: int | None, world: int | None) -> Shard:
+def _shard_from(rank: int | None, world: int | None) -> Shard:
     """The shard that the user gave, with whatever is missing detected."""
     if world is not None:
         world = integer("num_replicas", world, 1)

@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feedline._batches.tensors import as_array, framework_of
+from feedline._batches.tensors import as_array
 from feedline._random.permutation import Indices, Lookup, identity, permutation, shuffled
 from feedline._random.seeding import derive
 from feedline._system.checks import integer, optional_integer
 from feedline._system.ranks import Shard, resolve
 from feedline.samplers._batches import PlannedSampler
-from feedline.samplers._indexed import IndexedOrder, IndexedPlan
+from feedline.samplers._indexed import IndexedPlan
 from feedline.samplers._keys import checksum
-from feedline.samplers._order import Batches, Order
 
 
 class BucketBatchSampler(PlannedSampler):
@@ -108,27 +107,14 @@ class BucketBatchSampler(PlannedSampler):
             )
 
     def _plan(self, shard: Shard, steps_per_epoch: int | None) -> IndexedPlan:
-        return _BucketPlan(self, 1, self.drop_last, shard, steps_per_epoch)
-
-
-class _BucketPlan(IndexedPlan):
-    def _order(self, seed: int, epoch: int, cursor: int) -> Order:
-        return _BucketOrder(self, seed, epoch, cursor)
-
-
-class _BucketOrder(IndexedOrder):
-    """Each entry is a whole batch, and a rank takes one a step."""
-
-    def _batches(self, entries: NDArray[Any]) -> Batches:
-        return list(entries[:, 0])
-
-    def padding(self, step: int) -> int:
-        return len(self._compute(step, 1)[0]) if super().padding(step) else 0
+        return IndexedPlan(
+            self, 1, self.drop_last, shard, steps_per_epoch, entries_are_batches=True
+        )
 
 
 def _padded(lengths: Any, multiple: int, max_tokens: int | None) -> Indices:
-    """The room that each sample takes in a batch."""
-    array = as_array(lengths) if framework_of(lengths) else np.asarray(lengths)
+    """Return each sample's length, rounded up to a positive multiple of `multiple`."""
+    array = as_array(lengths)
     if array.ndim != 1 or (array.dtype.kind not in "iu" and len(array)):
         raise TypeError(
             f"lengths must be one integer per sample, not {array.dtype} of shape {array.shape}"

@@ -1,4 +1,4 @@
-"""Pulls batches from someone else's sampler, splits them over ranks, and finds its place again."""
+"""Pulls batches from someone else's sampler, splits them over ranks, and resumes it."""
 
 from __future__ import annotations
 
@@ -8,29 +8,33 @@ import zlib
 from array import array
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from feedline._batches.digest import digest
 from feedline._random.seeding import PrivateGlobals, derive
 from feedline._system.ranks import ALONE, Shard
-from feedline.samplers._changes import EpochWatcher, contents, short_hash
-from feedline.samplers._inspector import SamplerInspector, state_of
-from feedline.samplers._order import Batches, Order, Plan
+from feedline.samplers._changes import EpochWatcher
+from feedline.samplers._inspector import SamplerInspector, short_hash, state_of
+from feedline.samplers._order import Batches, Order, Plan, batch_count, even_share
 
 
 class _Place(NamedTuple):
-    """A cursor. With a sampler's or iterator's state it is restored; without, replayed."""
+    """A position in an epoch, as a checkpoint holds it.
+
+    If it has the state of the sampler or its iterator, resuming loads that. Otherwise resuming
+    replays the sampler from the epoch's start.
+    """
 
     step: int = 0
     sampler: Any = None
     iterator: Any = None
-    ended: bool = False  # the sampler was run to its end to fill the last batch
-    generators: Any = None  # their states as the epoch began
-    earlier: int = 0  # steps that earlier epochs took from a one-shot iterator
-    checksum: int = 0  # of the keys so far, which a replay must match...
-    rank: int = 0  # ...unless they were another rank's own
+    ended: bool = False  # The sampler was run to its end to fill the last batch.
+    generators: Any = None  # the states of the sampler's generators as the epoch began
+    earlier: int = 0  # the steps that earlier epochs took from a one-shot iterator
+    checksum: int = 0  # A replay must give keys with this checksum.
+    rank: int = 0  # The checksum is only compared on this rank, since others have other keys.
     told: bool = True  # The loader gave the sampler its epoch, and the user didn't.
     history: Any = None  # the earlier passes of a sampler that changes itself, to replay first
 
@@ -38,9 +42,9 @@ class _Place(NamedTuple):
 class _Step(NamedTuple):
     keys: list[Any]
     padding: int
-    place: _Place  # after it
-    pulled: list[Any]  # what the sampler yielded for it, for all ranks
-    generators: Any  # their states after it
+    place: _Place  # the position after this step
+    pulled: list[Any]  # what the sampler yielded for this step, for all ranks
+    generators: Any  # the states of the sampler's generators after this step
 
 
 @dataclass(eq=False)
@@ -53,8 +57,6 @@ class ForeignPlan(Plan):
     split: Shard
     steps_per_epoch: int | None
     dataset: Any
-    pulled: int = field(default=0, init=False)  # steps taken from a one-shot iterator, ever
-    loaded: Any = field(default=None, init=False)  # a state that no pass has started from yet
 
     def __post_init__(self) -> None:
         self.inspector = SamplerInspector(self.sampler)
@@ -70,7 +72,9 @@ class ForeignPlan(Plan):
         self.stride = (self.batch_size or 1) * self.split.world
         self.known_epoch: int | None = 0
         self.watcher = EpochWatcher(self.inspector, self.dataset)
-        self.unread: deque[Any] = deque()  # what a one-shot iterator gave for no delivered batch
+        self.loaded: Any = None  # a loaded state that no pass has started from yet
+        self.pulled = 0  # the steps taken from a one-shot iterator, over all epochs
+        self.unread: deque[Any] = deque()  # what that iterator gave for batches never delivered
         self.passes: list[list[int | None]] = []  # each one's epoch and, if cut short, its steps
         self._first: tuple[Any, Any] | None = None  # generators and contents before any pass
         self._latest: _ForeignOrder | None = None
@@ -78,8 +82,7 @@ class ForeignPlan(Plan):
     def length(self) -> int | None:
         if self.steps_per_epoch is not None or (length := self.inspector.length()) is None:
             return self.steps_per_epoch
-        full, rest = divmod(length, self.stride)
-        return full + bool(rest and not self.drop_last)
+        return batch_count(length, self.stride, self.drop_last)
 
     def requested_epoch(self) -> int | None:
         epoch = self.inspector.epoch()
@@ -92,7 +95,7 @@ class ForeignPlan(Plan):
             self._latest.end(cut_short=True)
         place = self._start() if cursor is None else self._checked(cursor)
         if place.history and place.history["passes"][: len(self.passes)] == self.passes:
-            self._replay(seed, place.history)
+            self._repeat_passes(seed, place.history)
         self._first = self._first or (place.generators, self._own_state())
         self._latest = _ForeignOrder(self, seed, epoch, place, resumed=cursor is not None)
         return self._latest
@@ -112,14 +115,15 @@ class ForeignPlan(Plan):
     def _own_state(self) -> dict[Any, bytes]:
         """A hash of what the sampler holds, apart from its generators and the epoch it is told."""
         is_told = self.inspector.epoch() is not None
-        values = contents(self.inspector, self.dataset).items()
+        values = self.inspector.contents(self.dataset).items()
         return {key: short_hash(x) for key, x in values if not (is_told and key[1] == "epoch")}
 
     def counters(self) -> dict[Any, int]:
-        values = contents(self.inspector, self.dataset).items()
+        """The sampler's integer attributes, which show whether reading changes it."""
+        values = self.inspector.contents(self.dataset).items()
         return {key: x for key, x in values if type(x) is int and key[1] != "epoch"}
 
-    def _replay(self, seed: int, history: dict[str, Any]) -> None:
+    def _repeat_passes(self, seed: int, history: dict[str, Any]) -> None:
         if not self.passes:
             self.inspector.restore_generators(history["generators"])
         for epoch, steps in history["passes"][len(self.passes) :]:
@@ -165,7 +169,7 @@ class _ForeignOrder(Order):
         self.serial_stride = plan.shard.world
         self._epoch, self._is_over, self.delivered = epoch, False, 0
         self._error: Exception | None = None
-        # Without the rank, so that all ranks cut their batches from the same order.
+        # The seed leaves out the rank, so that all ranks cut their batches from the same order.
         self._globals = PrivateGlobals(derive(seed, "sampler", epoch))
         stateful = place.sampler is not None or place.iterator is not None
         plan.watcher.begin_pass()
@@ -175,50 +179,50 @@ class _ForeignOrder(Order):
             # set_epoch and load_state_dict may undo each other: keep the order they first had.
             inspector.use_seed(seed)
             if place.step:
-                plan.watcher.set_epoch(epoch, insist=place.told)
+                plan.watcher.set_epoch(epoch, force=place.told)
             # After a pass cut short, a sampler may go on if restored but start over if not.
             # So with steps_per_epoch it is always restored, and both runs agree.
             if place.sampler is not None and (resumed or limit is not None):
                 plan.sampler.load_state_dict(copy.deepcopy(place.sampler))
                 plan.loaded = place.sampler
             if not place.step:
-                plan.watcher.set_epoch(epoch, insist=False)
+                plan.watcher.set_epoch(epoch, force=False)
                 place = place._replace(told=not plan.watcher.user_sets_epoch)
         plan.known_epoch = inspector.epoch()
         # The last step delivered, and then those that have been read ahead of the loop.
-        self._marks = deque([_Step([], 0, place, [], inspector.generator_states())])
-        self._generators_left: bytes | None = digest(self._marks[0].generators)
-        self._after_first: Any = None  # the sampler's counters
+        self._kept_steps = deque([_Step([], 0, place, [], inspector.generator_states())])
+        self._generators_hash: bytes | None = digest(self._kept_steps[0].generators)
+        self._counters: Any = None  # what `plan.counters()` gave after the first `take`
         if not stateful and (place.step or place.earlier > plan.pulled):
             warnings.warn(
                 f"{inspector.name} has no state_dict() and load_state_dict(), so it is replayed "
                 f"up to batch {place.step} of the epoch to resume; no skipped sample is loaded",
                 stacklevel=2,
             )
-        self._batches = self._run(place) if stateful else self._replayed(place)
+        self._batches = self._run(place) if stateful else self._run_after_replay(place)
 
     def take(self, count: int) -> Batches:
         batches: list[Any] = []
         if self._error is None:
-            untouched = self._plan.requested_epoch() is None
+            had_no_request = self._plan.requested_epoch() is None
             is_ours_alone = self._has_generators_to_itself()
             try:
                 with self._globals:
                     for step in islice(self._batches, count):
                         batches.append(step.keys)
-                        self._marks.append(step)
+                        self._kept_steps.append(step)
             except Exception as error:
                 self._error = error
             except BaseException:  # Ctrl-C ends the generator too, which mustn't pass for the end
                 self._error = RuntimeError("the sampler was interrupted; iterate again")
                 raise
-            if untouched:  # Paddle's samplers advance their own epoch, which is no request
+            if had_no_request:  # Paddle's samplers advance their own epoch, which is no request
                 self._plan.known_epoch = self._plan.inspector.epoch()
-            if self._marks[0].generators:
+            if self._kept_steps[0].generators:
                 states = self._plan.inspector.generator_states()
-                self._generators_left = digest(states) if is_ours_alone else None
-            if self._after_first is None:
-                self._after_first = self._plan.counters()
+                self._generators_hash = digest(states) if is_ours_alone else None
+            if self._counters is None:
+                self._counters = self._plan.counters()
         if not batches:
             self.end(cut_short=False)
         if self._error is not None and not batches:
@@ -227,37 +231,37 @@ class _ForeignOrder(Order):
 
     def abandon(self) -> None:
         """Leave the sampler as a loop without prefetching would have."""
-        plan, (last, *ahead) = self._plan, self._marks
-        if ahead and self._after_first is not None and plan._latest is self:
+        plan, (last, *ahead) = self._plan, self._kept_steps
+        was_read_ahead = ahead and self._counters is not None
+        if was_read_ahead and plan._latest is self:
             if self._has_generators_to_itself():
                 plan.inspector.restore_generators(last.generators)
-            if self._after_first != plan.counters():
+            if self._counters != plan.counters():
                 warnings.warn(
                     f"{plan.inspector.name} changes as it is read, and was read ahead of a loop "
                     "that ended early. Unless it starts over, the next pass depends on the "
                     "workers.",
                     stacklevel=2,
                 )
-        if ahead and plan.inspector.one_shot and self._after_first is not None:
+        if was_read_ahead and plan.inspector.one_shot:
             plan.unread.extendleft(reversed([key for step in ahead for key in step.pulled]))
             plan.pulled -= len(ahead)
-        self._after_first = None
+        self._counters = None
         self.end(cut_short=True)
 
     def end(self, cut_short: bool) -> None:
         if not self._is_over:
             self._is_over = True
-            self._plan.passes.append(
-                [self._epoch, self._marks[0].place.step if cut_short else None]
-            )
+            steps = self._kept_steps[0].place.step if cut_short else None
+            self._plan.passes.append([self._epoch, steps])
             self._plan.watcher.end_pass()
 
     def _has_generators_to_itself(self) -> bool:
-        """Going back would repeat the numbers of anyone else who draws from them."""
-        states = self._marks[0].generators and self._plan.inspector.generator_states()
-        return bool(states) and digest(states) == self._generators_left
+        """Whether only the sampler draws from its generators, so that they are safe to rewind."""
+        states = self._kept_steps[0].generators and self._plan.inspector.generator_states()
+        return bool(states) and digest(states) == self._generators_hash
 
-    def _replayed(self, target: _Place) -> Iterator[_Step]:
+    def _run_after_replay(self, target: _Place) -> Iterator[_Step]:
         plan = self._plan
         if plan.inspector.one_shot and target.earlier > plan.pulled:
             deque(islice(plan.sampler, (target.earlier - plan.pulled) * plan.stride), maxlen=0)
@@ -284,7 +288,7 @@ class _ForeignOrder(Order):
             return
         while place.step != limit:
             before = place.step
-            # Restored from the end of a pass, a sampler may first finish that pass, with nothing.
+            # If a sampler was restored from the end of a pass, its next pass may be empty.
             may_be_spent, plan.loaded = plan.loaded is not None, None
             for batch in self._pass(place, place.iterator if midway else None):
                 place = batch.place
@@ -326,7 +330,10 @@ class _ForeignOrder(Order):
                 checksum=checksum_of([group] if plan.batch_size else group, place.checksum),
                 rank=plan.shard.rank if plan.split == ALONE else 0,
             )
-            keys, padding = _share(group, plan.split)
+            keys, padding = group, 0
+            if plan.split != ALONE:
+                share, padding = even_share(len(group), plan.split)
+                keys = [group[i % len(group)] for i in share]
             if not plan.batch_size:
                 keys, padding = keys[0], padding * len(keys[0])
             generators = place.generators and plan.inspector.generator_states()
@@ -335,14 +342,14 @@ class _ForeignOrder(Order):
                 return
 
     def padding(self, step: int) -> int:
-        return self._marks[step + 1 - self.delivered].padding
+        return self._kept_steps[step + 1 - self.delivered].padding
 
     def cursor(self, delivered: int) -> Any:
-        return self._marks[delivered - self.delivered].place._asdict()
+        return self._kept_steps[delivered - self.delivered].place._asdict()
 
     def release(self, delivered: int) -> None:
         while self.delivered < delivered:
-            self._marks.popleft()
+            self._kept_steps.popleft()
             self.delivered += 1
 
 
@@ -353,15 +360,6 @@ def keys_of(batch: Any) -> list[Any]:
             "use sampler="
         )
     return list(batch)  # a copy, since a sampler may refill one list
-
-
-def _share(group: list[Any], shard: Shard) -> tuple[list[Any], int]:
-    """One rank's even share of a step, and how many of its items are repeats."""
-    if shard == ALONE:
-        return group, 0
-    size = -(-len(group) // shard.world)
-    places = range(shard.rank * size, (shard.rank + 1) * size)
-    return [group[i % len(group)] for i in places], min(max(places.stop - len(group), 0), size)
 
 
 def checksum_of(batches: list[list[Any]], value: int) -> int:

@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from feedline._random.permutation import Indices, Lookup
 from feedline._system.ranks import Shard
 from feedline.samplers._base import BLOCK, Sampler, pass_key
-from feedline.samplers._order import Batches, Order, Plan
+from feedline.samplers._order import Batches, Order, Plan, batch_count, even_share
 
 _LAST_CURSOR = 1 << 62
-_LAPS_AHEAD = 8  # each lap costs a shuffle, so a tiny dataset gets a smaller block
+_LAPS_AHEAD = 8  # Each lap costs a shuffle, so a tiny dataset gets a smaller block.
 
 
 class Laps:
@@ -42,12 +42,15 @@ class Laps:
 
 @dataclass(eq=False)
 class IndexedPlan(Plan):
+    """With `entries_are_batches`, `batch_size` is 1 and each entry is an array of indices."""
+
     sampler: Sampler
     batch_size: int
     drop_last: bool
     shard: Shard
     steps_per_epoch: int | None = None
     endless: bool = False
+    entries_are_batches: bool = False
     _requests_seen: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -68,8 +71,7 @@ class IndexedPlan(Plan):
         entries = self.entries()
         if entries is None:
             return None
-        full, rest = divmod(entries - cursor, self.stride)
-        return full + bool(rest and not self.drop_last)
+        return batch_count(entries - cursor, self.stride, self.drop_last)
 
     def requested_epoch(self) -> int | None:
         requests, epoch = self.sampler._request
@@ -81,14 +83,11 @@ class IndexedPlan(Plan):
         if cursor is not None and (type(cursor) is not int or not 0 <= cursor <= last):
             raise ValueError(f"the cursor must be an integer from 0 to {last}, not {cursor!r}")
         self._requests_seen = self.sampler._request[0]
-        return self._order(seed if self.seed is None else self.seed, epoch, cursor or 0)
+        return IndexedOrder(self, seed if self.seed is None else self.seed, epoch, cursor or 0)
 
     def cursor_at(self, step: int) -> int:
         entries = self.entries()
         return min(step * self.stride, _LAST_CURSOR if entries is None else entries)
-
-    def _order(self, seed: int, epoch: int, cursor: int) -> Order:
-        return IndexedOrder(self, seed, epoch, cursor)
 
     def fingerprint(self) -> dict[str, Any]:
         return {
@@ -119,7 +118,7 @@ class IndexedOrder(Order):
         self._full_steps = math.inf if self._end is None else (self._end - cursor) // plan.stride
         self._origin = 0
         if plan.steps_per_epoch is not None:
-            # Such epochs are windows on one long order, so no sample is favoured or left out.
+            # Each epoch goes on where the last one stopped, so no sample is favoured or left out.
             self._origin, epoch = epoch * plan.steps_per_epoch * plan.stride, 0
         self._lookup = Laps(
             size, lambda lap: sampler._lookup(pass_key(seed, epoch, lap), population)
@@ -152,26 +151,27 @@ class IndexedOrder(Order):
             starts = start + np.arange(count, dtype=np.int64) * plan.stride
             positions = (starts[:, None] + np.arange(plan.batch_size)).ravel()
         else:
-            rows, _ = self._last_step(step)
-            # Past the end, the order starts over: that is the padding.
-            positions = (first + plan.shard.rank * rows + np.arange(rows)) % self._size
-        return self._batches(self._lookup(positions).reshape(count or 1, -1))
-
-    def _batches(self, entries: NDArray[Any]) -> Batches:
-        return list(entries.tolist()) if entries.dtype == object else entries
+            share, _ = self._short_step(step)
+            # Positions past the end wrap around to the order's start, which gives the padding.
+            positions = (first + np.arange(share.start, share.stop)) % self._size
+        entries = self._lookup(positions)
+        if plan.entries_are_batches:
+            return list(entries)
+        batches = entries.reshape(count or 1, -1)
+        return batches.tolist() if batches.dtype == object else batches
 
     def _first(self, step: int) -> int:
         return self._cursor + step * self._plan.stride
 
-    def _last_step(self, step: int) -> tuple[int, int]:
-        """Rows per rank, and this rank's padding, when the ranks share what is left evenly."""
+    def _short_step(self, step: int) -> tuple[range, int]:
         assert self._end is not None
-        (rank, world), left = self._plan.shard, self._end - self._first(step)
-        rows = -(-left // world)
-        return rows, min(max((rank + 1) * rows - left, 0), rows)
+        return even_share(self._end - self._first(step), self._plan.shard)
 
     def padding(self, step: int) -> int:
-        return 0 if step < self._full_steps else self._last_step(step)[1]
+        repeats = 0 if step < self._full_steps else self._short_step(step)[1]
+        if repeats and self._plan.entries_are_batches:
+            return len(self._compute(step, 1)[0])
+        return repeats
 
     def cursor(self, delivered: int) -> int:
         first = self._first(delivered)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline._random.permutation import Indices, Lookup, hashes, identity, permutation
+from feedline._random.permutation import Lookup, hashes, identity, permutation
 from feedline._random.seeding import derive
 from feedline._system.checks import optional_integer
 from feedline.samplers._base import IndexSampler, sized
@@ -89,11 +89,7 @@ class SubsetRandomSampler(IndexSampler):
 
     def _lookup(self, key: int, population: int) -> Lookup:
         keys, shuffle = self.indices, permutation(key, population)
-
-        def lookup(positions: Indices) -> NDArray[Any]:
-            return keys.take(shuffle(positions))
-
-        return lookup
+        return lambda positions: keys.take(shuffle(positions))
 
     def _describe(self) -> dict[str, Any]:
         return {"order": "shuffled subset", "indices": checksum(self.indices)}

@@ -5,13 +5,19 @@ from __future__ import annotations
 import copy
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
+from feedline._batches.digest import digest
 from feedline._random.generators import generator_types, get_state, set_state
 from feedline._system.attributes import attributes
 from feedline._system.ranks import ALONE, Shard
 from feedline.samplers._base import Sampler
+
+AttributeKey = tuple[int, str]  # the number of a nested sampler, and the name of its attribute
+
+_HASHED_ITEMS = 64  # The first items of a long list are enough to show that it has been shuffled.
 
 
 class SamplerInspector:
@@ -59,15 +65,21 @@ class SamplerInspector:
             if isinstance(sampler, Sampler):  # one of ours, subclassed or wrapped
                 sampler._spare_seed = seed
 
-    def attributes(self) -> dict[str, Any]:
+    def contents(self, dataset: Any) -> dict[AttributeKey, Any]:
+        """The attributes of the sampler and of those that it wraps, apart from the dataset."""
+        samplers = list(self.nested)
+        for sampler in samplers:
+            inner = (x for x in attributes(sampler).values() if hasattr(type(x), "set_epoch"))
+            samplers += [x for x in inner if not any(x is known for known in (dataset, *samplers))]
         return {
-            "sampler." * depth + name: value
-            for depth, sampler in enumerate(self.nested)
+            (number, name): value
+            for number, sampler in enumerate(samplers)
             for name, value in attributes(sampler).items()
+            if value is not dataset
         }
 
     def generator_states(self) -> dict[str, Any]:
-        """The generators that it holds run on from epoch to epoch, so a replay must start there."""
+        """The states of the sampler's own generators, which a replay has to start from."""
         return {name: get_state(generator) for name, generator in self._generators()}
 
     def restore_generators(self, states: dict[str, Any]) -> None:
@@ -76,10 +88,11 @@ class SamplerInspector:
                 set_state(generator, states[name])
 
     def _generators(self) -> Iterator[tuple[str, Any]]:
-        for name, value in self.attributes().items():
-            kind = type(value)
-            if issubclass(kind, generator_types()) and not issubclass(kind, random.SystemRandom):
-                yield name, value
+        kinds = generator_types()
+        for depth, sampler in enumerate(self.nested):
+            for name, value in attributes(sampler).items():
+                if issubclass(type(value), kinds) and not isinstance(value, random.SystemRandom):
+                    yield "sampler." * depth + name, value
 
 
 def state_of(holder: Any) -> Any:
@@ -87,6 +100,19 @@ def state_of(holder: Any) -> Any:
     if hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict"):
         return copy.deepcopy(holder.state_dict())
     return None
+
+
+def short_hash(value: Any, with_generators: bool = False) -> bytes:
+    """Hash an attribute's value. A generator's state counts only if `with_generators` is set."""
+
+    def describe(other: Any) -> Any:
+        if not issubclass(type(other), generator_types()):
+            return id(other)
+        with suppress(NotImplementedError):  # The system's generator has no state.
+            return digest(get_state(other)) if with_generators else None
+        return None
+
+    return digest(value, describe, depth=3, most=_HASHED_ITEMS)
 
 
 def _rewinds(iterator: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What the loader knows of sampling: a plan, which opens one order per epoch."""
+"""The loader's interface to samplers: a `Plan` opens one `Order` for each epoch."""
 
 from __future__ import annotations
 
@@ -83,3 +83,17 @@ class Plan(ABC):
     def cursor_at(self, step: int) -> Any:
         """The cursor after this many batches, or None if only reading them can tell."""
         return None
+
+
+def batch_count(entries: int, batch_size: int, drop_last: bool) -> int:
+    return entries // batch_size if drop_last else -(-entries // batch_size)
+
+
+def even_share(entries: int, shard: Shard) -> tuple[range, int]:
+    """Divide a step's entries so that all ranks get as many.
+
+    Returns this rank's positions, and how many of them lie past the end and so are padding.
+    """
+    size = -(-entries // shard.world)
+    start = shard.rank * size
+    return range(start, start + size), min(max(start + size - entries, 0), size)

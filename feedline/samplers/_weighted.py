@@ -52,7 +52,7 @@ class WeightedRandomSampler(IndexSampler):
 
     def _lookup(self, key: int, population: int) -> Lookup:
         if not self.replacement:
-            return self._race(key).take
+            return self._without_replacement(key).take
         running_total = self._table
 
         def lookup(positions: Indices) -> Indices:
@@ -64,8 +64,8 @@ class WeightedRandomSampler(IndexSampler):
 
         return lookup
 
-    def _race(self, key: int) -> Indices:
-        """Each index arrives after an exponential time, at its weight's rate. The first win."""
+    def _without_replacement(self, key: int) -> Indices:
+        """Give each index an exponential arrival time at its weight's rate. Return the earliest."""
         arrivals = np.empty_like(self._table)
         with np.errstate(divide="ignore"):
             for start in range(0, len(arrivals), BLOCK):

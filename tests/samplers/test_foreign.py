@@ -134,7 +134,7 @@ def test_released_cursors_are_forgotten():
         order.take(1)
         order.release(step)
     assert order.cursor(99)["step"] == 99
-    assert len(order._marks) == 1
+    assert len(order._kept_steps) == 1
 
 
 def test_a_subclass_with_its_own_iteration_is_obeyed_and_follows_the_seed():

@@ -15,6 +15,7 @@ from feedline._system.checks import require
 from feedline._system.ranks import ALONE, detect
 from feedline.datasets._known_streams import has_shuffle_buffer
 from feedline.datasets._traits import length_of, traits
+from feedline.samplers._order import batch_count
 
 DEFAULT_LANES = 4
 DEFAULT_SHUFFLE_BUFFER = 1000
@@ -79,8 +80,7 @@ class StreamSource(Source):
         # With several lanes, the number of batches depends on how the stream divides itself.
         if steps or shape.lanes > 1 or (samples := length_of(self.dataset)) is None:
             return steps
-        full, rest = divmod(samples, shape.batch_size * shape.split.world)
-        return full + bool(rest and not shape.drop_last)
+        return batch_count(samples, shape.batch_size * shape.split.world, shape.drop_last)
 
     def describe_order(self) -> dict[str, Any]:
         dataset, shape = self.dataset, self.stream
