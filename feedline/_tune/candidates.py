@@ -1,4 +1,4 @@
-"""Chooses a worker count before training, by timing throwaway loaders on a subset."""
+"""Times one worker count after another within a time budget, and explains the choice."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from feedline._autotune.host import Host
 from feedline._autotune.measures import Choices, Kind
 from feedline._system.units import count, duration, number, percent
 from feedline._tune import search
-from feedline._tune.measure import Lap, OpenLoader, Reading, measure
+from feedline._tune.measure import Counters, OpenLoader, Reading, measure
 from feedline._tune.result import Candidate, Tuning
 
 SHARES = 15  # each timing gets this fraction of the budget, if its batches are quick enough
@@ -33,9 +33,9 @@ def time_candidates(
 ) -> Tuning:
     """Time worker counts on up to `steps` batches each, for about `seconds` in all.
 
-    `current` is the count in use. It is timed first, and stands unless another does as well, so
-    a budget too short for the data does no harm. `length` is the batches in an epoch, which no more
-    workers than that could share. `announce` is told each count before its timing.
+    `current` is the count in use. It is timed first, so it is kept if there is no time to try
+    others. `length` is the number of batches in an epoch, which caps the number of workers.
+    `announce` is called with each count before that count is timed.
     """
     start, host = time.perf_counter(), Host()
     choices = Choices(kinds=(), max_workers=max_workers, memory_limit=memory_limit)
@@ -89,8 +89,8 @@ def _plan(
         yield workers
     for _ in range(REPEATS):
         for workers in search.contenders(timings.table()):
-            # Repeats are a luxury: having no time for one doesn't leave the search unfinished.
-            if timings_left() > 1.5 and timings.lap(workers).seconds < RELIABLE:
+            # A repeat is optional. The search counts as finished if there is no time for it.
+            if timings_left() > 1.5 and timings.total(workers).seconds < RELIABLE:
                 yield workers
 
 
@@ -112,27 +112,29 @@ class _Timings:
             self.kind = "process"
         self.cost = max(reading.least, 1e-9)
 
-    def lap(self, workers: int) -> Lap:
-        laps = (reading.lap for reading in self.readings[workers])
-        return Lap._make(map(sum, zip(*laps, strict=True)))
+    def total(self, workers: int) -> Counters:
+        each = (reading.timed for reading in self.readings[workers])
+        return Counters._make(map(sum, zip(*each, strict=True)))
 
     def table(self) -> tuple[Candidate, ...]:
         return tuple(map(self._row, sorted(self.readings)))
 
     def _row(self, workers: int) -> Candidate:
-        lap, latest = self.lap(workers), self.readings[workers][-1]
+        total, latest = self.total(workers), self.readings[workers][-1]
         # The step is allowed for rather than slept through, so a slow one costs no budget.
         # Workers load during it; only the trainer's own share of a batch is added to it.
-        stepping = lap.batches * self.step_time
-        looping = max(lap.seconds, stepping + lap.trainer) if workers else stepping + lap.seconds
+        stepping = total.batches * self.step_time
+        looping = (
+            max(total.seconds, stepping + total.trainer) if workers else stepping + total.seconds
+        )
         return Candidate(
             num_workers=workers,
-            samples_per_second=lap.samples / lap.seconds,
-            loop_samples_per_second=lap.samples / looping,
+            samples_per_second=total.samples / total.seconds,
+            loop_samples_per_second=total.samples / looping,
             wait_fraction=1 - stepping / looping,
             cores=latest.cores,
             memory=latest.worker_bytes and latest.worker_bytes * workers,
-            batches=lap.batches,
+            batches=total.batches,
         )
 
 

@@ -7,50 +7,59 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import psutil
 
 from feedline._batches.tree import map_leaves
+from feedline._loader.epoch import Epoch
+from feedline._loader.scheduler import OutOfTime
 from feedline._system.machine import private_memory
 
-WEIGHED = 3  # workers whose memory is read, which is slow for a large process
-SETTLED = 8  # rounds after which a head start no longer shows in the rate
-CPU_WINDOW = 0.1  # seconds; the system counts other processes' CPU in hundredths
+MEASURED_WORKERS = 3  # Only this many workers' memory is read, which is slow for a large process.
+SETTLED = 8  # After this many rounds, a head start no longer shows in the rate.
+CPU_WINDOW = 0.1  # This is in seconds. The system counts other processes' CPU in hundredths.
 
 
-class Batches(Protocol):
-    """A throwaway loader's iterator."""
+class TimedBatches(Iterator[Any]):
+    """A throwaway loader's batches, which end at a deadline."""
+
+    def __init__(self, epoch: Epoch, deadline: float) -> None:
+        self._epoch = epoch
+        epoch.scheduler.give_up_at = deadline
+
+    def __next__(self) -> Any:
+        try:
+            return self._epoch.next()
+        except OutOfTime:
+            raise StopIteration from None
 
     @property
     def samples(self) -> int:
-        """How many have been delivered."""
+        return self._epoch.samples
 
-    def pids(self) -> Sequence[int]: ...
-
-    def __iter__(self) -> Iterator[Any]: ...
-
-    def __next__(self) -> Any: ...
+    def pids(self) -> tuple[int, ...]:
+        return self._epoch.scheduler.pool_state().pids
 
 
-# Given a worker count, and the seconds after which its iterator ends rather than keep waiting.
-OpenLoader = Callable[[int, float], AbstractContextManager[Batches]]
+# Its arguments are a worker count and the seconds until the deadline.
+OpenLoader = Callable[[int, float], AbstractContextManager[TimedBatches]]
 
 
-class Lap(NamedTuple):
-    """Counters at one moment, or the difference between two."""
+class Counters(NamedTuple):
+    """The totals at one moment, or the difference between two moments."""
 
     batches: int
     samples: int
     seconds: float
     trainer: float  # CPU seconds of the thread that takes the batches
 
-    def since(self, start: Lap) -> Lap:
-        return Lap._make(map(operator.sub, self, start))
+    def since(self, start: Counters) -> Counters:
+        return Counters._make(map(operator.sub, self, start))
 
 
 class Reading(NamedTuple):
-    lap: Lap
+    timed: Counters
     cores: float | None
     processes: bool
     worker_bytes: int | None
@@ -67,17 +76,21 @@ def measure(
     is in, which also leaves out start-up and cold caches, and stops at the end of a round.
     """
     per_round = max(1, workers)
-    opened = first = now = Lap(0, 0, time.perf_counter(), time.thread_time())
-    warm = rough = steady = usage = None
+    opened = first = now = Counters(0, 0, time.perf_counter(), time.thread_time())
+    warm = rough = steady = warm_cpu = cores = None
+    warm_pids: Sequence[int] = ()
     batch_bytes = 0
     with open_loader(workers, limit) as batches:
         for batch in islice(batches, steps):
-            now = Lap(now.batches + 1, batches.samples, time.perf_counter(), time.thread_time())
+            now = Counters(
+                now.batches + 1, batches.samples, time.perf_counter(), time.thread_time()
+            )
             if now.batches == 1:
                 first, batch_bytes = now, _nbytes(batch)
             if now.batches % per_round == 0:
                 if warm is None:
-                    warm, usage = now, _Usage(batches.pids())
+                    warm, warm_pids = now, batches.pids()
+                    warm_cpu = _cpu_seconds(warm_pids)
                 elif _is_steady(now.since(warm), warm.since(opened)):
                     steady = now.since(warm)
                 elif now.seconds > first.seconds:
@@ -86,22 +99,24 @@ def measure(
                 break
         if not now.batches:
             return None
-        cores = usage.cores() if usage else None
+        if warm and (seconds := time.perf_counter() - warm.seconds) >= CPU_WINDOW:
+            cpu = _cpu_seconds(warm_pids)
+            cores = None if cpu is None or warm_cpu is None else (cpu - warm_cpu) / seconds
         pids = batches.pids()
-        sizes = [size for pid in pids[:WEIGHED] if (size := private_memory(pid))]
+        sizes = [size for pid in pids[:MEASURED_WORKERS] if (size := private_memory(pid))]
     took = time.perf_counter() - opened.seconds
     return Reading(
         # With too few batches for a steady rate, an earlier start errs on the slow side.
-        lap=steady or rough or now.since(opened),
+        timed=steady or rough or now.since(opened),
         cores=cores,
-        processes=bool(pids or (usage and usage.pids)),
+        processes=bool(pids or warm_pids),
         worker_bytes=sum(sizes) // len(sizes) if sizes else None,
         batch_bytes=batch_bytes,
         least=took - (steady.seconds * (1 - per_round / steady.batches) if steady else 0),
     )
 
 
-def _is_steady(timed: Lap, first_round: Lap) -> bool:
+def _is_steady(timed: Counters, first_round: Counters) -> bool:
     """Whether enough is timed that batches loaded ahead while one worker lagged don't matter."""
     long = timed.seconds >= first_round.seconds / 2
     return timed.seconds > 0 and (long or timed.batches >= SETTLED * first_round.batches)
@@ -118,23 +133,10 @@ def _nbytes(batch: Any) -> int:
     return sum(size for size in sizes if isinstance(size, int))
 
 
-class _Usage:
-    """The cores kept busy by this process and its workers, from now on."""
-
-    def __init__(self, pids: Sequence[int]) -> None:
-        self.pids = pids
-        self._start = time.perf_counter()
-        self._used = self._cpu_seconds()
-
-    def cores(self) -> float | None:
-        seconds, used = time.perf_counter() - self._start, self._cpu_seconds()
-        if used is None or self._used is None or seconds < CPU_WINDOW:
-            return None
-        return (used - self._used) / seconds
-
-    def _cpu_seconds(self) -> float | None:
-        try:
-            workers = sum(sum(psutil.Process(pid).cpu_times()[:4]) for pid in self.pids)
-        except psutil.Error:  # a worker has finished
-            return None
-        return time.process_time() + workers
+def _cpu_seconds(pids: Sequence[int]) -> float | None:
+    """The CPU time of this process and these workers, or None if a worker has exited."""
+    try:
+        workers = sum(sum(psutil.Process(pid).cpu_times()[:4]) for pid in pids)
+    except psutil.Error:
+        return None
+    return time.process_time() + workers

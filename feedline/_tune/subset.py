@@ -8,14 +8,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any
 
 from feedline._loader.engine import Engine
-from feedline._loader.epoch import Epoch
-from feedline._loader.scheduler import OutOfTime
 from feedline._random.generators import HeldGenerators, set_states
 from feedline._random.seeding import PrivateGlobals, fresh_seed
 from feedline._tune.candidates import time_candidates
+from feedline._tune.measure import TimedBatches
 from feedline._tune.result import Tuning
 from feedline.datasets._traits import is_one_shot, traits
 
@@ -26,27 +24,6 @@ _ENDLESS = 1 << 40
 class _ThrowawayEngine(Engine):
     def _tell_dataset(self) -> None:
         """Timing has to leave the dataset as it is, so its `set_epoch` isn't called."""
-
-
-class TimedBatches(Iterator[Any]):
-    """A throwaway loader's batches, which end at a deadline."""
-
-    def __init__(self, epoch: Epoch, deadline: float) -> None:
-        self._epoch = epoch
-        epoch.scheduler.give_up_at = deadline
-
-    def __next__(self) -> Any:
-        try:
-            return self._epoch.next()
-        except OutOfTime:
-            raise StopIteration from None
-
-    @property
-    def samples(self) -> int:
-        return self._epoch.samples
-
-    def pids(self) -> tuple[int, ...]:
-        return self._epoch.scheduler.pool_state().pids
 
 
 @contextmanager

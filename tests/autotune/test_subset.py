@@ -66,7 +66,7 @@ class Machine:
         with (
             patch.multiple(candidates, time=clock, Host=lambda: host),
             patch.multiple(measure, time=clock, private_memory=lambda pid: 100 * MIB),
-            patch.object(measure._Usage, "_cpu_seconds", lambda _: self.busy),
+            patch.object(measure, "_cpu_seconds", lambda _: self.busy),
         ):
             return candidates.time_candidates(self.trial, steps=steps, seconds=seconds, **options)
 
