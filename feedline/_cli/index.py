@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import argparse
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from tqdm import tqdm
 
 from feedline._cli.errors import CommandError
-
-if TYPE_CHECKING:
-    from feedline.datasets._storage import File
+from feedline._system.machine import cpu_budget
+from feedline.datasets._storage import File, find
+from feedline.datasets._storage.descriptors import is_shortage
+from feedline.datasets._tar import cache, catalogue, dali, index
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
@@ -27,13 +32,6 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 
 
 def run(options: argparse.Namespace) -> None:
-    import multiprocessing
-    from concurrent.futures import ProcessPoolExecutor, as_completed
-
-    from tqdm import tqdm
-
-    from feedline._system.machine import cpu_budget
-
     if options.jobs is not None and options.jobs < 1:
         raise CommandError(f"--jobs must be at least 1, got {options.jobs}")
     targets = _targets(options)
@@ -60,9 +58,6 @@ def run(options: argparse.Namespace) -> None:
 
 def _targets(options: argparse.Namespace) -> dict[Path, File]:
     """Each index file to write, and its shard."""
-    from feedline.datasets._storage import find
-    from feedline.datasets._tar import catalogue, dali
-
     try:
         storage_options = json.loads(options.storage_options or "null")
     except ValueError as error:
@@ -86,9 +81,6 @@ def _targets(options: argparse.Namespace) -> dict[Path, File]:
 
 def _write(shard: File, path: Path) -> tuple[int, int]:
     """The numbers of samples listed, and of members left out for being in hidden folders."""
-    from feedline.datasets._storage.descriptors import is_shortage
-    from feedline.datasets._tar import cache, dali, index
-
     found = index.visible(index.scan(shard))
     data = dali.dumps(found.samples, shard.name)
     try:

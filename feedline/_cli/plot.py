@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from feedline._cli.errors import CommandError
 from feedline._system.checks import require
 from feedline._system.units import count, duration, number
-
-if TYPE_CHECKING:
-    from feedline._tune.result import Tuning
+from feedline._tune.result import Tuning
 
 FORMATS = (".png", ".svg", ".pdf")
 

@@ -15,8 +15,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import cloudpickle
+import numpy as np
+
 from feedline._api.tune import is_loader
 from feedline._cli.errors import CommandError
+from feedline.datasets import ImageFolder
 
 FORMS = "FILE.py:NAME, module:NAME or a folder of images"
 
@@ -101,8 +105,6 @@ def _import_file(path: Path) -> ModuleType:
             return importlib.import_module(path.stem)
 
     # Its name is taken or unusable, so a spawned worker couldn't import it: send its code along.
-    import cloudpickle
-
     name = f"_feedline_target_{len(sys.modules)}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
@@ -124,8 +126,6 @@ def _import(name: str) -> ModuleType:
 
 
 def _image_folder(root: str, size: int) -> Any:
-    from feedline.datasets import ImageFolder
-
     try:
         return ImageFolder(root, transform=functools.partial(_square, size=size))
     except (OSError, ValueError, ModuleNotFoundError) as error:
@@ -134,7 +134,6 @@ def _image_folder(root: str, size: int) -> Any:
 
 def _square(image: Any, size: int) -> Any:
     """Images differ in size, and only equal ones can be batched."""
-    import numpy as np
     from PIL import Image, ImageOps
 
     return np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR))
