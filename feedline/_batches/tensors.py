@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline._system.libraries.paddle import paddle_tensor as paddle_tensor
+from feedline._system.libraries.paddle import paddle_tensor
 
 _TENSOR_TYPES = {"torch": "Tensor", "paddle": "Tensor", "jax": "Array"}
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline._batches.tensors import as_array, framework_of, paddle_tensor, to_tensor
+from feedline._batches.tensors import as_array, framework_of, to_tensor
 from feedline._batches.tree import map_leaves
 from feedline._system.checks import require
+from feedline._system.libraries.paddle import paddle_tensor
 
 _USUAL_DTYPES = frozenset(map(np.dtype, ["?", "u1", "i4", "i8", "f2", "f4", "f8"]))
 

@@ -70,7 +70,7 @@ class Monitor:
             if self.choices.ceiling is not None and now > self._ceiling_ends:
                 self.restrict("allowing more workers again", ceiling=None)
             self.tuner.review(now, pool)
-            self.recorder.reviewed(now, pool, self.tuner.worker_bytes, self.tuner.limit)
+            self.recorder.reviewed(pool, self.tuner.worker_bytes, self.tuner.limit)
             self._read_tuner()
 
     def report(self) -> Report:

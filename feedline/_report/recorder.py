@@ -73,9 +73,7 @@ class Recorder:
             self._due = now + FIRST_PERIOD
             self._flush()
 
-    def reviewed(
-        self, now: float, pool: PoolState, worker_bytes: int | None, limit: str | None
-    ) -> None:
+    def reviewed(self, pool: PoolState, worker_bytes: int | None, limit: str | None) -> None:
         """`worker_bytes` is one worker's private memory. `limit` is what stops the pool growing."""
         run = self._run
         with self._lock:

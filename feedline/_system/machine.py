@@ -70,8 +70,8 @@ def private_memory(pid: int, root: Path = _ROOT) -> int | None:
     if "Private_Dirty" in fields:
         # Shared memory that only this process has touched counts as private, but not as anonymous.
         dirty = fields["Private_Dirty"]
-        return 1024 * (min(dirty, fields.get("Pss_Anon", dirty)) + fields.get("SwapPss", 0))
-    fields = _totals(root / f"proc/{pid}/smaps")
+        return 1024 * (min(dirty, fields.get("Pss_Anon", dirty)) + fields["SwapPss"])
+    fields = _table(root / f"proc/{pid}/smaps")
     if fields["Rss"] and fields["Pss"] == fields["Rss"]:  # This is gVisor, which hides sharing.
         return _memory_since_fork(pid, fields["Anonymous"], root)
 
@@ -94,7 +94,7 @@ def _memory_since_fork(pid: int, anonymous_kb: int, root: Path) -> int:
     """
     parent = _table(root / f"proc/{pid}/status").get("PPid", os.getpid())
     if parent != os.getpid():  # Our own children are fresh interpreters, and inherit nothing.
-        inherited_kb = _totals(root / f"proc/{parent}/smaps")["Anonymous"]
+        inherited_kb = _table(root / f"proc/{parent}/smaps")["Anonymous"]
         anonymous_kb = max(0, anonymous_kb - inherited_kb) + _USUALLY_WRITTEN_KB
     return 1024 * anonymous_kb
 
@@ -118,7 +118,7 @@ def _cgroup_memory(root: Path) -> list[tuple[int, int]]:
             case [limit] if 0 <= limit < _UNLIMITED:
                 # Reading a dataset fills the limit with page cache, which the kernel gives up.
                 stat = _table(limit_file.with_name("memory.stat"))
-                used = sum(_numbers(usage_file)) - sum(stat.get(line, 0) for line in cache)
+                used = sum(_numbers(usage_file)) - sum(stat[line] for line in cache)
                 found.append((limit, max(0, limit - max(0, used))))
     return found
 
@@ -182,12 +182,8 @@ def _numbers(path: Path) -> list[int]:
         return []
 
 
-def _table(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value in _ROW.findall(_text(path))}
-
-
-def _totals(path: Path) -> Counter[str]:
-    """The sum for each name, in a file that has a table for each mapping."""
+def _table(path: Path) -> Counter[str]:
+    """Read a file's "name number" rows. Rows of one name, as smaps has, are added up."""
     totals: Counter[str] = Counter()
     for name, value in _ROW.findall(_text(path)):
         totals[name] += int(value)

@@ -36,7 +36,7 @@ class Script:
 
     def review(self, worker_bytes=None, limit=None, slot_bytes=0):
         pool = PoolState(self.running, 0, (), slot_bytes)
-        self.recorder.reviewed(self.now, pool, worker_bytes, limit)
+        self.recorder.reviewed(pool, worker_bytes, limit)
         return self
 
     def report(self):

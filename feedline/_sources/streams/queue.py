@@ -39,7 +39,7 @@ class _Lane:
 
 class LaneQueue(TaskQueue):
     pinned = True  # Each lane is read by one worker.
-    _turn: int  # Whose it is, among the lanes that are still open.
+    _turn: int  # the position in `_open` of the lane that gives the next batch
     earlier_epochs: Sequence[tuple[int, ...]] = ()  # the `issued` of those that this one depends on
 
     def __init__(
@@ -75,7 +75,8 @@ class LaneQueue(TaskQueue):
     def issue(self, group: int, workers: int) -> PendingTask | None:
         if self.finished:
             return None
-        waiting = [lane for lane in self._in_turn() if not _has_run_out(lane)]
+        in_turn = self._open[self._turn :] + self._open[: self._turn]
+        waiting = [lane for lane in in_turn if not _has_run_out(lane)]
         if not waiting:
             return None
         lane = min(waiting, key=lambda lane: len(lane.pending_tasks))
@@ -85,9 +86,8 @@ class LaneQueue(TaskQueue):
                 return None
         resume = None if lane.opened else self._resume(lane, workers)
         task = Task(next(task_ids), *self.key, lane.issued, group)
-        pending = PendingTask(
-            task._replace(lane=lane.number, lap=self._lap, resume=resume), lane.number
-        )
+        task = task._replace(lane=lane.number, lap=self._lap, resume=resume)
+        pending = PendingTask(task, lane.number)
         lane.pending_tasks.append(pending)
         lane.opened, lane.issued = True, lane.issued + group
         self.ahead += 1
@@ -159,7 +159,7 @@ class LaneQueue(TaskQueue):
                     lost.task = lost.task._replace(resume=self._resume(lane, workers))
 
     def _resume(self, lane: _Lane, workers: int) -> Resume:
-        """Opens the lane after the last batch that has come back."""
+        """Tell a worker how to open the lane after the last batch that has come back."""
         state = lane.taken.state
         for pending in lane.pending_tasks:
             if pending.result is not None:
@@ -174,9 +174,6 @@ class LaneQueue(TaskQueue):
         self._turn = next((i for i, lane in enumerate(self._open) if lane.number >= place.turn), 0)
         self._has_given_samples = any(lane.batches for lane in place.lanes)
         self.finished = not self._open or self._step == self._limit
-
-    def _in_turn(self) -> list[_Lane]:
-        return self._open[self._turn :] + self._open[: self._turn]
 
     def _end(self, lane: _Lane) -> None:
         self.ahead -= sum(pending.taken == 0 for pending in lane.pending_tasks)
