@@ -11,16 +11,16 @@ from feedline.datasets._storage import descriptors
 from feedline.datasets._storage.urls import redact
 
 _BUSY = (408, 429)
-_LASTING = (
+_PERMANENT = (
     *(FileNotFoundError, PermissionError, IsADirectoryError, ssl.SSLCertVerificationError),
     *(ValueError, TypeError, AttributeError, ImportError, NotImplementedError),
 )
-_LASTING_BY_NAME = {"NoCredentialsError", "PartialCredentialsError", "ParamValidationError"}
+_PERMANENT_BY_NAME = {"NoCredentialsError", "PartialCredentialsError", "ParamValidationError"}
 _BY_STATUS = {401: PermissionError, 403: PermissionError, 404: FileNotFoundError}
 
 
-class Refusal(OSError):
-    """Trying again won't help, and the message is our own."""
+class PermanentError(OSError):
+    """Trying again won't help. The message is feedline's own, so it is safe to show."""
 
 
 class BadStatus(OSError):
@@ -28,19 +28,20 @@ class BadStatus(OSError):
         self.status = status
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     status, code = _reply(error)
     if status:
         return status >= 500 or status in _BUSY or code == "RequestTimeout"
     return not any(
-        isinstance(cause, (Refusal, *_LASTING)) or type(cause).__name__ in _LASTING_BY_NAME
+        isinstance(cause, (PermanentError, *_PERMANENT))
+        or type(cause).__name__ in _PERMANENT_BY_NAME
         for cause in _causes(error)
     )
 
 
 def reported(error: BaseException, doing: str, attempts: int, private: Any) -> Exception:
-    """A new error, because a client's own may quote the request, signature and all."""
-    if isinstance(error, Refusal):
+    """Make the error that the user sees. The client's own may quote a request's signature."""
+    if isinstance(error, PermanentError):
         return OSError(str(error))
     status, code = _reply(error)
     if not status and (number := _shortage_behind(error)):

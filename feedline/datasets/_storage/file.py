@@ -17,7 +17,7 @@ _LONGEST_JOINED = 1 << 23  # beyond this, requests in parallel are faster
 
 
 class File(ABC):
-    """Holds no descriptor or client, so it pickles, survives forks and serves any thread."""
+    """A file holds no descriptor or client, so it can be pickled and used on any thread."""
 
     remote: ClassVar[bool]
 
@@ -32,10 +32,10 @@ class File(ABC):
 
     @abstractmethod
     def read(self, offset: int, length: int) -> bytes:
-        """Exactly these bytes, or an OSError that names the file."""
+        """Return exactly these bytes, or raise an OSError that names the file."""
 
     def request(self, offset: int, length: int) -> Future[bytes]:
-        """Begin a read. Only a remote file's goes on in the background."""
+        """Begin a read. It runs in the background only if the file is remote."""
         done: Future[bytes] = Future()
         done.set_result(self.read(offset, length))
         return done
@@ -46,9 +46,9 @@ class File(ABC):
             return fetch([(self, offset, length) for offset, length in ranges])
         return [self.read(offset, length) for offset, length in ranges]
 
-    def open(self, preload: Iterable[Range] = ()) -> Reader:
+    def open(self, preload: Iterable[Range] = ()) -> FileReader:
         """A seekable file object. Reads inside a `preload` range cost no further request."""
-        return Reader(self, sorted(preload) if self.remote else [])
+        return FileReader(self, sorted(preload) if self.remote else [])
 
     def _check_range(self, offset: int, length: int) -> None:
         if offset < 0 or length < 0 or offset + length > self.size:
@@ -86,8 +86,10 @@ def fetch(wanted: Sequence[tuple[File, int, int]]) -> list[bytes | memoryview]:
     ]
 
 
-class Reader(io.RawIOBase):
-    def __init__(self, file: File, preload: Sequence[Range]) -> None:
+class FileReader(io.RawIOBase):
+    """A `File` as a seekable file object. It fetches the sorted `preload` ranges at once."""
+
+    def __init__(self, file: File, preload: Sequence[Range] = ()) -> None:
         self.name = file.name
         self._file = file
         self._at = 0
@@ -115,7 +117,7 @@ class Reader(io.RawIOBase):
         size = left if size is None or size < 0 else min(size, left)
         if size <= 0:
             return b""
-        data = self._preloaded(size) or self._file.read(self._at, size)
+        data = self.read_at(self._at, size)
         self._at += size
         return data
 
@@ -128,8 +130,9 @@ class Reader(io.RawIOBase):
         view[: len(data)] = data
         return len(data)
 
-    def _preloaded(self, size: int) -> bytes | None:
-        if not (after := bisect_right(self._starts, self._at)):
-            return None
-        held, start = self._held[after - 1], self._at - self._starts[after - 1]
-        return bytes(held[start : start + size]) if start + size <= len(held) else None
+    def read_at(self, offset: int, length: int) -> bytes:
+        if after := bisect_right(self._starts, offset):
+            held, start = self._held[after - 1], offset - self._starts[after - 1]
+            if start + length <= len(held):
+                return bytes(held[start : start + length])
+        return self._file.read(offset, length)

@@ -61,14 +61,14 @@ class Mapped:
         return self.view[offset : offset + length]
 
 
-class Warmth:
-    """Tells whether views need loading, which is costly even when their pages are in memory."""
+class PageFaults:
+    """Tells whether to skip `Mapped.read`, which is costly even for pages that are in memory."""
 
     def __init__(self) -> None:
         self._faults, self._quiet = -1, 0
 
-    def is_warm(self) -> bool:
-        """Ask once a batch. Any wait for the disk shows, even the loop's own on touching a view."""
+    def have_stopped(self) -> bool:
+        """Call this once a batch. It sees every major fault, even when the loop touches a view."""
         if sys.platform != "linux":
             return False
         import resource
@@ -80,7 +80,7 @@ class Warmth:
 
 
 def map_file(file: LocalFile) -> Mapped | None:
-    """None where the system, the file system or the number of mappings rules it out."""
+    """Return None if the system, the file system or the number of mappings rules a mapping out."""
     if sys.platform != "linux" or _Pages.count >= _MOST_MAPPED:
         return None
     with readers.semaphore:

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from feedline._system.checks import require
-from feedline.datasets._storage.failures import BadStatus, Refusal
+from feedline.datasets._storage.failures import BadStatus, PermanentError
 from feedline.datasets._storage.store import MOST_REQUESTS, Entry, Store
 from feedline.datasets._storage.urls import Url
 
@@ -112,8 +112,8 @@ class Http(Store):
     def _version(self, reply: Any) -> str:
         return str(reply.headers.get("ETag") or reply.headers.get("Last-Modified", "")).strip('"')
 
-    def _no_ranges(self, path: str) -> Refusal:
-        return Refusal(
+    def _no_ranges(self, path: str) -> PermanentError:
+        return PermanentError(
             f"the server ignores range requests for {self.protocol}://{path}: download the file, "
             "or serve it from elsewhere"
         )

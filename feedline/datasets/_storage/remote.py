@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from feedline.datasets._storage import braces, names
-from feedline.datasets._storage.failures import Refusal, may_pass
+from feedline.datasets._storage.failures import PermanentError, is_transient
 from feedline.datasets._storage.file import File
 from feedline.datasets._storage.protocols import Http, store_for
 from feedline.datasets._storage.store import Entry, Store
@@ -48,7 +48,7 @@ class RemoteFile(File):
             path, _, expected = self._entry
             data, version = await self._store.read(system, path, offset, offset + length)
             if version and expected and version != expected:
-                raise Refusal(str(self._changed()))
+                raise PermanentError(str(self._changed()))
             if len(data) != length:
                 raise OSError(f"the reply has {len(data)} bytes")
             return data
@@ -114,18 +114,18 @@ async def _literal(store: Store, system: Any, pattern: str) -> str:
             await store.stat(system, start.rstrip("/"))
             return start
         except Exception as error:
-            if may_pass(error):  # Otherwise the name is missing, forbidden or not a valid one.
+            if is_transient(error):  # Otherwise the name is missing, forbidden or not a valid one.
                 raise
     return ""
 
 
 async def _files(store: Store, system: Any, top: Entry, suffixes: tuple[str, ...]) -> list[Entry]:
-    """In the order of the same folder on a disk, so that a checkpoint fits either."""
+    """The files at `top`, sorted as they would be on a disk, so that a checkpoint fits both."""
     if top.size is not None:
         return [top]
     wanted = [
         entry
-        for entry in await store.find(system, top.path)
+        for entry in await store.entries(system, "find", top.path)
         if entry.size is not None
         and names.has_suffix(entry.path, suffixes)
         and not any(

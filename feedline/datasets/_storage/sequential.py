@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import io
 from collections import deque
 from concurrent.futures import Future
 
-from feedline.datasets._storage.file import File
+from feedline.datasets._storage.file import File, FileReader
 
 _FIRST_CHUNK = 1 << 14
 _LARGEST_CHUNK = 1 << 22  # also the longest gap that is cheaper to read than to skip
@@ -14,29 +13,20 @@ _CHUNKS_AHEAD = 3
 _STREAK = 1 << 16  # bytes passed before reading ahead: a look at a header or two is no scan
 
 
-class Forward(io.RawIOBase):
-    """For one thread. Any offset works, but only going forward is fast.
+class SequentialReader(FileReader):
+    """Reads a file on one thread. It can read at any offset, but is fast only when going forward.
 
-    A store is asked for ever larger chunks, several ahead. A disk does that by itself.
+    It asks a store for ever larger chunks, several at a time. A disk reads ahead by itself.
     """
 
     def __init__(self, file: File) -> None:
-        self._file = file
+        super().__init__(file)
         self._start, self._chunk = 0, b""
         self._coming: deque[tuple[int, int, Future[bytes]]] = deque()  # start, end, data
         self._began = 0  # where the last jump landed
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int | None = -1) -> bytes:
-        data = self.read_at(self._position, self._file.size if size is None or size < 0 else size)
-        self._position += len(data)
-        return data
 
     def read_at(self, offset: int, length: int) -> bytes:
-        """Short only at the end of the file."""
+        """Return fewer than `length` bytes only at the end of the file."""
         end, pieces = min(offset + length, self._file.size), []
         while offset < end:
             if not self._start <= offset < self._start + len(self._chunk):

@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 class _Client(NamedTuple):
     system: Any
     loop: asyncio.AbstractEventLoop
-    turns: asyncio.Semaphore
+    request_limit: asyncio.Semaphore
 
 
 # By process id. A child never drops its parent's: that would close the parent's connections.
@@ -40,7 +40,7 @@ _locks: dict[int, threading.Lock] = {}
 
 
 class Store:
-    """Holds only settings, so it pickles. Its coroutines run on fsspec's event loop."""
+    """A store holds only settings, so it pickles. Its coroutines run on fsspec's event loop."""
 
     attempts = 8
 
@@ -62,14 +62,10 @@ class Store:
         system.invalidate_cache()
         return self._entry(await _call(system, "info", path))
 
-    async def find(self, system: Any, folder: str) -> list[Entry]:
-        """All that is under the folder."""
-        return await self._list(system, "find", folder)
-
     async def glob(self, system: Any, folder: str, pattern: str) -> list[Entry]:
         """What matches `pattern` under `folder`, whose own name is no pattern."""
         if not names.GLOB.search(folder):
-            return await self._list(system, "glob", folder + pattern)
+            return await self.entries(system, "glob", folder + pattern)
         # Given an escaped name, fsspec would list all that lies beside the folder too.
         from fsspec.utils import glob_translate
 
@@ -78,7 +74,7 @@ class Store:
         depth = None if "**" in pattern else pattern.rstrip("/").count("/") + 1
         wanted = re.compile(glob_translate(pattern))
         found = []
-        for entry in await self._list(system, "find", folder, maxdepth=depth, withdirs=True):
+        for entry in await self.entries(system, "find", folder, maxdepth=depth, withdirs=True):
             below = entry.path.strip("/")[len(folder.lstrip("/")) :]
             if wanted.match(below + "/" if entry.size is None and pattern[-1] == "/" else below):
                 found.append(entry)
@@ -88,7 +84,8 @@ class Store:
         """The bytes, and the version that they came from if the store tells it."""
         return await _call(system, "cat_file", path, start=start, end=end), ""
 
-    async def _list(self, system: Any, method: str, path: str, **options: Any) -> list[Entry]:
+    async def entries(self, system: Any, method: str, path: str, **options: Any) -> list[Entry]:
+        """What the file system's `find` or `glob` method lists, without its cache."""
         system.invalidate_cache()
         found = await _call(system, method, path, detail=True, **options)
         return [self._entry(info) for info in found.values()]
@@ -132,13 +129,13 @@ class Store:
     ) -> T:
         for attempt in range(1, self.attempts + 1):
             try:
-                async with client.turns:
+                async with client.request_limit:
                     return await asyncio.wait_for(action(client.system), seconds)
             except Exception as error:
                 failure = failures.reported(error, doing, attempt, self._private)
                 if descriptors.is_shortage(failure):
                     descriptors.close_unused()
-                if attempt == self.attempts or not failures.may_pass(error):
+                if attempt == self.attempts or not failures.is_transient(error):
                     break
             await asyncio.sleep(_FIRST_PAUSE * 2 ** (attempt - 1) * _jitter.uniform(0.5, 1.5))
         raise failure

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from feedline.datasets._storage import File, Range, descriptors
-from feedline.datasets._storage.sequential import Forward
+from feedline.datasets._storage.sequential import SequentialReader
 from feedline.datasets._tar.headers import BLOCK, ShardError, is_header
 
 _MAGIC = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -36,7 +36,9 @@ def detect(start: bytes, shard: str) -> str | None:
     return next((module for magic, module in _MAGIC.items() if start.startswith(magic)), None)
 
 
-def _open(source: Forward, module: str, name: str) -> tuple[Any, tuple[type[Exception], ...]]:
+def _open(
+    source: SequentialReader, module: str, name: str
+) -> tuple[Any, tuple[type[Exception], ...]]:
     """A file object that decompresses `source`, and the errors that it raises for bad data."""
     if module != "zstd":
         library: Any = importlib.import_module(module)
@@ -68,7 +70,7 @@ class Stream:
     def __init__(self, file: File, module: str) -> None:
         self._name = file.name
         self._stream, self._errors = descriptors.with_descriptor(  # An import opens files.
-            lambda: _open(Forward(file), module, file.name), f"decompress {file.name}"
+            lambda: _open(SequentialReader(file), module, file.name), f"decompress {file.name}"
         )
         self.at = 0
         self.context = ""  # for errors

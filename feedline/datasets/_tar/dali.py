@@ -11,7 +11,7 @@ import re
 from collections.abc import Sequence
 
 from feedline.datasets._storage import File
-from feedline.datasets._storage.sequential import Forward
+from feedline.datasets._storage.sequential import SequentialReader
 from feedline.datasets._tar import cache, compression
 from feedline.datasets._tar.headers import BLOCK, Member, ShardError, padded, shown, size_in, walk
 from feedline.datasets._tar.index import ShardIndex, group, visible
@@ -97,8 +97,8 @@ def load(source: File, shard: File) -> ShardIndex:
             raise stale(source, shard, member, "lies outside it, or it is truncated")
     if members and not members[0].name:
         return _compare_with_headers(source, shard, members)
-    forward = Forward(shard)
-    if compression.detect(forward.read_at(0, BLOCK), shard.name):
+    reader = SequentialReader(shard)
+    if compression.detect(reader.read_at(0, BLOCK), shard.name):
         raise ShardError(f"{shard.name} is compressed, so it can't be read with index=")
     offsets = {member.offset for member in members}
     root = shared_folders(normal(member.name) for member in members)
@@ -111,10 +111,10 @@ def load(source: File, shard: File) -> ShardIndex:
 
     starts = [0]
     if last := max(members, key=lambda member: member.offset, default=None):
-        check(source, shard, last, forward.read_at(last.offset - BLOCK, BLOCK))
+        check(source, shard, last, reader.read_at(last.offset - BLOCK, BLOCK))
         starts.append(last.offset + padded(last.size))
     for start in starts:
-        found = walk(forward.read_at, shard.name, start)
+        found = walk(reader.read_at, shard.name, start)
         first = next(filter(belongs_in_index, found), None)
         if first and first.offset not in offsets:
             raise stale(source, shard, first, "is not listed")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from feedline.datasets._storage import File
-from feedline.datasets._storage.sequential import Forward
+from feedline.datasets._storage.sequential import SequentialReader
 from feedline.datasets._tar import compression
 from feedline.datasets._tar.headers import BLOCK, Member, shown, walk
 from feedline.datasets._tar.names import normal
@@ -23,9 +23,9 @@ class Listing(NamedTuple):
 
 def list_members(file: File) -> Listing:
     """Read the shard's headers."""
-    forward = Forward(file)
-    module = compression.detect(forward.read_at(0, BLOCK), file.name)
-    members = list(walk(forward.read_at, file.name) if module is None else _unpack(file, module))
+    reader = SequentialReader(file)
+    module = compression.detect(reader.read_at(0, BLOCK), file.name)
+    members = list(walk(reader.read_at, file.name) if module is None else _unpack(file, module))
     if any(member.link is not None for member in members):
         members = list(_follow_links(members))
     return Listing(module, members)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from feedline.datasets._storage import File, fetch
 from feedline.datasets._storage.local import LocalFile
-from feedline.datasets._storage.mapped import Mapped, Warmth, map_file
+from feedline.datasets._storage.mapped import Mapped, PageFaults, map_file
 from feedline.datasets._tar.spools import Spools
 
 Request = tuple[int, int, int]  # shard, offset, length
@@ -19,7 +19,7 @@ class Shards:
     ) -> None:
         self._files, self._compression, self._map = files, compression, mapped
         self._mapped: dict[int, Mapped | None] = {}
-        self._warmth = Warmth()
+        self._page_faults = PageFaults()
         self._spools = spools
         self._early: dict[Request, Data] = {}
 
@@ -29,15 +29,15 @@ class Shards:
         for number, request in enumerate(requests):
             by_shard.setdefault(request[0], []).append(number)
         results: list[Data] = [b""] * len(requests)
-        far, warm = [], self._map and self._warmth.is_warm()
+        remote, in_memory = [], self._map and self._page_faults.have_stopped()
         for shard, numbers in by_shard.items():  # one at a time, so few are open at once
             if module := self._compression[shard]:
                 found = self._spools.read(shard, module, [requests[n][1:] for n in numbers])
                 for number, data in zip(numbers, found, strict=True):
                     results[number] = data
             elif (reader := self._reader(shard)) is None:
-                far += numbers
-            elif warm and isinstance(reader, Mapped):
+                remote += numbers
+            elif in_memory and isinstance(reader, Mapped):
                 view = reader.view
                 for number in numbers:
                     _, offset, length = requests[number]
@@ -45,9 +45,9 @@ class Shards:
             else:
                 for number in numbers:
                     results[number] = reader.read(*requests[number][1:])
-        if far:
-            fetched = self._fetch([requests[number] for number in far], ahead)
-            for number in far:
+        if remote:
+            fetched = self._fetch([requests[number] for number in remote], ahead)
+            for number in remote:
                 results[number] = fetched[requests[number]]
         return results
 

@@ -19,7 +19,7 @@ from feedline import DataLoader
 from feedline._cli import main
 from feedline.datasets import TarDataset
 from feedline.datasets._storage import fetch, find
-from feedline.datasets._storage.sequential import Forward
+from feedline.datasets._storage.sequential import SequentialReader
 from tests.datasets.storage.stores import KEY, SCHEMES, SECRET
 from tests.datasets.storage.test_descriptors import no_descriptors
 from tests.datasets.tar.shards import archive, labels, numbered, read, write_numbered
@@ -104,7 +104,7 @@ def test_neighbouring_ranges_are_one_request(store, scheme):
 
 def test_any_ranges_give_their_bytes(store):
     file, rng = one_file(store, "gs"), random.Random(1)
-    forward = Forward(file)
+    forward = SequentialReader(file)
     for _ in range(20):
         ranges = [(rng.randrange(270_000), rng.randrange(30_000)) for _ in range(5)]
         expected = [DATA[at : at + length] for at, length in ranges]
@@ -114,7 +114,7 @@ def test_any_ranges_give_their_bytes(store):
 
 def test_reading_forward_asks_ahead_and_for_each_byte_once(store):
     file = one_file(store, "gs", DATA * 20)
-    forward = Forward(file)
+    forward = SequentialReader(file)
     assert b"".join(iter(lambda: forward.read(5000), b"")) == DATA * 20
     assert store.proxy.bytes == file.size
     assert len(store.proxy.requests) < 20
