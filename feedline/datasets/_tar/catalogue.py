@@ -12,10 +12,11 @@ import numpy as np
 from feedline.datasets._storage import File, descriptors
 from feedline.datasets._tar import cache, dali
 from feedline.datasets._tar.decoders import Decoding
-from feedline.datasets._tar.fields import Selection, select
-from feedline.datasets._tar.index import Visible, group_by_key, visible
+from feedline.datasets._tar.fields import Kind, select
+from feedline.datasets._tar.headers import shown
+from feedline.datasets._tar.index import ShardIndex, Visible, group_by_key, visible
 from feedline.datasets._tar.names import KeyFunction
-from feedline.datasets._tar.oddities import Oddities
+from feedline.datasets._tar.shard_warnings import ShardWarnings
 from feedline.datasets._tar.table import Part, Table, compact
 
 SUFFIXES = (
@@ -35,13 +36,13 @@ def build(
 ) -> tuple[Table, int]:
     """The table, and how many more samples it would have if hidden folders counted."""
     hidden_samples: list[int] = []
-    oddities = Oddities(has_key_function=key is not None)
+    shard_warnings = ShardWarnings(has_key_function=key is not None)
 
     def part(shard: File, found: Visible) -> Part:
-        oddities.note(shard.name, found)
-        selection = select(found.samples, fields, missing, shard.name)
-        _check_sizes(selection, decoding, shard.name)
-        return compact(selection)
+        shard_warnings.note(shard.name, found)
+        index, kinds = select(found.samples, fields, missing, shard.name)
+        _check_sizes(index, kinds, decoding, shard.name)
+        return compact(index, kinds)
 
     def indexed_part(number: int) -> Part:
         shard = shards[number]
@@ -49,8 +50,8 @@ def build(
         found = visible(index)
         made = part(shard, found)
         if found.hidden:
-            every = select(index, fields, "empty" if missing == "empty" else "skip", shard.name)
-            hidden_samples.append(len(every.members.counts) - len(made.counts))
+            every, _ = select(index, fields, "empty" if missing == "empty" else "skip", shard.name)
+            hidden_samples.append(len(every.counts) - len(made.counts))
         return made
 
     # Threads overlap waiting and decompressing. On plain local files they'd only fight for the GIL.
@@ -67,7 +68,7 @@ def build(
                 by_number = dict(zip(order, pool.map(indexed_part, order), strict=True))
                 parts = [by_number[number] for number in range(len(shards))]
     finally:  # A repeated name or a hidden folder may be the cause of an error.
-        for message in oddities.messages():
+        for message in shard_warnings.messages():
             warnings.warn(message, stacklevel=3)
     table = Table(parts)
     if table.ends[-1]:
@@ -94,15 +95,14 @@ def _by_key(
             yield shard, group_by_key(listing, key, shard.name)
 
 
-def _check_sizes(selection: Selection, decoding: Decoding, shard: str) -> None:
-    index = selection.members
-    dtypes = [decoding.dtype(kind) for kind in selection.kinds]
+def _check_sizes(index: ShardIndex, kinds: list[Kind], decoding: Decoding, shard: str) -> None:
+    dtypes = [decoding.dtype(kind) for kind in kinds]
     widths = np.array([1 if dtype is None else dtype.itemsize for dtype in dtypes], np.int64)
     if len(uneven := np.flatnonzero(index.sizes % widths[index.kinds])):
         member, kind = uneven[0], index.kinds[uneven[0]]
-        sample = int(np.searchsorted(index.counts.cumsum(), member, "right"))
+        key = shown(index.key(index.sample_of(member)))
         raise ValueError(
-            f"the {selection.kinds[kind].extension!r} of sample {index.key(sample)} in {shard} (at "
-            f"offset {index.offsets[member]}) has {index.sizes[member]} bytes, which is not a "
-            f"whole number of {dtypes[kind]}"
+            f"the {kinds[kind].extension!r} of sample {key} in {shard} (at offset "
+            f"{index.offsets[member]}) has {index.sizes[member]} bytes, which is not a whole "
+            f"number of {dtypes[kind]}"
         )

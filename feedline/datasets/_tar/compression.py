@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import importlib
-import os
 import sys
 import tempfile
 import threading
 import weakref
 import zlib
-from collections.abc import Sequence
 from typing import IO, Any
 
-from feedline.datasets._storage import File, Range, descriptors
+from feedline.datasets._storage import File, descriptors
 from feedline.datasets._storage.sequential import SequentialReader
 from feedline.datasets._tar.headers import BLOCK, ShardError, is_header
 
@@ -65,7 +63,7 @@ def _zstd(name: str) -> Any:
 
 
 class Stream:
-    """The archive inside a compressed file, at offsets that never go back."""
+    """Reads the archive inside a compressed file. Each offset must be past the last read."""
 
     def __init__(self, file: File, module: str) -> None:
         self._name = file.name
@@ -103,10 +101,7 @@ class Spool:
         self._lock = threading.Lock()
         self.size = 0
 
-    def read(self, ranges: Sequence[Range]) -> list[bytes]:
-        return [self._read(offset, length) for offset, length in ranges]
-
-    def _read(self, offset: int, length: int) -> bytes:
+    def read(self, offset: int, length: int) -> bytes:
         with self._lock:
             while self.size < offset + length:
                 self._extend()
@@ -121,7 +116,7 @@ class Spool:
         stream, self._stream = self._stream or Stream(self._file, self._module), None
         if not (data := memoryview(stream.read_at(self.size, _STEP))):
             raise ShardError(f"{self._file.name} is truncated (at offset {self.size})")
-        self._unpacked.seek(self.size, os.SEEK_SET)
+        self._unpacked.seek(self.size)
         while data:
             written = self._unpacked.write(data)
             data, self.size = data[written:], self.size + written

@@ -137,10 +137,8 @@ def check(source: File, shard: File, member: Member, header: bytes) -> None:
     # A link, or a size given in a pax header, looks wrong too. All the headers will tell.
     index = cache.index_of(shard)
     there = (index.offsets == member.offset) & (index.sizes == member.size)
-    samples = index.counts.cumsum().searchsorted(there.nonzero()[0], "right")
     key, _ = split_name(member.name) or (b"", b"")
-    ends = index.key_sizes.cumsum()
-    if not any(index.keys[ends[at] - index.key_sizes[at] : ends[at]] == key for at in samples):
+    if not any(index.key(index.sample_of(at)) == key for at in there.nonzero()[0]):
         raise stale(source, shard, member, "is not there")
 
 

@@ -19,13 +19,6 @@ class Kind(NamedTuple):
     extension: str  # in lower case
 
 
-class Selection(NamedTuple):
-    """An index whose `kinds` point into `kinds` here, rather than at its own extensions."""
-
-    members: ShardIndex
-    kinds: list[Kind]
-
-
 def extension_of(name: str) -> str:
     return name.strip().removeprefix(".").lower()
 
@@ -56,10 +49,11 @@ def parse_fields(fields: Any) -> dict[str, list[str]] | None:
 
 def select(
     index: ShardIndex, fields: dict[str, list[str]] | None, missing: str, shard: str
-) -> Selection:
+) -> tuple[ShardIndex, list[Kind]]:
+    """Return an index of just these fields, and the list that its `kinds` now point into."""
     present = [extension.lower() for extension in index.extensions]
     if fields is None:
-        return Selection(index, [Kind(extension, extension) for extension in present])
+        return index, [Kind(extension, extension) for extension in present]
 
     sample_of = np.repeat(np.arange(len(index.counts)), index.counts)
     members = np.full((len(index.counts), len(fields)), -1)
@@ -89,8 +83,8 @@ def select(
         elif any("." in present[kind] for kind in index.kinds[own]):
             remedy += " If the names have dots before their extensions, pass key= instead."
         raise ValueError(
-            f"sample {index.key(sample)} of {shard} (at offset {index.offsets[own[0]]}) has no "
-            f"{wanted!r}, only {[present[kind] for kind in index.kinds[own]]!r:.200}. {remedy}"
+            f"sample {shown(index.key(sample))} of {shard} (at offset {index.offsets[own[0]]}) has "
+            f"no {wanted!r}, only {[present[kind] for kind in index.kinds[own]]!r:.200}. {remedy}"
         )
     kept = whole if missing == "skip" else np.ones_like(whole)
     chosen: Indices = members[kept].ravel()
@@ -102,4 +96,4 @@ def select(
         offsets=np.where(chosen < 0, ABSENT, index.offsets[chosen]),
         sizes=np.where(chosen < 0, 0, index.sizes[chosen]),
     )
-    return Selection(picked, kinds)
+    return picked, kinds

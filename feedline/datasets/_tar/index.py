@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress, pairwise
+from itertools import compress, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from feedline.datasets._tar.members import Listing, list_members
 
 
 class ShardIndex(NamedTuple):
-    """Flat arrays. A sample's members are consecutive, and so are the bytes of its key."""
+    """A shard's samples as flat arrays, in which each sample's members are consecutive."""
 
     compression: str | None
     extensions: list[str]
@@ -32,23 +32,23 @@ class ShardIndex(NamedTuple):
         """Each key, with its members' extensions, offsets and sizes."""
         extensions = [self.extensions[kind] for kind in self.kinds.tolist()]
         members = zip(extensions, self.offsets.tolist(), self.sizes.tolist(), strict=True)
-        at = 0
-        for size, count in zip(self.key_sizes.tolist(), self.counts.tolist(), strict=True):
-            yield self.keys[at : at + size], [next(members) for _ in range(count)]
-            at += size
+        for key, count in zip(self.all_keys(), self.counts.tolist(), strict=True):
+            yield key, list(islice(members, count))
 
-    def key(self, sample: int) -> str:
+    def key(self, sample: int) -> bytes:
         start = int(self.key_sizes[:sample].sum())
-        return shown(self.keys[start : start + self.key_sizes[sample]])
+        return self.keys[start : start + self.key_sizes[sample]]
+
+    def sample_of(self, member: int) -> int:
+        return int(self.counts.cumsum().searchsorted(member, "right"))
 
     def all_keys(self) -> list[bytes]:
         keys = self.keys
         return [keys[start:end] for start, end in pairwise([0, *self.key_sizes.cumsum().tolist()])]
 
     def first_member(self, sample: int) -> Member:
-        start, member = int(self.key_sizes[:sample].sum()), int(self.counts[:sample].sum())
-        key = self.keys[start : start + self.key_sizes[sample]]
-        name = key + b"." + names.raw(self.extensions[self.kinds[member]])
+        member = int(self.counts[:sample].sum())
+        name = self.key(sample) + b"." + names.raw(self.extensions[self.kinds[member]])
         return Member(name, int(self.offsets[member]), int(self.sizes[member]))
 
     def only(self, kept: NDArray[np.bool_]) -> ShardIndex:
@@ -77,7 +77,7 @@ class Visible(NamedTuple):
 
 
 def scan(file: File) -> ShardIndex:
-    """Samples in hidden folders are included, as they are in the cache and in DALI's files."""
+    """Index a shard. As in the cache and in DALI's files, samples in hidden folders count."""
     module, members = list_members(file)
     if any(member.link is not None for member in members):
         root = _root(members)
@@ -90,7 +90,7 @@ def scan(file: File) -> ShardIndex:
 
 
 def visible(index: ShardIndex) -> Visible:
-    """The folders that all samples share are the root of the data, so they may be hidden."""
+    """Leave out the samples in hidden folders. A folder that holds all samples doesn't count."""
     if not names.may_be_hidden(index.keys):
         return Visible(index)
     keys = index.all_keys()

@@ -1,4 +1,4 @@
-"""From sample numbers to samples, in one process."""
+"""Reads and decodes samples by their numbers, in one process."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from feedline.datasets._tar.fields import ABSENT
 from feedline.datasets._tar.headers import BLOCK, Member
 from feedline.datasets._tar.names import raw
 from feedline.datasets._tar.shards import Data, Request, Shards
-from feedline.datasets._tar.spools import Spools
 from feedline.datasets._tar.table import Table
 
 Sample = dict[str, Any]
@@ -41,9 +40,8 @@ class Reader:
         self.pid = os.getpid()
         self._files, self._indexes, self._table, self._decoding = files, indexes, table, decoding
         self._fields = [(kind.field, decoding.decoder(kind)) for kind in table.kinds]
-        spools = Spools(files, table, window)
-        self._shards = Shards(files, table.compression, spools, mapped=not decoding.enabled)
-        self._lead = BLOCK if indexes else 0  # someone else's index is checked against the header
+        self._shards = Shards(files, table, window, mapped=not decoding.enabled)
+        self._lead = BLOCK if indexes else 0  # With index=, each member's header is checked too.
         self._reads_ahead = any(file.remote for file in files) and not any(table.compression)
         self._streak = range(0)  # the samples last read one after another
 
@@ -100,7 +98,7 @@ class Reader:
         return located, requests
 
     def _likely_next(self, numbers: Sequence[int]) -> Iterable[Request]:
-        """Lazily, the members after these, if samples have been coming in order."""
+        """If samples have been read in order, return a lazy iterable of the members that follow."""
         streak = self._streak
         for number in numbers:
             streak = range(streak.start if number == streak.stop else number, number + 1)

@@ -1,4 +1,4 @@
-"""One process's way to the shards' bytes: by offset, mapped, unpacked or fetched."""
+"""Reads ranges of shards in one process, from a disk, a mapping, a spool or a store."""
 
 from __future__ import annotations
 
@@ -8,20 +8,19 @@ from feedline.datasets._storage import File, fetch
 from feedline.datasets._storage.local import LocalFile
 from feedline.datasets._storage.mapped import Mapped, PageFaults, map_file
 from feedline.datasets._tar.spools import Spools
+from feedline.datasets._tar.table import Table
 
 Request = tuple[int, int, int]  # shard, offset, length
 Data = bytes | memoryview
 
 
 class Shards:
-    def __init__(
-        self, files: Sequence[File], compression: Sequence[str | None], spools: Spools, mapped: bool
-    ) -> None:
-        self._files, self._compression, self._map = files, compression, mapped
+    def __init__(self, files: Sequence[File], table: Table, window: int, mapped: bool) -> None:
+        self._files, self._compression, self._map = files, table.compression, mapped
         self._mapped: dict[int, Mapped | None] = {}
         self._page_faults = PageFaults()
-        self._spools = spools
-        self._early: dict[Request, Data] = {}
+        self._spools = Spools(files, table, window)
+        self._prefetched: dict[Request, Data] = {}
 
     def read(self, requests: Sequence[Request], ahead: Iterable[Request] = ()) -> list[Data]:
         """Each request's bytes. If a store has to be asked, it is asked for `ahead` too."""
@@ -52,15 +51,15 @@ class Shards:
         return results
 
     def _fetch(self, requests: list[Request], ahead: Iterable[Request]) -> dict[Request, Data]:
-        early = self._early
-        if not (wanted := [request for request in requests if request not in early]):
-            return early
+        prefetched = self._prefetched
+        if not (wanted := [request for request in requests if request not in prefetched]):
+            return prefetched
         later = list(ahead)
         wanted += later
         found = fetch([(self._files[shard], offset, length) for shard, offset, length in wanted])
         fetched = dict(zip(wanted, found, strict=True))
-        self._early = {request: fetched[request] for request in later}
-        return early | fetched
+        self._prefetched = {request: fetched[request] for request in later}
+        return prefetched | fetched
 
     def _reader(self, shard: int) -> File | Mapped | None:
         file = self._files[shard]

@@ -6,6 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Sequence
+from itertools import starmap
 
 import numpy as np
 
@@ -26,7 +27,7 @@ _readers = descriptors.ThreadLimit(descriptors.SPOOLS_BEING_READ)
 
 
 def default_window(files: Sequence[File], samples: int) -> int:
-    """Every worker has a window's samples on its disk, so large ones make for a short window."""
+    """Each worker unpacks a window's samples to its disk, so large samples get a short window."""
     fitting = _WINDOW_BYTES * samples // max(sum(file.size for file in files), 1)
     return max(1, min(_WINDOW, fitting))
 
@@ -46,7 +47,8 @@ class Spools:
     def read(self, shard: int, module: str, ranges: Sequence[Range]) -> list[bytes]:
         """These ranges of the unpacked shard."""
         with _readers.semaphore:
-            return self._spool(shard, module, len(ranges)).read(ranges)
+            # No variable holds the spool, so its file can close before the semaphore is released.
+            return list(starmap(self._spool(shard, module, len(ranges)).read, ranges))
 
     def _spool(self, shard: int, module: str, members: int) -> Spool:
         """The shard's spool, from which this many members are about to be read."""
@@ -85,7 +87,7 @@ class Spools:
 
 
 def _keep_at_most(count: int) -> None:
-    """Over all datasets. The one with the most spools gives up its oldest."""
+    """Limit the spools of all datasets. The dataset that has the most drops its oldest."""
     with _lock:
         datasets = list(_of_all_datasets)
         for _ in range(sum(len(spools._held) for spools in datasets) - count):

@@ -1,4 +1,4 @@
-"""All shards' indexes as a few narrow arrays, which workers share rather than copy."""
+"""All shards' indexes as a few compact arrays, which workers share rather than copy."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.datasets._tar.fields import Kind, Selection
+from feedline.datasets._tar.fields import Kind
 from feedline.datasets._tar.headers import BLOCK
+from feedline.datasets._tar.index import ShardIndex
 
 Numbers = NDArray[Any]
 
 
 class Part(NamedTuple):
-    """One shard's share, already narrow, so that building the table takes little more than it."""
+    """One shard's part of the table. Its types are already small, to save memory meanwhile."""
 
     compression: str | None
     prefix: bytes  # of all its keys
@@ -29,8 +30,7 @@ class Part(NamedTuple):
     sizes: Numbers
 
 
-def compact(selection: Selection) -> Part:
-    index = selection.members
+def compact(index: ShardIndex, kinds: list[Kind]) -> Part:
     keys, starts = np.frombuffer(index.keys, np.uint8), index.key_sizes.cumsum() - index.key_sizes
     unique = np.ones(len(keys), bool)
     shared, shortest = 0, index.key_sizes.min() if len(starts) else 0
@@ -43,7 +43,7 @@ def compact(selection: Selection) -> Part:
         keys[unique],
         _narrow(index.key_sizes - shared),
         _narrow(index.counts),
-        selection.kinds,
+        kinds,
         _narrow(index.kinds),
         _narrow(index.offsets // BLOCK),
         _narrow(index.sizes),

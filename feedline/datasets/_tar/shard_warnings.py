@@ -8,8 +8,8 @@ from feedline.datasets._tar.headers import Member, shown
 from feedline.datasets._tar.index import Visible, first_repeat
 
 
-class Oddities:
-    """Collects them by shard, from any thread, to give one warning of each kind for a dataset."""
+class ShardWarnings:
+    """Collects the problems of each shard, on any thread, and gives one warning of each kind."""
 
     def __init__(self, has_key_function: bool) -> None:
         self._has_key_function = has_key_function
