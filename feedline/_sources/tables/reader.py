@@ -32,42 +32,43 @@ class TableReader(IndexReader):
 
     def __init__(self, job: DatasetJob, kind: Kind, worker: int, statuses: StatusTable) -> None:
         super().__init__(job, kind, worker, statuses)
-        self._forget()
+        self._close_window()
 
     def _inspect_dataset(self) -> None:
         super()._inspect_dataset()
         self._may_gather, self._may_be_reused = False, self._draws
         self._map, collate = self._traits.map_samples, self._job.collate
         self._table: BlockDataset = self._dataset if self._map is None else self._traits.unmapped
-        # Columns need no `default_collate`. A fresh interpreter has a copy of it, hence the type.
-        self._then = None if type(collate) is Collator and self._map is None else collate
+        # A batch of columns needs no `default_collate`. A spawned worker has only a copy of that
+        # object, so the test is by type.
+        self._collate_fn = None if type(collate) is Collator and self._map is None else collate
 
     def _load(self, task: Task, position: int, writer: BatchWriter) -> Item:
         window: Window = task.window
         if position == task.start:
             self._begin_task(task)
             if window != self._window or task.fatal:
-                self._open(task)
+                self._open_window(task)
         try:
             if self._failure is not None:
                 return None, 0, BatchMetadata(error=self._failure)
             item = self._make(task, position, writer)
-            alike = self._then is None and self._map is None and not self._table._costly
-            if position == task.start and alike:
+            same_size = self._collate_fn is None and self._map is None and not self._table._costly
+            if position == task.start and same_size:
                 writer.expect(writer.used * task.size)
             return item
         finally:
             if position == window.steps[-1]:
-                self._forget()
+                self._close_window()
 
-    def _forget(self) -> None:
+    def _close_window(self) -> None:
         self._window: Window | None = None
         self._failure: BaseException | None = None
         self._order: Indices = np.empty(0, np.int64)
         vars(self).pop("_batcher", None)
 
-    def _open(self, task: Task) -> None:
-        self._forget()
+    def _open_window(self, task: Task) -> None:
+        self._close_window()
         window: Window = task.window
         start, self._status[ROW] = perf_counter(), _DECODING
         try:
@@ -140,8 +141,8 @@ class TableReader(IndexReader):
             batch = self._map(batch if self._table._by_row else rows_of(batch))
         if (self._table._by_row or self._map is not None) and not self._job.batched:
             (batch,) = batch
-        if self._then is not None:
-            batch = self._then(batch)
+        if self._collate_fn is not None:
+            batch = self._collate_fn(batch)
         if self._found_new_generators():
             return self._build(task, position, rows, allocate)
         return batch

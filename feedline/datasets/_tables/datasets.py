@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,11 +14,8 @@ from feedline._system.errors import located
 from feedline.datasets._blocks import Batcher, BlockDataset, Piece
 from feedline.datasets._storage import Paths
 from feedline.datasets._tables.adapter import TableAdapter
-from feedline.datasets._tables.stores import discreet
+from feedline.datasets._tables.stores import redacting_errors
 from feedline.datasets._traits import Traits, running
-
-if TYPE_CHECKING:
-    from feedline.datasets._tables.codecs import Codec
 
 BatchFormat = Literal["numpy", "pyarrow", "row"]
 
@@ -32,11 +29,10 @@ class _Tabular(BlockDataset):
         columns: Sequence[str] | None,
         filter: Any,
         limit: int | None,
-        stored_codecs: Mapping[str, Codec],
         **output: Any,
     ) -> None:
         self._query = columns, filter, optional_integer("limit", limit)
-        self._output_options = {"stored_codecs": stored_codecs, **output}
+        self._output_options = output
         self._open(adapter)
         self._schema_id = adapter._schema_id  # as checkpoints name it
 
@@ -103,7 +99,7 @@ class _Tabular(BlockDataset):
             self._schema_id = schema_id
             return False
         try:
-            with discreet(adapter._storage_options):
+            with redacting_errors(adapter._storage_options):
                 self._reopen(adapter if has_its_rows else adapter.at(snapshot), schema_id)
         except Exception as error:
             raise ValueError(
@@ -113,7 +109,7 @@ class _Tabular(BlockDataset):
         return True
 
     def _reopen(self, adapter: TableAdapter, schema_id: int | None) -> None:
-        """With the columns that the checkpoint saw, unless the arguments name newer ones."""
+        """Open the columns that the checkpoint saw, unless the arguments name newer ones."""
         earlier = adapter
         try:
             self._open(earlier := adapter._with_schema(schema_id))
@@ -181,7 +177,7 @@ class ParquetDataset(_Tabular):
             columns,
             filter,
             limit,
-            files.codecs,
+            stored_codecs=files.codecs,
             transform=transform,
             batch_format=batch_format,
             to_tensor_fn=to_tensor_fn,
@@ -227,7 +223,7 @@ class TableDataset(_Tabular):
             columns,
             filter,
             limit,
-            {},
+            stored_codecs={},
             transform=transform,
             batch_format=batch_format,
             to_tensor_fn=to_tensor_fn,

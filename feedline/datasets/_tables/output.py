@@ -71,7 +71,7 @@ class Output:
         del table, chunks[:]  # Each column is freed as soon as it has been copied.
         arrays = ((name, _for_taking(pending.pop(name))) for name in list(pending))
         if self._format != "numpy":
-            make = functools.partial(self._records, _as_records(dict(arrays)), rows)
+            make = functools.partial(self._records, _record_taker(dict(arrays)), rows)
         else:
             columns = [(name, self._fastest_form(name, array, order)) for name, array in arrays]
             make = functools.partial(self._columns, columns, rows)
@@ -114,8 +114,8 @@ class Output:
             convert.merge(batch, entries)
         return batch
 
-    def _records(self, records: Any, order: Indices, places: Places, allocate: Allocate) -> Any:
-        batch = records.take(order[places])
+    def _records(self, take: Any, order: Indices, places: Places, allocate: Allocate) -> Any:
+        batch = take(order[places])
         if not self.by_row:
             return batch
         dicts = batch.to_pylist()
@@ -153,18 +153,12 @@ class _Chunks:
         return schemas.joined(pa.chunked_array(parts, self._chunks[0].type)).take(places)
 
 
-class _Records(NamedTuple):
-    """Takes rows as a RecordBatch does, from columns of which some are `_Chunks`."""
-
-    columns: dict[str, Any]
-
-    def take(self, rows: Indices) -> Any:
-        return pa.record_batch({name: column.take(rows) for name, column in self.columns.items()})
-
-
-def _as_records(columns: dict[str, Any]) -> Any:
-    has_chunks = any(type(column) is _Chunks for column in columns.values())
-    return _Records(columns) if has_chunks else pa.record_batch(columns)
+def _record_taker(columns: dict[str, Any]) -> Callable[[Indices], Any]:
+    """Return a function that takes the given rows of the columns, as a RecordBatch."""
+    if any(type(column) is _Chunks for column in columns.values()):
+        return lambda rows: pa.record_batch({name: c.take(rows) for name, c in columns.items()})
+    take: Callable[[Indices], Any] = pa.record_batch(columns).take
+    return take
 
 
 def _for_taking(column: Any) -> Any:

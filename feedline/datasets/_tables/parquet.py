@@ -43,11 +43,11 @@ class ParquetFiles(TableAdapter):
         storage_options: StorageOptions,
     ) -> None:
         files = _parquet_files(paths, storage_options)
-        stored = _petastorm_schema(files[0], storage_options)
-        partitions = hive.partitions(files, stored.scalars)
+        self.codecs, scalars = _petastorm_schema(files[0], storage_options)
+        partitions = hive.partitions(files, scalars)
         kept = _files_to_open(files, partitions, filter)
         self._files, self._partitions = [files[at] for at in kept], partitions.of_files(kept)
-        self.codecs, self._filtered = stored.codecs, filter is not None
+        self._filtered = filter is not None
         self.read_ahead = rowgroups.READ_AHEAD if files[0].remote else 0
 
         described = _describe(self._files)
@@ -61,7 +61,7 @@ class ParquetFiles(TableAdapter):
         )
         folders = partitions.schema
         fields = [*schema, *(field for field in folders if field.name not in schema.names)]
-        self.schema = pa.schema([(f.name, stored.scalars.get(f.name, f.type)) for f in fields])
+        self.schema = pa.schema([(f.name, scalars.get(f.name, f.type)) for f in fields])
         self._chosen_fields = _chosen_fields(self.schema, columns, filter)
         if filter is not None:
             self._filter_types = partitions.filter_types(filter, self.schema) or {}
@@ -125,10 +125,8 @@ class ParquetFiles(TableAdapter):
 def _chosen_fields(schema: Any, columns: Sequence[str] | None, filter: Any) -> dict[str, set[str]]:
     """For each column of which only some fields are used, the names of those."""
     paths = Selection(schema, columns).paths.values()
-    whole, tested = (
-        {path[0] for path in paths if len(path) == 1},
-        "" if filter is None else str(filter),
-    )
+    whole = {path[0] for path in paths if len(path) == 1}
+    tested = "" if filter is None else str(filter)
     fields: dict[str, set[str]] = {}
     for name, *inner in paths:
         if name not in whole and name not in tested:
@@ -137,7 +135,7 @@ def _chosen_fields(schema: Any, columns: Sequence[str] | None, filter: Any) -> d
 
 
 def _describe(files: list[File]) -> list[_Described]:
-    """A schema that many repeat is kept once."""
+    """Read the files' footers. Neighbours with equal schemas share one, to save memory."""
 
     def look(number: int) -> _Described:
         file = files[number]
@@ -159,7 +157,7 @@ def _describe(files: list[File]) -> list[_Described]:
 
 
 def _parquet_files(paths: Paths, options: StorageOptions) -> list[File]:
-    """Hive gives its parts no suffix, and people leave notes and checksums beside theirs."""
+    """Find the Parquet files. Those with another suffix, as in Hive, are known by their start."""
     paths = list(paths) if isinstance(paths, Iterator) else paths
     found = find(paths, (), options)
     given = [paths] if isinstance(paths, (str, bytes, os.PathLike)) else paths
@@ -192,7 +190,7 @@ def _refuse_tables(found: list[File], options: StorageOptions) -> None:
         )
 
 
-def _petastorm_schema(file: File, options: StorageOptions) -> petastorm.Unischema:
+def _petastorm_schema(file: File, options: StorageOptions) -> tuple[dict[str, Any], dict[str, Any]]:
     folders = file.name.replace(os.sep, "/").split("/")[:-1]
     while len(folders) > 1 and "=" in folders[-1]:
         folders.pop()
@@ -200,7 +198,7 @@ def _petastorm_schema(file: File, options: StorageOptions) -> petastorm.Unischem
         metadata = common.size and footers.whole(common).schema.metadata
         if metadata and petastorm.KEY in metadata:
             return petastorm.parse(metadata[petastorm.KEY], common.name)
-    return petastorm.Unischema({}, {})
+    return {}, {}
 
 
 def _files_to_open(files: list[File], partitions: hive.Partitions, filter: Any) -> list[int]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pickletools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -42,26 +42,25 @@ _KNOWN = {
 }
 
 
-class Unischema(NamedTuple):
-    codecs: dict[str, Codec]
-    scalars: dict[str, Any]  # Arrow types. Spark has fewer, so a uint8 is stored as an int16.
+def parse(pickled: bytes, file: str) -> tuple[dict[str, Codec], dict[str, Any]]:
+    """Return the codecs, and the Arrow types of the scalar columns.
 
-
-def parse(pickled: bytes, file: str) -> Unischema:
-    schema = Unischema({}, {})
+    Spark has fewer types than NumPy, so the files store a uint8 as an int16, for example.
+    """
+    codecs, scalars = {}, {}
     try:
-        for field in _Parser().parse(pickled).state["_fields"].values():
+        for field in _interpret(pickled).state["_fields"].values():
             name, dtype, shape, codec = _arguments(field)[:4]
             number = dtype.name.rstrip("_") if dtype.name in _NUMBERS else None
             if decoder := codec and _CODECS[_class_of(codec)]:
-                schema.codecs[name] = Codec(DECODERS[decoder], number, tuple(shape))
+                codecs[name] = Codec(DECODERS[decoder], number, tuple(shape))
             elif not shape and number and not number.startswith("complex"):
-                schema.scalars[name] = pa.from_numpy_dtype(np.dtype(number))
+                scalars[name] = pa.from_numpy_dtype(np.dtype(number))
             elif not shape and dtype.name in ("unicode_", "str_"):
-                schema.scalars[name] = pa.string()
+                scalars[name] = pa.string()
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ValueError(f"Can't read the Petastorm schema in {file}: {error}") from None
-    return schema
+    return codecs, scalars
 
 
 @dataclass(eq=False)
@@ -88,58 +87,53 @@ def _arguments(field: _Call) -> Any:
     return field.arguments[1:] if field.function.name == "__newobj__" else field.arguments
 
 
-class _Parser:
-    def __init__(self) -> None:
-        self._stack: list[Any] = []
-        self._marks: list[int] = []
-        self._memo: dict[int, Any] = {}
+def _interpret(pickled: bytes) -> Any:
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[Any, Any] = {}
 
-    def parse(self, pickled: bytes) -> Any:
-        for opcode, argument, _ in pickletools.genops(pickled):
-            self._step(opcode.name, argument)
-        return self._stack.pop()
+    def pop(count: int | None) -> list[Any]:
+        """Remove that many items from the stack, or all since the last mark."""
+        start = marks.pop() if count is None else len(stack) - count
+        items = stack[start:]
+        del stack[start:]
+        return items
 
-    def _step(self, op: str, argument: Any) -> None:
-        stack = self._stack
+    for opcode, argument, _ in pickletools.genops(pickled):
+        op = opcode.name
         if op.endswith(("INT", "INT1", "INT2", "LONG", "LONG1", "FLOAT", "STRING", "UNICODE")):
             stack.append(argument)
         elif op in ("NONE", "NEWTRUE", "NEWFALSE"):
             stack.append({"NEWTRUE": True, "NEWFALSE": False}.get(op))
         elif op == "MARK":
-            self._marks.append(len(stack))
+            marks.append(len(stack))
         elif op.endswith("PUT") or op == "MEMOIZE":
-            self._memo[len(self._memo) if argument is None else argument] = stack[-1]
+            memo[len(memo) if argument is None else argument] = stack[-1]
         elif op.endswith("GET"):
-            stack.append(self._memo[argument])
+            stack.append(memo[argument])
         elif op in ("GLOBAL", "STACK_GLOBAL"):
-            stack.append(_known(*(argument.split(" ", 1) if argument else self._pop(2))))
+            stack.append(_known(*(argument.split(" ", 1) if argument else pop(2))))
         elif op in ("REDUCE", "NEWOBJ"):
-            stack.append(_call(*self._pop(2)))
+            stack.append(_call(*pop(2)))
         elif op == "BUILD":
             state = stack.pop()
             stack[-1].state = state
         elif "TUPLE" in op:
             count = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}.get(op)
-            stack.append(tuple(self._pop(count)))
+            stack.append(tuple(pop(count)))
         elif op in ("LIST", "EMPTY_LIST"):
-            stack.append(self._pop(None if op == "LIST" else 0))
+            stack.append(pop(None if op == "LIST" else 0))
         elif op in ("DICT", "EMPTY_DICT"):
-            stack.append(_dict(self._pop(None if op == "DICT" else 0)))
+            stack.append(_dict(pop(None if op == "DICT" else 0)))
         elif op in ("APPEND", "APPENDS"):
-            items = self._pop(1 if op == "APPEND" else None)
+            items = pop(1 if op == "APPEND" else None)
             stack[-1].extend(items)
         elif op in ("SETITEM", "SETITEMS"):
-            entries = _dict(self._pop(2 if op == "SETITEM" else None))
+            entries = _dict(pop(2 if op == "SETITEM" else None))
             stack[-1].update(entries)
         elif op not in ("PROTO", "FRAME", "STOP"):
             raise ValueError(f"it uses the instruction {op}, which no schema needs")
-
-    def _pop(self, count: int | None) -> list[Any]:
-        """That many items, or those since the last mark."""
-        start = self._marks.pop() if count is None else len(self._stack) - count
-        items = self._stack[start:]
-        del self._stack[start:]
-        return items
+    return stack.pop()
 
 
 def _known(module: Any, name: Any) -> _Name:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -18,7 +18,7 @@ from feedline.datasets._blocks import Piece
 from feedline.datasets._tables import filters, schemas
 from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.selection import Selection
-from feedline.datasets._tables.stores import discreet
+from feedline.datasets._tables.stores import redacting_errors
 
 _WINDOW_BYTES = 64 << 20
 _MOST_WINDOW_ROWS = 1 << 20
@@ -42,7 +42,7 @@ class Scan:
         self._splits: list[tuple[int, Any, int]] = []  # number, split, rows before the limit
         counts, left = [], limit
         counted = self._counted(lazily=limit is not None)
-        with discreet(adapter._storage_options), closing(counted):
+        with redacting_errors(adapter._storage_options), closing(counted):
             while left != 0 and (entry := next(counted, None)):
                 if rows := entry[2]:
                     self._splits.append(entry)
@@ -119,10 +119,10 @@ class Scan:
 
     def _read(self, split: Any, schema: Any, head: int | None) -> Generator[Any, None, None]:
         adapter, names = self.adapter, schema.names
-        with discreet(adapter._storage_options):
+        with redacting_errors(adapter._storage_options):
             chunks = adapter.head(split, names, head) if head else adapter.read(split, names)
             try:
-                for chunk in _one_or_many(chunks):
+                for chunk in [chunks] if isinstance(chunks, (pa.Table, pa.RecordBatch)) else chunks:
                     table = schemas.conform(chunk, schema)
                     if self._filter is not None:
                         table = filters.passing(table, self._filter, adapter._filter_values(split))
@@ -130,10 +130,6 @@ class Scan:
             finally:
                 if hasattr(chunks, "close"):
                     chunks.close()
-
-
-def _one_or_many(chunks: Any) -> Iterator[Any]:
-    return iter([chunks] if isinstance(chunks, (pa.Table, pa.RecordBatch)) else chunks)
 
 
 def _cheapest_column(schema: Any) -> Any:

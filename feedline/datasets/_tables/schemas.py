@@ -39,9 +39,7 @@ def plain(kind: Any, large: bool = False) -> Any:
     if not is_list(kind):
         return kind
     item = plain(kind.value_type, large)
-    if types.is_fixed_size_list(kind):
-        return pa.list_(item, kind.list_size)
-    return pa.list_(item) if types.is_list(kind) and not large else pa.large_list(item)
+    return pa.large_list(item) if large and types.is_list(kind) else list_like(kind, item)
 
 
 def list_like(kind: Any, item: Any) -> Any:
@@ -147,21 +145,18 @@ def _cast(array: Any, kind: Any) -> Any:
         items = _cast(array.flatten(), kind.value_type)
         return lists_like(array, items, types.is_large_list(kind))
     if types.is_map(array.type) and types.is_map(kind):
-        entries = array.cast(pa.list_(array.type.field(0)))
-        lists = _cast(entries, pa.list_(_entry_type(array.type, kind)))
-        offsets = pa.array(lists.offsets.to_numpy(), mask=_null_offsets(array))
-        return pa.MapArray.from_arrays(offsets, *lists.values.flatten(), type=kind)
+        return _cast_map(array, kind)
     return array.cast(kind)
 
 
-def _entry_type(source: Any, kind: Any) -> Any:
-    """The key and item of the map type `kind`, under the names that `source` has for them."""
-    names = source.key_field.name, source.item_field.name
-    return pa.struct(zip(names, (kind.key_type, kind.item_type), strict=True))
-
-
-def _null_offsets(array: Any) -> np.ndarray[Any, Any]:
-    return np.append(array.is_null().to_numpy(zero_copy_only=False), False)
+def _cast_map(array: Any, kind: Any) -> Any:
+    """Cast the map as a list of structs. Their fields match by name, so they keep their names."""
+    names = array.type.key_field.name, array.type.item_field.name
+    entry = pa.struct(zip(names, (kind.key_type, kind.item_type), strict=True))
+    lists = _cast(array.cast(pa.list_(array.type.field(0))), pa.list_(entry))
+    nulls = np.append(array.is_null().to_numpy(zero_copy_only=False), False)
+    offsets = pa.array(lists.offsets.to_numpy(), mask=nulls)
+    return pa.MapArray.from_arrays(offsets, *lists.values.flatten(), type=kind)
 
 
 def lists_like(lists: Any, items: Any, large: bool) -> Any:
@@ -172,7 +167,7 @@ def lists_like(lists: Any, items: Any, large: bool) -> Any:
 
 
 def lengths_of(lists: Any) -> np.ndarray[Any, Any]:
-    """0 for a null."""
+    """The length of each list. A null list has length 0."""
     lengths = pc.list_value_length(lists)
     return np.asarray(lengths.fill_null(0) if lengths.null_count else lengths, np.int64)
 

@@ -41,7 +41,7 @@ _OBJECT_STORE = {
 
 
 def files_at(path: str, options: StorageOptions) -> list[File]:
-    """No files where there is nothing. Stores also say "forbidden" for that."""
+    """Return [] if nothing is there. Some stores answer "forbidden" for a missing path."""
     try:
         return find(path, (), options)
     except (FileNotFoundError, PermissionError):
@@ -83,8 +83,8 @@ def for_object_store(url: str, options: StorageOptions) -> dict[str, str]:
 
 
 @contextmanager
-def discreet(options: StorageOptions) -> Iterator[None]:
-    """Replaces an error that quotes credentials, as a store's refusal does. None passes all."""
+def redacting_errors(options: StorageOptions) -> Iterator[None]:
+    """Replace any error that quotes credentials, as a store's may, unless `options` is None."""
     try:
         yield
     except Exception as error:

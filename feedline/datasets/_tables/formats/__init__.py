@@ -17,7 +17,7 @@ from feedline.datasets._tables.adapter import TableAdapter
 from feedline.datasets._tables.filters import may_need
 from feedline.datasets._tables.formats.memory import ArrowTable
 from feedline.datasets._tables.selection import names_in
-from feedline.datasets._tables.stores import StorageOptions, discreet, files_at
+from feedline.datasets._tables.stores import StorageOptions, files_at, redacting_errors
 
 # Its library, and a folder by which one of its tables is known.
 _FORMATS = {
@@ -56,7 +56,7 @@ def adapter_for(
         return table
     for (module, kind), name in _CLASSES.items():
         if _is(table, module, kind):
-            with discreet(_module(name).options_of(table)):
+            with redacting_errors(_module(name).options_of(table)):
                 adapter: TableAdapter = _module(name).Adapter(table)
             return adapter
     if _is(table, "pyarrow.dataset", "Dataset"):
@@ -102,7 +102,7 @@ def _open(path: str, options: StorageOptions) -> Any:
         path = os.path.abspath(os.path.expanduser(path))
     name = _format_at(path := path.rstrip("/"), options)
     require(_FORMATS[name][0], name)
-    with discreet({"secrets": options}):
+    with redacting_errors({"secrets": options}):
         return _module(name).open_table(path, options)
 
 

@@ -24,14 +24,16 @@ class Adapter(TableAdapter):
     fork_safe = False  # Its clients and schedulers have threads.
 
     def __init__(self, frame: Any) -> None:
-        client = _users_client()
+        self._client = client = _users_client()
         # The other methods leave rows in the order in which they happen to arrive.
         with dask.config.set({_SHUFFLE: dask.config.get(_SHUFFLE, None) or "tasks"}):
             frame = frame.optimize()
             if client is not None and _shuffles(frame):  # Or each partition would redo all of it.
                 frame = client.persist(frame)
             self._partitions = frame.to_delayed()
-        self._cluster = None if client is None else _Cluster(client)
+        # With these, a copy in another process connects to the same scheduler.
+        self._address = None if client is None else client.scheduler.address
+        self._security = None if client is None else client.security
         self.read_ahead = 0 if client is None else 3
         # A window's last batch needs the next partition, and all of that has to be computed.
         self._window_splits = min(4, len(self._partitions) // 4)
@@ -44,6 +46,11 @@ class Adapter(TableAdapter):
         self.schema = schemas.unify([(self.name(n), empties[n].schema) for n in filled])
         self.snapshot = zlib.crc32(repr(self._digests).encode())
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._address is not None and self._address.startswith("inproc:"):
+            raise Unsendable("A Dask cluster with processes=False serves only its own process")
+        return {**vars(self), "_client": None}
+
     def splits(self, filter: Any) -> list[int]:
         return [number for number, rows in enumerate(self._counts) if rows]
 
@@ -52,10 +59,10 @@ class Adapter(TableAdapter):
 
     def read(self, split: int, columns: Sequence[str]) -> list[Any]:
         task = dask.delayed(_cluster_task(keep_rows=True), pure=False)(self._partitions[split])
-        if self._cluster is None:
+        if self._address is None:
             _, digest, table = task.compute(scheduler="sync")
         else:
-            _, digest, table = self._cluster.client().compute(task).result()
+            _, digest, table = self._connected_client().compute(task).result()
         if digest != self._digests[split]:
             raise RuntimeError(
                 "The partition came out differently this time, so rows could be lost or repeated. "
@@ -66,20 +73,7 @@ class Adapter(TableAdapter):
     def name(self, split: int) -> str:
         return f"partition {split} of the Dask frame"
 
-
-class _Cluster:
-    """The user's client. A copy in another process connects to the same scheduler."""
-
-    def __init__(self, client: Any) -> None:
-        self._client = client
-        self._address, self._security = client.scheduler.address, client.security
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self._address.startswith("inproc:"):
-            raise Unsendable("A Dask cluster with processes=False serves only its own process")
-        return {**vars(self), "_client": None}
-
-    def client(self) -> Any:
+    def _connected_client(self) -> Any:
         from distributed import Client
 
         with _connecting:
