@@ -25,7 +25,7 @@ _LAPS_AHEAD = 8  # Each lap costs a shuffle, so a tiny dataset gets a smaller bl
 
 
 class Laps:
-    """Passes of `size` entries laid end to end, looked up at ascending positions."""
+    """Passes of `size` entries laid end to end, which are looked up by position."""
 
     def __init__(self, size: int, lap: Callable[[int], Lookup]) -> None:
         self._size = size
@@ -33,7 +33,7 @@ class Laps:
 
     def __call__(self, positions: Indices) -> NDArray[Any]:
         laps = positions // self._size
-        if laps[0] == laps[-1]:
+        if (laps == laps[0]).all():  # A last step's padding goes back to the first lap.
             return self._lap(int(laps[0]))(positions - laps[0] * self._size)
         return np.concatenate(
             [self(run) for run in np.split(positions, np.flatnonzero(np.diff(laps)) + 1)]

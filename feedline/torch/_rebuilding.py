@@ -14,7 +14,6 @@ from torch.utils import data
 
 from feedline._api import lightning
 from feedline._compat.base import Settings, is_readable_by_stock
-from feedline._compat.sampler_state import SamplerState
 from feedline.datasets._base import is_stream
 
 _REPLACED = (
@@ -74,7 +73,7 @@ def settings_under_accelerate(loader: Any, original: Settings | None) -> Setting
     assert settings.data is not None
     if settings.options["shard"] is not None:
         return settings
-    parts = (loader.dataset, *SamplerState(loader._index_sampler).nested)
+    parts = (loader.dataset, *_batch_samplers(loader))
     dividers = ("IterableDatasetShard", "BatchSamplerShard")
     divider = next((part for part in parts if type(part).__name__ in dividers), None)
     if divider is None:  # A Hugging Face stream is replaced with this rank's share of it.
@@ -90,9 +89,9 @@ def settings_under_accelerate(loader: Any, original: Settings | None) -> Setting
 
 def _for_a_stream_that_torch_lacks(loader: Any, settings: Settings) -> Settings:
     """Hugging Face's Trainer takes a table or a stream of ours for an indexed dataset."""
-    nested = SamplerState(loader._index_sampler).nested
-    batches = next((each for each in nested if type(each) is data.BatchSampler), None)
-    if not isinstance(sampler := nested[-1], (data.RandomSampler, data.SequentialSampler)):
+    batches = _batch_samplers(loader)[-1]
+    sampler = batches.sampler if type(batches) is data.BatchSampler else batches or loader.sampler
+    if not isinstance(sampler, (data.RandomSampler, data.SequentialSampler)):
         raise ValueError(
             f"A {type(loader.dataset).__name__} has no indices, so it can't be read in the order "
             f"of a {type(sampler).__name__}"
@@ -107,3 +106,11 @@ def _for_a_stream_that_torch_lacks(loader: Any, settings: Settings) -> Settings:
         drop_last=batches is not None and batches.drop_last,
         collate_fn=None if is_default else loader.collate_fn,
     )
+
+
+def _batch_samplers(loader: Any) -> list[Any]:
+    """The loader's batch sampler, which may be None, and any that accelerate has wrapped in it."""
+    found = [loader.batch_sampler]
+    while hasattr(found[-1], "batch_sampler"):
+        found.append(found[-1].batch_sampler)
+    return found

@@ -13,6 +13,7 @@ from feedline._devices import ring
 from feedline._devices.base import FrameworkConverter
 from feedline._loader.engine import Engine
 from feedline._loader.options import Options
+from feedline._loader.rules import Rules
 from tests.devices.late import Gpu
 
 pytestmark = pytest.mark.linux
@@ -31,9 +32,10 @@ class Rows:
 
 
 def engine_on(gpu, framework="torch", cap=None, **options):
-    handover = ring.RingConverter(FrameworkConverter(framework), gpu.backend(framework), cap)
-    options = {"num_workers": 0, "in_turn": bool(options.get("num_workers")), **options}
-    return Engine(Rows(), Options(batch_size=4, **options), handover)
+    converter = ring.RingConverter(FrameworkConverter(framework), gpu.backend(framework), cap)
+    rules = Rules()
+    rules.round_robin = bool(options.get("num_workers"))  # Then each task is a single batch.
+    return Engine(Rows(), Options(batch_size=4, **{"num_workers": 0, **options}), converter, rules)
 
 
 def train(gpu, engine):

@@ -1,4 +1,4 @@
-"""What all four loaders have in common."""
+"""What all the loaders have in common. JAX's is a subclass of `feedline.DataLoader`."""
 
 import pkgutil
 
@@ -7,7 +7,7 @@ import pytest
 from tests.support import lists
 
 
-@pytest.fixture(params=["feedline", "feedline.torch", "feedline.paddle", "feedline.jax"])
+@pytest.fixture(params=["feedline", "feedline.torch", "feedline.paddle"])
 def loader_class(request):
     return pkgutil.resolve_name(f"{request.param}:DataLoader")
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feedline import DataLoader
-from feedline.samplers import DistributedBatchSampler
+from feedline.samplers import DistributedBatchSampler, RandomSampler
 from tests.loader import two_ranks
 from tests.loader.resuming import rows
 from tests.support import Stream, lists, on_loopback
@@ -103,3 +103,14 @@ def test_ranks_whose_data_is_divided_get_no_warning():
     for options in divided:
         assert len(list(DataLoader(range(8), num_workers=0, **options))) == 4
     assert len(list(DataLoader(range(8), num_workers=0, shard=(0, 1)))) == 8
+
+
+@pytest.mark.parametrize("length", [10, 20_004])
+def test_ranks_share_an_order_that_is_longer_than_the_dataset(length):
+    def batches(batch_size, shard):
+        sampler = RandomSampler(range(length), num_samples=length + 1, seed=0)
+        loader = DataLoader(range(length), batch_size, sampler=sampler, shard=shard, num_workers=0)
+        return [batch[: len(batch) - loader.padding].tolist() for batch in loader]
+
+    steps = zip(batches(8, (0, 2)), batches(8, (1, 2)), strict=True)
+    assert [first + second for first, second in steps] == batches(16, None)

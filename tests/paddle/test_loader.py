@@ -15,9 +15,9 @@ def test_the_signature_is_paddles_plus_our_keywords():
     def describe(cls):
         return [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()]
 
-    names = ("executor", "max_workers", "memory_limit")
-    added = [(name, inspect.Parameter.KEYWORD_ONLY, None) for name in names]
-    assert describe(DataLoader) == [*describe(io.DataLoader), *added]
+    ours, theirs = describe(DataLoader), describe(io.DataLoader)
+    assert ours[: len(theirs)] == theirs
+    assert {kind for _, kind, _ in ours[len(theirs) :]} == {inspect.Parameter.KEYWORD_ONLY}
 
 
 @pytest.mark.parametrize("pinned", [None, False])

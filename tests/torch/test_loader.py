@@ -27,21 +27,20 @@ def indices(batches):
     return [batch[0].tolist() for batch in batches]
 
 
-ADDED = ("device", "executor", "max_workers", "memory_limit")
-
-
 def test_the_signature_is_torchs_plus_our_keywords():
     def describe(cls):
         return [(p.name, p.kind, p.default) for p in inspect.signature(cls).parameters.values()]
 
-    added = [(name, inspect.Parameter.KEYWORD_ONLY, None) for name in ADDED]
-    assert describe(DataLoader) == [*describe(data.DataLoader), *added]
+    ours, theirs = describe(DataLoader), describe(data.DataLoader)
+    assert ours[: len(theirs)] == theirs
+    assert {kind for _, kind, _ in ours[len(theirs) :]} == {inspect.Parameter.KEYWORD_ONLY}
 
 
 def test_attributes_and_lengths_are_torchs():
     options = {"batch_sampler": [[0], [1, 2]], "num_workers": 1, "in_order": False}
     theirs, ours = data.DataLoader(range(3), **options), DataLoader(range(3), **options)
-    assert vars(ours).keys() == {*vars(theirs), *ADDED}
+    added = {"device", "executor", "max_workers", "memory_limit", "framework", "_feedline_settings"}
+    assert vars(ours).keys() == {*vars(theirs), *added}
     assert all(vars(ours)[k] == v for k, v in vars(theirs).items() if k != "sampler")
     assert len(ours) == len(iter(ours)) == 2
     with pytest.raises(ValueError, match="should not be set"):

@@ -198,11 +198,9 @@ def test_a_mixture_is_not_forked_if_one_of_its_tables_cannot_be():
     assert [traits(mixture).fork_safe for mixture in mixtures] == [False, True]
 
 
-def test_a_drop_in_loader_says_which_loader_to_use():
-    from feedline.torch import DataLoader as DropIn
-
-    with pytest.raises(TypeError, match=r"Use feedline\.DataLoader, with framework="):
-        iter(DropIn(TableDataset(Runs([9])), 4))
+def test_indexing_a_table_says_how_to_read_it():
+    with pytest.raises(TypeError, match="give it to one of feedline's loaders"):
+        TableDataset(Runs([9]))[0]
 
 
 def test_a_table_of_many_windows_starts_on_workers_and_a_small_one_inline():

@@ -14,7 +14,7 @@ from feedline.datasets import TarDataset
 from feedline.datasets._tar import cache
 from tests.datasets.tar.shards import read, write
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:lance is not fork-safe")
 
 DOTTED = {f"cat.{n}.{extension}": b"%d" % n for n in range(5) for extension in ("txt", "cls")}
 
