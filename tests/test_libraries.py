@@ -37,7 +37,7 @@ def test_a_worker_is_shown_or_else_it_is_an_error(monkeypatch, library, name):
     assert get_worker_info() is None
     monkeypatch.delattr(sys.modules[library._WORKER], "_worker_info")
     with pytest.raises(RuntimeError, match=library.CHECKED):
-        FrameworkIdentity(WorkerInfo(1, 2, 3, None)).show()
+        library.swap_worker_info(None)
 
 
 def test_jax_is_asked_in_public_if_its_internals_have_moved():

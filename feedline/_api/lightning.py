@@ -48,6 +48,11 @@ def is_saving() -> bool:
     return _caller("fit_loop", "on_save_checkpoint") is not None
 
 
+def is_probing() -> bool:
+    """Lightning calls `iter()` on any loader but torch's, just to see that it can."""
+    return _caller("data_connector", "_check_dataloader_iterable", "dataloader") is not None
+
+
 def iterating_fetcher() -> Any:
     """The object through which Lightning is about to read our batches, if it is."""
     return _caller("fetchers", "__iter__")

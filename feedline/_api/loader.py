@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
+from feedline._api import lightning
 from feedline._api.base import BaseLoader, attribute, is_subclassed, iterate, sampler_of
 from feedline._devices.converters import FRAMEWORKS, make_converter
 from feedline._loader.engine import Engine
@@ -126,6 +127,8 @@ class DataLoader(BaseLoader):
         return BatchSampler(sampler, options.batch_size, options.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
+        if lightning.is_probing():  # Starting a pass would use up an epoch.
+            return iter(())
         engine = self._feedline_engine
         if not engine.passes and engine.options.shard is None:
             _warn_if_ranks_get_the_same(engine)

@@ -131,7 +131,8 @@ class Scheduler:
     def end(self, complete: bool) -> None:
         """Leave the epoch, keeping what the next one can use."""
         self._open_following = self._retries.alone = None
-        queue, is_seeded_once = self._queue, self.job.seed_worker is not None
+        queue = self._queue
+        is_seeded_once = self.job.seed_worker is not None and self._options.persistent_workers
         if isinstance(queue, LaneQueue) and is_seeded_once and self._pool.kind != "inline":
             self._pools.earlier_epochs.append(queue.issued)
         if not complete:

@@ -118,11 +118,12 @@ def test_loaders_that_run_side_by_side_draw_in_torchs_order(workers):
     assert ours == theirs
 
 
-def test_spawned_workers_give_the_batches_of_forked_ones():
+@pytest.mark.parametrize("dataset", [Augmented, Stream])
+def test_spawned_workers_give_the_batches_of_forked_ones(dataset):
     def script(loader_class):
         context = "spawn" if loader_class is DataLoader else "fork"
         options = {"num_workers": 1, "multiprocessing_context": context}
-        return epochs(loader_class(Augmented(), 4, True, **options))
+        return epochs(loader_class(dataset(), 4, dataset is Augmented, **options))
 
     theirs, ours = both(script)
     assert ours == theirs

@@ -56,6 +56,9 @@ def test_lightning_resumes_from_an_epochs_last_checkpoint(native, validate_every
         return model.seen
 
     whole = fit(tmp_path / "whole")
+    if native:
+        plain = feedline.DataLoader(range(8), 2, True, seed=1)
+        assert whole == [batch.tolist() for _ in range(3) for batch in plain]
     assert fit(tmp_path / "resumed", tmp_path / "whole/step=4.ckpt") == whole[4:]
 
 
