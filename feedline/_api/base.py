@@ -136,6 +136,8 @@ def iterate(
 
     if state := lightning.withheld_state(loader):
         _resume_or_warn(engine, state, epoch_over=True)
+    if engine.was_restored and engine.source.requested_epoch() == lightning.epoch_set_on_samplers():
+        engine.ignore_requested_epoch()
     try:
         batches = kind(engine.start(), length)
     except Unreplayable as error:

@@ -44,6 +44,12 @@ def withheld_state(loader: Any) -> Any:
     return next((s for s, owner in zip(states, owners, strict=True) if owner is loader), None)
 
 
+def epoch_set_on_samplers() -> int | None:
+    """The epoch that the Trainer has just given to `set_epoch`. After resuming it may be wrong."""
+    loop = _caller("fit_loop", "advance")
+    return None if loop is None else int(loop.epoch_progress.current.processed)
+
+
 def is_saving() -> bool:
     return _caller("fit_loop", "on_save_checkpoint") is not None
 

@@ -37,6 +37,7 @@ class Engine:
         self.epochs = LiveEpochs(converter)
         self.passes = 0  # how many epochs have been started
         self.moves = 0  # how often the position has been set from outside
+        self.was_restored = False  # It has loaded a checkpoint at some time.
         self._setter = rules.epoch_setter(source)
         self._finalizer = finalizer(self.epochs.close)
 
@@ -134,8 +135,13 @@ class Engine:
     def seek(self, position: Position, loaded: tuple[Any, bool] | None = None) -> None:
         """Make the next pass start at this position."""
         self._move_to(position)
-        self._loaded, self._ignored_request = loaded, self.source.requested_epoch()
+        self._loaded = loaded
+        self.ignore_requested_epoch()
         self.moves += 1
+
+    def ignore_requested_epoch(self) -> None:
+        """Go on with our own count of epochs, whatever has been set on the sampler so far."""
+        self._ignored_request = self.source.requested_epoch()
 
     def hold_position(self, every: int = 1) -> None:
         """Make checkpoints hold the present position, since a trainer is about to read ahead.
@@ -171,6 +177,7 @@ class Engine:
         if epoch_over and position.begun:
             position = Position(position.seed, position.epoch + 1, cursor=None)
         self.seek(position, loaded=(state, epoch_over))
+        self.was_restored = True
 
     def continue_from(self, other: Engine) -> None:
         """Take over from the engine that the same loader had before its options were changed."""

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from feedline._devices import ring
 from feedline._devices.base import FrameworkConverter
 from feedline._loader.engine import Engine
+from feedline._loader.epoch import BatchIterator
 from feedline._loader.options import Options
 from feedline._loader.rules import Rules
 from tests.devices.late import Gpu
@@ -38,9 +39,13 @@ def engine_on(gpu, framework="torch", cap=None, **options):
     return Engine(Rows(), Options(batch_size=4, **{"num_workers": 0, **options}), converter, rules)
 
 
+def batches_of(engine):
+    return BatchIterator(engine.start(), engine.__len__)
+
+
 def train(gpu, engine):
     seen = []
-    for batch in engine.start():
+    for batch in batches_of(engine):
         gpu.read(batch["x"], seen)
     gpu.main.synchronize()
     return seen
@@ -67,7 +72,7 @@ def test_late_copies_deliver_the_right_bytes_from_a_few_buffers(framework, optio
 def test_any_timing_and_cap_leave_kept_batches_intact(seed, keep, batches_under_cap):
     gpu, seen, kept = Gpu(seed), [], {}
     engine = engine_on(gpu, cap=batches_under_cap * BATCH_BYTES)
-    for number, batch in enumerate(engine.start()):
+    for number, batch in enumerate(batches_of(engine)):
         gpu.read(batch["x"], seen)
         assert batch["name"][0] == f"row {4 * number}"
         if number in keep:
@@ -135,8 +140,8 @@ def test_a_driver_that_refuses_to_pin_slots_is_asked_only_once():
 def test_iterators_share_the_ring_and_may_be_abandoned():
     gpu, seen = Gpu(), []
     engine = engine_on(gpu, num_workers=1)
-    assert len(list(itertools.islice(engine.start(), 3))) == 3
-    for pair in zip(engine.start(), engine.start(), strict=True):
+    assert len(list(itertools.islice(batches_of(engine), 3))) == 3
+    for pair in zip(batches_of(engine), batches_of(engine), strict=True):
         for batch in pair:
             gpu.read(batch["x"], seen)
     engine.close()
@@ -148,7 +153,7 @@ def test_iterators_share_the_ring_and_may_be_abandoned():
 def test_a_fork_waits_for_copies_before_it_swaps_their_pages():
     gpu, seen = Gpu(), []
     engine = engine_on(gpu, num_workers=1)
-    for number, batch in enumerate(engine.start()):
+    for number, batch in enumerate(batches_of(engine)):
         gpu.read(batch["x"], seen)
         if number % 10 == 5:
             os.waitpid(os.fork() or os._exit(0), 0)
