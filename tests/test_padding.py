@@ -276,3 +276,8 @@ def test_trimming_keeps_pad_tokens_inside_and_leaves_other_fields():
         assert given_batch["ids"].shape[1] == 6
     with pytest.raises(ValueError, match="no field 'image' in what has the shape of field 'ids'"):
         trim_padding(batch, "ids", fields=["image"])
+
+
+def test_floats_are_widened_for_a_value_that_would_overflow():
+    batch = PadCollate(-1e9, mask=None)([np.ones(1, "f2"), np.ones(2, "f2")])
+    assert batch.tolist() == [[1, -1e9], [1, 1]]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from feedline._api import lightning
@@ -123,8 +124,11 @@ def iterate(
     length: Callable[[], int],
     tuning_steps: int | None = None,
     kind: Callable[[Epoch, Callable[[], int]], BatchIterator] = BatchIterator,
-) -> BatchIterator:
+) -> Iterator[Any]:
     """Start the loader's next pass. `tuning_steps` asks for the worker count to be timed first."""
+    if engine.rules.counts_epochs and lightning.will_drop_iterator():
+        # This starts no pass, and so uses up no epoch, unless a batch is asked for after all.
+        return itertools.chain.from_iterable([loader])  # type: ignore[list-item]
     is_first_with_fixed_count = not engine.passes and engine.options.fixed_workers is not None
     if is_first_with_fixed_count and (steps := tuning_steps or subset_steps()):
         from feedline._tune.subset import choose_workers
@@ -133,20 +137,31 @@ def iterate(
     engine.converter.begin_pass()
     if (fetcher := lightning.iterating_fetcher()) is None:
         return kind(engine.start(), length)
+    batches = kind(_start_under_lightning(loader, engine), length)
+    batches._next = functools.partial(_fetch, batches._next, engine, weakref.ref(fetcher))
+    return batches
 
+
+def _start_under_lightning(loader: BaseLoader, engine: Engine) -> Epoch:
+    """A new loader starts at the Trainer's epoch, and from then on keeps its own count."""
     if state := lightning.withheld_state(loader):
         _resume_or_warn(engine, state, epoch_over=True)
-    if engine.was_restored and engine.source.requested_epoch() == lightning.epoch_set_on_samplers():
-        engine.ignore_requested_epoch()
+    epochs = lightning.epochs_of_fit() if engine.rules.counts_epochs else None
+    trainers_epoch, samplers_epoch = epochs or (0, None)
+    if is_set := samplers_epoch == engine.source.requested_epoch():
+        engine.ignored_request = samplers_epoch
+    if trainers_epoch and not (engine.passes or engine.moves):
+        engine.set_epoch(trainers_epoch)
     try:
-        batches = kind(engine.start(), length)
+        epoch = engine.start()
     except Unreplayable as error:
         _warn_of_fresh_start(error)
         engine.seek(Position(engine.seed, engine.epoch, cursor=None))
         engine.rules.reset()
-        batches = kind(engine.start(), length)
-    batches._next = functools.partial(_fetch, batches._next, engine, weakref.ref(fetcher))
-    return batches
+        epoch = engine.start()
+    if not is_set:  # In its first epoch, Lightning sets it after `iter()`.
+        engine.ignored_request = samplers_epoch
+    return epoch
 
 
 def _fetch(step: Callable[[], Any], engine: Engine, fetcher: weakref.ref[Any]) -> Any:

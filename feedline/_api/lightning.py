@@ -44,19 +44,29 @@ def withheld_state(loader: Any) -> Any:
     return next((s for s, owner in zip(states, owners, strict=True) if owner is loader), None)
 
 
-def epoch_set_on_samplers() -> int | None:
-    """The epoch that the Trainer has just given to `set_epoch`. After resuming it may be wrong."""
-    loop = _caller("fit_loop", "advance")
-    return None if loop is None else int(loop.epoch_progress.current.processed)
+def epochs_of_fit() -> tuple[int, int] | None:
+    """The Trainer's epoch, and the one that it sets on samplers. Resuming can set them apart."""
+    if (loop := _caller("fit_loop", "run")) is None:
+        return None
+    return loop.trainer.current_epoch, loop.epoch_progress.current.processed
 
 
 def is_saving() -> bool:
     return _caller("fit_loop", "on_save_checkpoint") is not None
 
 
-def is_probing() -> bool:
-    """Lightning calls `iter()` on any loader but torch's, just to see that it can."""
-    return _caller("data_connector", "_check_dataloader_iterable", "dataloader") is not None
+def will_drop_iterator() -> bool:
+    """Lightning calls `iter()` to check that it can, and twice on a loader that it has reloaded."""
+    if _caller("data_connector", "_check_dataloader_iterable", "dataloader") is not None:
+        return True
+    loop = _caller("fit_loop", "setup_data")
+    is_reload = loop is not None and loop.trainer.current_epoch > 0
+    return is_reload and not (loop.restarting or getattr(loop, "is_resuming", True))
+
+
+def wants_to_replace_sampler() -> bool:
+    """For `overfit_batches`, Lightning refuses a loader that has a sampler and isn't torch's."""
+    return _caller("data_connector", "_resolve_overfit_batches", "mode") is not None
 
 
 def iterating_fetcher() -> Any:

@@ -116,6 +116,8 @@ class DataLoader(BaseLoader):
     @attribute
     def sampler(self) -> Any:
         """Your sampler, or the one that stands for `shuffle`. None for a stream or a table."""
+        if lightning.wants_to_replace_sampler():
+            raise AttributeError("sampler")
         return sampler_of(self._feedline_engine)
 
     @attribute
@@ -127,8 +129,6 @@ class DataLoader(BaseLoader):
         return BatchSampler(sampler, options.batch_size, options.drop_last)
 
     def __iter__(self) -> Iterator[Any]:
-        if lightning.is_probing():  # Starting a pass would use up an epoch.
-            return iter(())
         engine = self._feedline_engine
         if not engine.passes and engine.options.shard is None:
             _warn_if_ranks_get_the_same(engine)

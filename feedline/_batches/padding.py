@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,7 +48,7 @@ class PadCollate:
         fields: Collection[Field] | None = None,
         axis: int | Mapping[Any, int] = 0,
         length: int | Mapping[Any, int] | None = None,
-        side: str = "right",
+        side: Literal["left", "right"] = "right",
         multiple_of: int = 1,
         mask: str | Mapping[str, Field] | None = "mask",
     ) -> None:
@@ -147,7 +147,7 @@ def trim_padding(
     *,
     value: float = 0,
     fields: Collection[str | int] | None = None,
-    side: str = "right",
+    side: Literal["left", "right"] = "right",
     multiple_of: int = 1,
 ) -> Any:
     """Cut a collated batch of already padded sequences down to its longest.
@@ -289,8 +289,10 @@ def _dtype_for(arrays: list[NDArray[Any]], value: float) -> np.dtype[Any]:
     dtype = common_dtype(arrays)
     if dtype.names and value:
         raise ValueError(f"Padding {dtype.names[0]} with {value!r} needs the ml_dtypes package")
-    with np.errstate(invalid="ignore"):
-        if dtype.kind in "biu" and np.array(value).astype(dtype) != value:
+    with np.errstate(invalid="ignore", over="ignore"):
+        is_changed = dtype.kind in "biu" and np.array(value).astype(dtype) != value
+        overflows = dtype.kind == "f" and np.isinf(dtype.type(value)) and not np.isinf(value)
+        if is_changed or overflows:
             dtype = np.result_type(dtype, np.min_scalar_type(value))
     if changed_row(arrays, dtype) is not None:
         raise ValueError(f"Cannot pad with {value!r}: as {dtype}, some values would change")

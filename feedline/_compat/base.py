@@ -10,13 +10,14 @@ from feedline._api.base import BaseLoader, attribute, is_subclassed, sampler_of
 from feedline._devices.converters import FRAMEWORKS, Converter
 from feedline._loader.engine import Engine
 from feedline._loader.options import Auto, Options, count_or_auto
+from feedline._random.seeding import fresh_seed
 from feedline._system.checks import choice
 from feedline.datasets._base import is_declared_stream
 from feedline.datasets._traits import traits
 
 # Each of these asks for an order that a stock loader can't give.
 _ORDER_OPTIONS = ("seed", "shard", "lanes", "steps_per_epoch", "shuffle_buffer")
-_ASSIGNABLE = ("device", "executor", "max_workers", "memory_limit")
+_ASSIGNABLE = ("device", "executor", "max_workers", "memory_limit")  # even under the stock rules
 _DEFAULTS = {
     **dict.fromkeys((*_ORDER_OPTIONS, *_ASSIGNABLE, "framework")),
     "worker_mode": "auto",
@@ -46,13 +47,19 @@ class Settings(NamedTuple):
         )
         return cls(options) if is_stock else cls(options).with_data(**arguments)
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether the loader follows its framework's rules, and not feedline's."""
+        return self.data is None
+
     def with_options(self, **options: Any) -> Settings:
         return self._replace(options={**self.options, **options})
 
     def with_data(self, /, **arguments: Any) -> Settings:
         """Any arguments other than those that say what is loaded are ignored."""
         data = {name: arguments[name] for name in _DATA if name in arguments}
-        return self._replace(data={**(self.data or {}), **data})
+        # The seed is drawn here, so that copies of the loader have the same one.
+        return self._replace(data={**(self.data or {"drawn_seed": fresh_seed()}), **data})
 
     def with_batch_sampler(self, batch_sampler: Any) -> Settings:
         unbatched = {"batch_size": None, "shuffle": False, "sampler": None, "drop_last": False}
@@ -81,7 +88,7 @@ class DropInLoader(BaseLoader):
     @attribute
     def seed(self) -> int | None:
         """The seed in use under feedline's rules, and None under the framework's."""
-        return None if self._feedline_settings.data is None else self._feedline_engine.seed
+        return None if self._feedline_settings.is_stock else self._feedline_engine.seed
 
     def close(self) -> None:
         """End all workers and live iterators, and free their memory. Kept batches stay valid."""
@@ -94,13 +101,15 @@ class DropInLoader(BaseLoader):
     if not TYPE_CHECKING:  # A type checker would take this to allow any attribute.
 
         def __setattr__(self, name: str, value: Any) -> None:
+            settings, is_ours = self._feedline_settings, not is_subclassed(self)
+            if is_ours and not settings.is_stock and name == "epoch":
+                raise AttributeError("A DataLoader's epoch can't be assigned. Call set_epoch().")
             super().__setattr__(name, count_or_auto(value) if name == "num_workers" else value)
-            settings = self._feedline_settings
-            if name in _ASSIGNABLE and not is_subclassed(self):
+            if is_ours and name in (_ASSIGNABLE if settings.is_stock else _DEFAULTS):
                 settings = settings.with_options(**{name: value})
-            elif settings.data is not None and name == "batch_sampler":
+            elif not settings.is_stock and name == "batch_sampler":
                 settings = settings.with_batch_sampler(value)
-            elif settings.data is not None and name in ("dataset", "collate_fn"):
+            elif not settings.is_stock and name in ("dataset", "collate_fn"):
                 settings = settings.with_data(**{name: value})
             vars(self)["_feedline_settings"] = settings
 
@@ -134,7 +143,7 @@ class DropInLoader(BaseLoader):
         for name, value in settings.options.items():
             if name in _ASSIGNABLE or value is not _DEFAULTS[name]:
                 vars(self).setdefault(name, value)  # A subclass may have set one of its own.
-        if settings.data is None:
+        if settings.is_stock:
             Options.from_arguments({**settings.options, "persistent_workers": True})
         else:
             self._feedline_current_engine()

@@ -33,7 +33,7 @@ class StockRules(Rules):
         keeps_seed: The loader has persistent workers, so only its first epoch draws a seed.
     """
 
-    workers_are_lanes = True
+    counts_epochs, workers_are_lanes = False, True
     generator: Any = None  # torch's `generator=`, which a checkpoint holds
 
     def __init__(

@@ -16,7 +16,6 @@ from feedline._loader.monitor import Monitor
 from feedline._loader.options import Options
 from feedline._loader.rules import Rules, SeedWorker
 from feedline._loader.scheduler import Scheduler
-from feedline._random.seeding import fresh_seed
 from feedline._sources.base import EpochKey, TaskQueue
 from feedline._sources.job import DatasetJob
 from feedline._system.finalizers import finalizer
@@ -37,19 +36,18 @@ class Engine:
         self.epochs = LiveEpochs(converter)
         self.passes = 0  # how many epochs have been started
         self.moves = 0  # how often the position has been set from outside
-        self.was_restored = False  # It has loaded a checkpoint at some time.
+        self.ignored_request: int | None = None  # an epoch set on the sampler that doesn't count
         self._setter = rules.epoch_setter(source)
         self._finalizer = finalizer(self.epochs.close)
 
         self._asked_seed = seed = source.seed if options.seed is None else options.seed
         if seed is None:  # Ranks have to agree on the order without talking, so they use 0.
-            seed = fresh_seed() if options.shard is None and source.shard.world == 1 else 0
+            seed = options.drawn_seed if options.shard is None and source.shard.world == 1 else 0
         self._next = Position(seed, epoch=0, cursor=None)  # where the next pass starts
         self._running: TaskQueue | None = None  # the latest pass, unless it has been completed
         self._held: Position | None = None  # what checkpoints hold while a trainer reads ahead
         self._reads = 0  # calls of `hold_position` in this pass
         self._loaded: tuple[Any, bool] | None = None  # a checkpoint that no pass has started from
-        self._ignored_request: int | None = None  # a sampler's epoch that has been overridden
         self._early_fingerprint: Any = None  # as it was when the next epoch was opened early
 
     @property
@@ -60,9 +58,14 @@ class Engine:
     def epoch(self) -> int:
         """The next pass's epoch. The user may have set it on the sampler."""
         requested = self.source.requested_epoch()
-        if requested is None or requested == self._ignored_request:
+        if requested is None or requested == self.ignored_request:
             return self._next.epoch
         return requested
+
+    @property
+    def was_just_loaded(self) -> bool:
+        """Whether the next pass starts from a checkpoint."""
+        return self._loaded is not None
 
     def __len__(self) -> int:
         if (length := self.source.length()) is None:
@@ -81,7 +84,7 @@ class Engine:
         if not self.rules.overlapping_passes:
             self.epochs.close_latest()
         self._follow_sampler()
-        seed, seed_worker = self.rules.begin_epoch(self._next, self._loaded is not None)
+        seed, seed_worker = self.rules.begin_epoch(self._next, self.was_just_loaded)
         self._next = self._next._replace(seed=seed)
         self.passes += 1
         self._tell_dataset()
@@ -95,7 +98,7 @@ class Engine:
         if early and is_open_already and self._early_fingerprint == source.fingerprint():
             queue = early
         self._move_to(Position(seed, key.epoch + 1, cursor=None))
-        self._running, self._ignored_request = queue, None
+        self._running, self.ignored_request = queue, None
 
         epoch = Epoch(queue, scheduler, self.monitor, self.converter, self._epoch_ended)
         self.epochs.add(epoch)
@@ -124,24 +127,17 @@ class Engine:
         else:
             self.seek(Position(self.seed, epoch, cursor=None))
 
-    def skip(self, steps: int) -> bool:
-        """Start the next pass after this many batches. False if they would have to be read."""
-        if self._next.cursor is not None or (cursor := self.source.cursor_at(steps)) is None:
-            return False
+    def skip(self, steps: int) -> None:
+        """Start the next pass after this many batches, unless they would have to be read."""
         self._follow_sampler()
-        self.seek(self._next._replace(cursor=cursor))
-        return True
+        if self._next.cursor is None and (cursor := self.source.cursor_at(steps)) is not None:
+            self.seek(self._next._replace(cursor=cursor))
 
     def seek(self, position: Position, loaded: tuple[Any, bool] | None = None) -> None:
         """Make the next pass start at this position."""
         self._move_to(position)
-        self._loaded = loaded
-        self.ignore_requested_epoch()
+        self._loaded, self.ignored_request = loaded, self.source.requested_epoch()
         self.moves += 1
-
-    def ignore_requested_epoch(self) -> None:
-        """Go on with our own count of epochs, whatever has been set on the sampler so far."""
-        self._ignored_request = self.source.requested_epoch()
 
     def hold_position(self, every: int = 1) -> None:
         """Make checkpoints hold the present position, since a trainer is about to read ahead.
@@ -177,14 +173,14 @@ class Engine:
         if epoch_over and position.begun:
             position = Position(position.seed, position.epoch + 1, cursor=None)
         self.seek(position, loaded=(state, epoch_over))
-        self.was_restored = True
 
     def continue_from(self, other: Engine) -> None:
-        """Take over from the engine that the same loader had before its options were changed."""
+        """Take over from the engine that the loader had before it was changed or copied."""
         if other._loaded is not None:
             return self.load_state_dict(*other._loaded)
-        seed = other.seed if self._asked_seed is None else self.seed
-        self._next, self.moves = Position(seed, other.epoch, cursor=None), other.moves + 1
+        keeps_seed = self._asked_seed is None and self.options.shard == other.options.shard
+        self._next = Position(other.seed if keeps_seed else self.seed, other.epoch, cursor=None)
+        self.moves = other.moves + 1
         if other.dataset is self.dataset:
             self._setter.calls = other._setter.calls
         return None
@@ -208,7 +204,7 @@ class Engine:
         return self.rules.save(position._replace(version_1_epoch=self._setter.version_1_epoch))
 
     def _follow_sampler(self) -> None:
-        if self.source.requested_epoch() not in (None, self._ignored_request):
+        if self.source.requested_epoch() not in (None, self.ignored_request):
             self.set_epoch(self.epoch)
 
     def _tell_dataset(self) -> None:

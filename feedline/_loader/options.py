@@ -7,10 +7,11 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any
 
+from feedline._random.seeding import fresh_seed
 from feedline._sources.base import SourceOptions
 from feedline._system.checks import choice, flag, integer, optional_integer
 from feedline._workers.executor import Executor
@@ -40,7 +41,7 @@ AUTO = Auto(2)
 
 @dataclass(frozen=True)
 class Options(SourceOptions):
-    """`DataLoader` describes all but the last of these."""
+    """`DataLoader` describes all but the last two of these."""
 
     num_workers: Any = "auto"
     worker_mode: str = "auto"
@@ -55,11 +56,12 @@ class Options(SourceOptions):
     executor: Executor | None = None
     progress: bool = False
     spawn: bool = False  # Worker processes are fresh interpreters, even where a fork would do.
+    drawn_seed: int = field(default_factory=fresh_seed)  # for a loader that was given no seed
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Options:
         """Pick the options out of a loader's arguments, and ignore the rest."""
-        names = (field.name for field in fields(cls))
+        names = (each.name for each in fields(cls))
         return cls(**{name: arguments[name] for name in names if name in arguments})
 
     def __post_init__(self) -> None:

@@ -26,6 +26,7 @@ class Rules:
     load any batch, and the dataset's `set_epoch` is called before each epoch.
     """
 
+    counts_epochs = True  # Each `iter()` is the next epoch, and its number decides the batches.
     round_robin = False  # Batch n has to go to worker n modulo the number of workers.
     workers_are_lanes = False  # A fixed number of workers is also the number of a stream's lanes.
     overlapping_passes = True  # A second iterator may start while the first is still in use.

@@ -93,7 +93,7 @@ class DataLoader(DropInLoader, stock.DataLoader):  # type: ignore[misc]
         with _automatic.switched_off():
             super().__init__(
                 *(dataset, feed_list, places, return_list, batch_sampler, batch_size),
-                shuffle and settings.data is None,  # Paddle would refuse to shuffle a stream.
+                shuffle and settings.is_stock,  # Paddle would refuse to shuffle a stream.
                 *(drop_last, collate_fn, 0, use_buffer_reader),
                 prefetch_factor=prefetch_factor,
                 timeout=timeout,
@@ -120,7 +120,7 @@ class DataLoader(DropInLoader, stock.DataLoader):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         engine, steps = self._feedline_current_engine(), self._feedline_tuning_steps
-        is_stock = self._feedline_settings.data is None
+        is_stock = self._feedline_settings.is_stock
         length = functools.partial(len, self.batch_sampler if is_stock else engine)
         if paddle.in_dynamic_mode():
             return iterate(self, engine, length, steps, functools.partial(DynamicBatches, self))
@@ -132,7 +132,7 @@ class DataLoader(DropInLoader, stock.DataLoader):  # type: ignore[misc]
             )
 
     def __len__(self) -> int:
-        if self._feedline_settings.data is None:
+        if self._feedline_settings.is_stock:
             return super().__len__()  # type: ignore[no-any-return]
         return len(self._feedline_engine)
 
@@ -141,7 +141,7 @@ class DataLoader(DropInLoader, stock.DataLoader):  # type: ignore[misc]
         return [*inputs, paddle.in_dynamic_mode(), _stream_batch_size(self)]
 
     def _feedline_new_engine(self) -> Engine:
-        if self._feedline_settings.data is None:
+        if self._feedline_settings.is_stock:
             return _stock_engine(self)
         return self._feedline_own_engine(_converter(self), **_worker_options(self))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 from torch.utils import data
@@ -13,10 +14,18 @@ from feedline._loader.options import AUTO, Auto, count_or_auto
 from feedline._system.checks import integer
 from feedline._system.ranks import resolve
 from feedline.torch._loader import SWAPPED, DataLoader
-from feedline.torch._rebuilding import CollateWithSettings, settings_under_accelerate
+from feedline.torch._rebuilding import (
+    CollateWithSettings,
+    batches_to_skip,
+    settings_under_accelerate,
+)
 
 T = TypeVar("T")
 
+_LOADED_TOO_EARLY = (
+    "accelerate's copy of this loader starts afresh, and not from the loaded checkpoint. Call "
+    "load_state_dict() on the loader that accelerator.prepare() returns."
+)
 _TRAINERS_GETTERS = [f"get_{which}_dataloader" for which in ("train", "eval", "test", "resumed")]
 
 
@@ -61,13 +70,17 @@ def _adopt_loader(loader: Any, num_workers: Any, original: Any = None) -> Any:
     """`original` is the loader of ours that the library made this one from, if there was one."""
     if "base_dataloader" not in getattr(loader, "__dict__", ()):
         ours = _replacement(loader, num_workers, original)
-        if ours is not loader and _skipped(ours) and not ours._feedline_engine.skip(_skipped(ours)):
+        if ours is not loader and _cannot_skip(ours):
             raise ValueError(
                 "To skip this loader's batches, pass it to accelerator.prepare() first"
             )
+        if ours is not loader:
+            _take_position(ours, original)
         return ours
     loader.base_dataloader = base = _replacement(loader.base_dataloader, num_workers, original)
     if isinstance(base, DataLoader) and "load_state_dict" not in vars(loader):
+        if _take_position(base, original):
+            loader.iteration = base.epoch
         _Hooks(loader)
     return loader
 
@@ -89,17 +102,30 @@ def _replacement(loader: Any, num_workers: Any, original: Any) -> Any:
         if loader.prefetch_factor is None and loader.num_workers:
             loader.prefetch_factor = AUTO if isinstance(loader.num_workers, Auto) else 2
     if settings is not None:
-        if settings.data is not None:
+        if not settings.is_stock:
             vars(loader)["collate_fn"] = CollateWithSettings(loader.collate_fn, settings)
         loader._feedline_configure(settings)
     return loader
 
 
-def _skipped(loader: Any) -> int:
-    """How many batches `skip_first_batches` has left to a batch sampler that the engine ignores."""
-    settings, sampler = getattr(loader, "_feedline_settings", None), loader.batch_sampler
-    is_ignored = settings and settings.data and settings.data["batch_sampler"] is not sampler
-    return getattr(sampler, "skip_batches", 0) if is_ignored else 0
+def _take_position(copy: DataLoader[Any], original: Any) -> bool:
+    """Have the copy start where the user's loader would have. False if it starts afresh."""
+    # accelerate's wrappers pass for our class with `isinstance`, but count epochs themselves.
+    if not issubclass(type(original), DataLoader) or original._feedline_built is None:
+        return False
+    engine = original._feedline_engine
+    if not original._feedline_settings.is_stock:
+        with suppress(ValueError):  # The checkpoint doesn't fit accelerate's division among ranks.
+            copy._feedline_engine.continue_from(engine)
+            return True
+    if engine.was_just_loaded:
+        warnings.warn(_LOADED_TOO_EARLY, stacklevel=4)
+    return False
+
+
+def _cannot_skip(loader: Any) -> bool:
+    """Whether the batches that `skip_first_batches` leaves out would have to be read."""
+    return bool(batches_to_skip(loader)) and loader._feedline_engine.source.cursor_at(0) is None
 
 
 class _Hooks:
@@ -121,20 +147,17 @@ class _Hooks:
         # accelerate reads a batch ahead, and would encode a whole checkpoint before each.
         wrapper._update_state_dict = self.hold_position
         wrapper.state_dict, wrapper.load_state_dict = self.state_dict, self.load_state_dict
-        if self._base._feedline_settings.data is not None:
+        if not self._base._feedline_settings.is_stock:
             wrapper.set_epoch = self.set_epoch
             self._base.set_epoch(wrapper.iteration)
-            self._skips = _skipped(self._base)
-            if self._skips and not self._base._feedline_engine.skip(self._skips):
-                wrapper.skip_batches, self._skips = self._skips, 0  # It will read and drop them.
+            if _cannot_skip(self._base):  # The wrapper will read and drop them.
+                wrapper.skip_batches = batches_to_skip(self._base)
 
     def set_epoch(self, epoch: int) -> None:
         """The wrapper also calls this as each pass begins, with its own count of whole passes."""
         if epoch != self._wrapper.iteration:
             self._wrapper.iteration = epoch
             self._base.set_epoch(epoch)
-        if self._skips:
-            self._base._feedline_engine.skip(self._skips)
 
     def hold_position(self) -> None:
         self._base._feedline_engine.hold_position(self._batches_per_step)

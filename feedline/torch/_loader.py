@@ -23,13 +23,17 @@ from feedline._system.libraries.torch import dataloader_helper
 from feedline.datasets._base import is_stream
 from feedline.datasets._traits import traits
 from feedline.torch._collate import collation, is_default
-from feedline.torch._rebuilding import NoSampler, settings_under_lightning
+from feedline.torch._rebuilding import NoSampler, batches_to_skip, settings_under_lightning
 from feedline.torch._rules import TorchRules, batch_arrays, is_datapipe
 
 if TYPE_CHECKING:
+    import typing_extensions
+
     from feedline._workers.executor import Executor
 
-T_co = TypeVar("T_co", covariant=True)
+    T_co = typing_extensions.TypeVar("T_co", covariant=True, default=Any)
+else:
+    T_co = TypeVar("T_co", covariant=True)
 
 SWAPPED = (
     "accelerate is replacing this feedline loader with torch's own. To keep feedline, call "
@@ -99,7 +103,7 @@ class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
         )
         if type(original := lightning.loader_being_rebuilt()) is type(self):
             settings = settings_under_lightning(original._feedline_settings, sampler, batch_sampler)
-        if settings.data is not None:
+        if not settings.is_stock:
             shuffle = None  # The engine shuffles, and torch would refuse to for a stream.
             if is_stream(dataset) and not isinstance(dataset, data.IterableDataset):
                 sampler = NoSampler() if batch_sampler is None else None
@@ -124,7 +128,9 @@ class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
             raise AssertionError("prefetch_factor must be greater than 0")
         self.check_worker_number_rationality()
         engine = self._feedline_current_engine()
-        if self._feedline_settings.data is not None:
+        if not self._feedline_settings.is_stock:
+            if steps := batches_to_skip(self):
+                engine.skip(steps)
             return iterate(self, engine, engine.__len__)
         if self.pin_memory and self._feedline_pins_nothing:
             warnings.warn(
@@ -134,7 +140,7 @@ class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
         return iterate(self, engine, functools.partial(len, self._index_sampler))
 
     def __len__(self) -> int:
-        if self._feedline_settings.data is None:
+        if self._feedline_settings.is_stock:
             return int(super().__len__())
         return len(self._feedline_engine)
 
@@ -157,13 +163,13 @@ class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
 
     def _feedline_inputs(self) -> list[Any]:
         inputs = [getattr(self, name, None) for name in _WATCHED]
-        if self._feedline_settings.data is None:  # These can change without an assignment.
+        if self._feedline_settings.is_stock:  # These can change without an assignment.
             inputs += _stream_batch_size(self), is_default(self.collate_fn), _is_round_robin(self)
         return inputs
 
     def _feedline_new_engine(self) -> Engine:
         options = self._feedline_settings.options
-        if self._feedline_settings.data is None:
+        if self._feedline_settings.is_stock:
             return _stock_engine(self)
         if self.generator is not None:
             raise ValueError(

@@ -15,6 +15,8 @@ from torch.utils import data
 from feedline._api import lightning
 from feedline._compat.base import Settings, is_readable_by_stock
 from feedline.datasets._base import is_stream
+from feedline.datasets._mapped import MappedDataset
+from feedline.datasets._traits import traits
 
 _REPLACED = (
     "A feedline loader that follows feedline's rules has been replaced by torch's own, which gives "
@@ -66,7 +68,7 @@ def settings_under_accelerate(loader: Any, original: Settings | None) -> Setting
     if isinstance(loader.collate_fn, CollateWithSettings):
         original = loader.collate_fn.settings
     settings = original or Settings().with_options(framework="torch")
-    if settings.data is None:
+    if settings.is_stock:
         if is_readable_by_stock(loader.dataset, data.IterableDataset):
             return settings
         settings = _for_a_stream_that_torch_lacks(loader, settings)
@@ -77,7 +79,8 @@ def settings_under_accelerate(loader: Any, original: Settings | None) -> Setting
     dividers = ("IterableDatasetShard", "BatchSamplerShard")
     divider = next((part for part in parts if type(part).__name__ in dividers), None)
     if divider is None:  # A Hugging Face stream is replaced with this rank's share of it.
-        return settings.with_data(dataset=loader.dataset)
+        is_table = traits(loader.dataset).kind == "table"
+        return settings if is_table else settings.with_data(dataset=loader.dataset)
     if divider.split_batches and settings.data["batch_sampler"] is not None:
         return settings.with_batch_sampler(loader.batch_sampler)
     if divider.split_batches:
@@ -85,6 +88,13 @@ def settings_under_accelerate(loader: Any, original: Settings | None) -> Setting
             batch_size=settings.data["batch_size"] // divider.num_processes
         )
     return settings.with_options(shard=(divider.process_index, divider.num_processes))
+
+
+def batches_to_skip(loader: Any) -> int:
+    """How many batches `skip_first_batches` has left to a batch sampler that the engine ignores."""
+    settings, sampler = getattr(loader, "_feedline_settings", None), loader.batch_sampler
+    is_ignored = settings and settings.data and settings.data["batch_sampler"] is not sampler
+    return getattr(sampler, "skip_batches", 0) if is_ignored else 0
 
 
 def _for_a_stream_that_torch_lacks(loader: Any, settings: Settings) -> Settings:
@@ -97,8 +107,11 @@ def _for_a_stream_that_torch_lacks(loader: Any, settings: Settings) -> Settings:
             f"of a {type(sampler).__name__}"
         )
     is_default = loader.collate_fn in (data.default_collate, data.default_convert)
+    dataset = loader.dataset
+    if traits(dataset).kind == "table" and not is_default:  # The function expects a list of rows.
+        dataset = MappedDataset(dataset, list, batched=True)
     return settings.with_options(seed=getattr(sampler, "initial_seed", None)).with_data(
-        dataset=loader.dataset,
+        dataset=dataset,
         batch_size=None if batches is None else batches.batch_size,
         shuffle=isinstance(sampler, data.RandomSampler),
         sampler=None,

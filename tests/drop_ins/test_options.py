@@ -128,10 +128,19 @@ def test_the_samplers_in_the_attributes_set_the_epoch(drop_in):
     assert lists(loader) == lists(expected)
 
 
-def test_the_options_survive_pickling():
+def test_an_assigned_option_applies_from_the_next_pass(drop_in):
+    loader = drop_in(range(12), batch_size=3, shuffle=True, seed=1)
+    loader.seed, loader.shard = 5, (1, 2)
+    assert lists(loader) == lists(feedline.DataLoader(range(12), 3, True, seed=5, shard=(1, 2)))
+    with pytest.raises(AttributeError, match=r"Call set_epoch\(\)"):
+        loader.epoch = 2
+
+
+@pytest.mark.parametrize("options", [{"seed": 1, "shard": (1, 2)}, {"steps_per_epoch": 4}])
+def test_the_options_and_a_drawn_seed_survive_pickling(options):
     from feedline.torch import DataLoader
 
-    loader = DataLoader(range(9), 2, True, seed=1, shard=(1, 2))
+    loader = DataLoader(range(9), 2, True, **options)
     assert lists(pickle.loads(pickle.dumps(loader))) == lists(loader)
 
 

@@ -1,3 +1,4 @@
+import functools
 import pickle
 
 import pytest
@@ -5,8 +6,11 @@ import torch
 from torch.utils import data
 
 import feedline
+from feedline.datasets import TableDataset
 from feedline.torch import DataLoader, adopt
+from tests.datasets.tables.files import Runs, ids
 from tests.drop_ins.cases import run_offline
+from tests.support import lists
 
 
 @pytest.mark.parametrize("trainer", ["lightning", "accelerate", "transformers"])
@@ -62,6 +66,59 @@ def test_lightning_resumes_from_an_epochs_last_checkpoint(native, validate_every
     assert fit(tmp_path / "resumed", tmp_path / "whole/step=4.ckpt") == whole[4:]
 
 
+def batches_of_fit(make_loader, **options):
+    """What three epochs under Lightning train on."""
+    import lightning
+
+    seen = []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def train_dataloader(self):
+            return make_loader()
+
+        def training_step(self, batch):
+            seen.append(batch["id"].tolist())
+            return self.weight * 2
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    quiet = ["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"]
+    trainer = lightning.Trainer(max_epochs=3, **dict.fromkeys(quiet, False), **options)
+    trainer.fit(Model())
+    return seen
+
+
+def seeded(cls, dataset):
+    return cls(dataset, batch_size=4, shuffle=True, seed=1, num_workers=0, framework="torch")
+
+
+ROWS = {"indexed": [{"id": i} for i in range(12)], "table": TableDataset(Runs([5, 7]))}
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+@pytest.mark.parametrize("reload_every", [0, 1, 2])
+@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize("cls", [DataLoader, feedline.DataLoader], ids=["drop-in", "native"])
+def test_lightning_gets_the_epochs_of_a_plain_loop_however_it_reloads(cls, rows, reload_every):
+    plain, options = seeded(cls, ROWS[rows]), {"reload_dataloaders_every_n_epochs": reload_every}
+    expected = [batch for _ in range(8) for batch in ids(plain)]
+    assert batches_of_fit(lambda: seeded(cls, ROWS[rows]), **options) == expected[:9]
+    (same := seeded(cls, ROWS[rows])).set_epoch(2)
+    assert batches_of_fit(lambda: same, **options) + batches_of_fit(lambda: same) == expected[6:]
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_lightning_can_limit_any_loader_to_the_batches_that_it_overfits():
+    fit = functools.partial(batches_of_fit, overfit_batches=1)
+    assert fit(lambda: seeded(DataLoader, ROWS["table"])) == [[0, 1, 2, 3]] * 3
+    assert fit(lambda: feedline.DataLoader(ROWS["table"], 4)) == [[0, 1, 2, 3]] * 3
+
+
 class ShuffledByEpoch(data.IterableDataset):
     def set_epoch(self, epoch):
         self.epoch = epoch
@@ -94,6 +151,36 @@ def test_an_adopted_loader_resumes_in_the_epoch_that_it_had_reached(accelerator,
     rest = [batch.tolist() for _ in range(2) for batch in resumed]
     assert len(rest) > 4
     assert rest == seen[4 + delivered :][: len(rest)]
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_accelerates_copies_keep_the_seed_the_epoch_and_the_skip(accelerator, is_prepared):
+    loader = DataLoader(range(12), 4, True, steps_per_epoch=3)
+    loader.set_epoch(2)
+    expected = [lists(loader), lists(loader)]
+    loader.set_epoch(2)
+    loader = accelerator.prepare(loader) if is_prepared else loader
+    skipping = accelerator.skip_first_batches(loader, 1)
+    assert [lists(loader), lists(skipping)] == [expected[0], expected[0][1:]]
+    skipping.set_epoch(3)
+    assert lists(skipping) == expected[1][1:]
+
+
+def test_a_checkpoint_that_was_loaded_before_prepare_is_kept_or_warned_of(accelerator):
+    def resumed(**options):
+        loader, other = (DataLoader(range(12), 4, **options) for _ in range(2))
+        next(iter(other))
+        loader.load_state_dict(other.state_dict())
+        return accelerator.prepare(loader)
+
+    assert lists(resumed(seed=0)) == [[4, 5, 6, 7], [8, 9, 10, 11]]
+    with pytest.warns(UserWarning, match=r"load_state_dict\(\) on the loader that accelerator"):
+        resumed()
+
+
+def test_a_collate_function_of_torchs_loader_gets_a_tables_rows():
+    loader = adopt(data.DataLoader(TableDataset(Runs([3])), 2, collate_fn=list))
+    assert list(loader) == [[{"id": 0}, {"id": 1}], [{"id": 2}]]
 
 
 def test_an_adopted_accelerator_pickles(accelerator):
