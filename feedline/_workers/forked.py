@@ -170,19 +170,22 @@ class _Template:
                 if not data:
                     return
                 token, number = _MESSAGE.unpack(data)
-                if flags & socket.MSG_CTRUNC:  # We had no descriptor free for the worker's socket.
-                    self._control.send(_MESSAGE.pack(token, FORK_FAILED + errno.EMFILE))
-                    continue
-                if not fds:
-                    self._signal(signal.SIGKILL, token)
-                    continue
-                try:
-                    self._fork(token, number, fds[0])
-                except OSError as error:  # There are too many processes or open files.
-                    self._control.send(_MESSAGE.pack(token, FORK_FAILED + (error.errno or 1)))
-                os.close(fds[0])
+                self._obey(token, number, fds, is_cut=bool(flags & socket.MSG_CTRUNC))
+            # This follows every wait, since the wait has used up any notice of a child's death.
             for token, code in self._reap():
                 self._control.send(_MESSAGE.pack(token, code))
+
+    def _obey(self, token: int, number: int, fds: list[int], is_cut: bool) -> None:
+        if is_cut:  # We had no descriptor free for the worker's socket.
+            self._control.send(_MESSAGE.pack(token, FORK_FAILED + errno.EMFILE))
+        elif not fds:
+            self._signal(signal.SIGKILL, token)
+        else:
+            try:
+                self._fork(token, number, fds[0])
+            except OSError as error:  # There are too many processes or open files.
+                self._control.send(_MESSAGE.pack(token, FORK_FAILED + (error.errno or 1)))
+            os.close(fds[0])
 
     def _fork(self, token: int, number: int, fd: int) -> None:
         ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)

@@ -71,6 +71,18 @@ def test_a_dead_worker_is_replaced_and_its_batches_redone(processes, act, cause,
     assert cause in str(loader.report())
 
 
+@pytest.mark.linux
+def test_an_exit_code_is_told_even_if_the_template_hears_of_it_late(tmp_path):
+    def stop_the_template_and_leave():
+        os.kill(os.getppid(), signal.SIGSTOP)  # The trainer wakes it, to ask for the exit code.
+        leave()
+
+    for attempt in range(5):
+        dataset = Calls(6, doomed(3, stop_the_template_and_leave, tmp_path / str(attempt)))
+        with pytest.warns(RuntimeWarning, match="exited with code 0"):
+            assert len(list(DataLoader(dataset, num_workers=1))) == 6
+
+
 @pytest.mark.parametrize("kind", [Stream, StatefulStream])
 @pytest.mark.parametrize("lanes", [1, 3])
 def test_a_stream_goes_on_from_where_its_worker_died(kind, lanes, tmp_path):
