@@ -42,7 +42,8 @@ class RayPool(Pool[RayWorker]):
         self._cluster.check()
         self.job, self._pickled_job = job, ray.put(pickle_job(job))
         for worker in self.workers.values():
-            worker.send_job(self._pickled_job)
+            if worker.node:
+                worker.send_job(self._pickled_job)
 
     def room(self) -> int:
         if not all(worker.node for worker in self.workers.values()):
@@ -102,9 +103,7 @@ class RayPool(Pool[RayWorker]):
         return min(max(2, 1 + math.ceil(self._round_trip / self._task_seconds)), _LONGEST_QUEUE)
 
     def _start(self, number: int) -> RayWorker:
-        worker = RayWorker(number, self._cluster)
-        worker.send_job(self._pickled_job)
-        return worker
+        return RayWorker(number, self._cluster)
 
     def _send(self, worker: RayWorker, pending: PendingTask) -> None:
         if worker.ready:
@@ -151,6 +150,8 @@ class RayPool(Pool[RayWorker]):
             return pending
         if kind == "started":
             worker.node, worker.remote_pid, worker.log_path = body
+            # Loading the job creates the crash log, which we can only now find in order to remove.
+            worker.send_job(self._pickled_job)
         elif not worker.ready:
             worker.ready = True
             for pending in worker.pending_tasks:
