@@ -150,7 +150,7 @@ def _start_under_lightning(loader: BaseLoader, engine: Engine) -> Epoch:
     trainers_epoch, samplers_epoch = epochs or (0, None)
     if is_set := samplers_epoch == engine.source.requested_epoch():
         engine.ignored_request = samplers_epoch
-    if trainers_epoch and not (engine.passes or engine.moves):
+    if trainers_epoch and not (engine.passes or engine.epoch or engine.was_just_loaded):
         engine.set_epoch(trainers_epoch)
     try:
         epoch = engine.start()

@@ -113,6 +113,14 @@ def test_lightning_gets_the_epochs_of_a_plain_loop_however_it_reloads(cls, rows,
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")
+def test_a_reloaded_drop_in_follows_lightnings_epoch_when_workers_are_seeded(monkeypatch):
+    monkeypatch.setenv("PL_SEED_WORKERS", "1")  # Lightning then assigns a worker_init_fn.
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    make = functools.partial(seeded, DataLoader, ROWS["table"])
+    assert batches_of_fit(make, reload_dataloaders_every_n_epochs=1) == batches_of_fit(make)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
 def test_lightning_can_limit_any_loader_to_the_batches_that_it_overfits():
     fit = functools.partial(batches_of_fit, overfit_batches=1)
     assert fit(lambda: seeded(DataLoader, ROWS["table"])) == [[0, 1, 2, 3]] * 3
