@@ -18,6 +18,7 @@ from feedline._random.permutation import Indices, shuffled
 from feedline._random.seeding import derive
 from feedline._system.ranks import Shard
 from feedline.datasets._blocks import Piece, Window
+from feedline.samplers._order import batch_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +38,8 @@ class Layout:
             return self.steps_per_epoch
         if self.batch_size is None:
             return -(-len(self.counts) // self.shard.world)
-        full, rest = divmod(int(self.counts.sum()), self.batch_size * self.shard.world)
-        return full + bool(rest and not self.drop_last)
+        rows_per_step = self.batch_size * self.shard.world
+        return batch_count(int(self.counts.sum()), rows_per_step, self.drop_last)
 
     def open(self, seed: int, epoch: int) -> Windows:
         if self.steps_per_epoch and not len(self.counts):
