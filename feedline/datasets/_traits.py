@@ -45,6 +45,8 @@ class Traits(NamedTuple):
     draws: bool = True  # It runs the user's code, which may draw random numbers.
     views: bool = False  # Its samples are views of mapped files, which a process could only copy.
 
+    caches: tuple[Any, ...] = ()  # the `CachedDataset`s in it, which the report describes
+
     # What a checkpoint needs.
     fingerprint: Callable[[], Fingerprint] = dict  # what decides its samples, apart from its length
     # Goes back to the version of the data that a fingerprint names. True if that changed anything.
@@ -146,6 +148,7 @@ def forwarded(datasets: Sequence[Any]) -> Traits:
         fork_safe=all(part.fork_safe for part in parts),
         draws=any(part.draws for part in parts),
         views=all(part.views for part in parts),
+        caches=tuple({id(each): each for part in parts for each in part.caches}.values()),
         fingerprint=fingerprint,
         rewind=rewind,
         hidden_samples=sum(part.hidden_samples for part in parts),
@@ -245,7 +248,7 @@ def _by_type(dataset: Any) -> Traits:
 
 def _with_unknown_reading(known: Traits) -> Traits:
     """Keep only what still holds when the user's code decides how samples are read."""
-    kept = ("fork_safe", "fingerprint", "rewind", "hidden_samples", "mixtures", "order")
+    kept = ("fork_safe", "caches", "fingerprint", "rewind", "hidden_samples", "mixtures", "order")
     return Traits(**{name: getattr(known, name) for name in kept})
 
 
