@@ -6,7 +6,7 @@ import functools
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from feedline._api import lightning
@@ -77,8 +77,13 @@ class BaseLoader:
             warnings.warn(f"The checkpoint leaves out the loader's position: {error}", stacklevel=2)
             return {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from that position, with whatever workers this loader has."""
+    def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Make the next pass go on from that position, with whatever workers this loader has.
+
+        `state` is what `state_dict()` gave on any one rank, or a list of what it gave on each rank.
+        The batch size, the number of ranks and `steps_per_epoch` may have changed since. If the run
+        can't go on exactly, this raises ValueError and leaves the loader as it was.
+        """
         engine = self._feedline_engine
         if (trainer := lightning.restoring_trainer()) is None:
             engine.load_state_dict(state)
@@ -152,8 +157,11 @@ def _start_under_lightning(loader: BaseLoader, engine: Engine) -> Epoch:
         engine.ignored_request = samplers_epoch
     if trainers_epoch and not (engine.passes or engine.epoch or engine.was_just_loaded):
         engine.set_epoch(trainers_epoch)
+    is_resumed = engine.resumes_within_epoch
     try:
-        epoch = engine.start()
+        epoch = engine.start(may_be_dropped=True)
+        if is_resumed and epoch.queue.steps is not None and (length := engine.source.length()):
+            lightning.count_steps_left(loader, epoch.queue.steps, length)
     except Unreplayable as error:
         _warn_of_fresh_start(error)
         engine.seek(Position(engine.seed, engine.epoch, cursor=None))
@@ -170,7 +178,7 @@ def _fetch(step: Callable[[], Any], engine: Engine, fetcher: weakref.ref[Any]) -
     return step()
 
 
-def _resume_or_warn(engine: Engine, state: Mapping[str, Any], epoch_over: bool) -> None:
+def _resume_or_warn(engine: Engine, state: Any, epoch_over: bool) -> None:
     try:
         engine.load_state_dict(state, epoch_over)
     except ValueError as error:

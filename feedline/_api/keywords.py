@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypedDict
 
+from feedline._system.ranks import ShardArgument
 from feedline._workers.executor import Executor
 
 
@@ -26,7 +27,7 @@ class _Shared(TypedDict, total=False):
     timeout: float
     seed: int | None
     pin_memory: bool
-    shard: Literal["auto"] | tuple[int, int] | None
+    shard: ShardArgument
     on_error: Literal["raise", "skip"]
 
 

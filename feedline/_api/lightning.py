@@ -51,6 +51,20 @@ def epochs_of_fit() -> tuple[int, int] | None:
     return loop.trainer.current_epoch, loop.epoch_progress.current.processed
 
 
+def count_steps_left(loader: Any, steps: int, length: int) -> None:
+    """Make Lightning's count of the resumed epoch's batches agree with the loader's.
+
+    It ends an epoch by that count, which means something else once the job has changed its shape.
+    """
+    loop = _caller("fit_loop", "setup_data")
+    if loop is None or loop._combined_loader.flattened != [loader]:
+        return
+    progress = loop.epoch_loop.batch_progress
+    shift = length - steps - progress.current.ready
+    for name in () if progress.is_last_batch else ("ready", "started", "processed", "completed"):
+        setattr(progress.current, name, getattr(progress.current, name) + shift)
+
+
 def is_saving() -> bool:
     return _caller("fit_loop", "on_save_checkpoint") is not None
 

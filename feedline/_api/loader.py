@@ -12,7 +12,7 @@ from feedline._devices.converters import FRAMEWORKS, make_converter
 from feedline._loader.engine import Engine
 from feedline._loader.options import Options
 from feedline._system.checks import choice, flag
-from feedline._system.ranks import detect
+from feedline._system.ranks import ShardArgument, detect, from_group
 from feedline.samplers import BatchSampler
 
 if TYPE_CHECKING:
@@ -51,7 +51,8 @@ class DataLoader(BaseLoader):
         framework: Whose arrays the batches hold.
         device: The framework's device, or a JAX sharding, that batches arrive on.
         pin_memory: Put batches in page-locked memory.
-        shard: "auto" or (rank, world_size): yield this rank's share of the data.
+        shard: Yield this rank's share of the data. It is "auto", (rank, world_size), or the torch
+            `ProcessGroup` or one-dimensional `DeviceMesh` of the data-parallel ranks.
         on_error: "skip" leaves out samples that raise, up to a quarter of them.
         executor: Runs the workers on a cluster: a `feedline.remote.RayExecutor`.
         progress: Show a progress bar for each epoch.
@@ -82,7 +83,7 @@ class DataLoader(BaseLoader):
         framework: Literal["numpy", "torch", "paddle", "jax"] = "numpy",
         device: Any = None,
         pin_memory: bool = False,
-        shard: Literal["auto"] | tuple[int, int] | None = None,
+        shard: ShardArgument = None,
         on_error: Literal["raise", "skip"] = "raise",
         executor: Executor | None = None,
         progress: bool = False,
@@ -90,7 +91,7 @@ class DataLoader(BaseLoader):
     ) -> None:
         choice("framework", framework, FRAMEWORKS)
         converter = make_converter(framework, device, flag("pin_memory", pin_memory))
-        shard, seed = converter.split(shard, seed)
+        shard, seed = converter.split(from_group(shard), seed)
         self._feedline_engine = Engine(dataset, Options.from_arguments(locals()), converter)
 
     @attribute

@@ -12,6 +12,7 @@ from feedline._loader.engine import Engine
 from feedline._loader.options import Auto, Options, count_or_auto
 from feedline._random.seeding import fresh_seed
 from feedline._system.checks import choice
+from feedline._system.ranks import from_group
 from feedline.datasets._base import is_declared_stream
 from feedline.datasets._traits import traits
 
@@ -39,6 +40,7 @@ class Settings(NamedTuple):
     def of(cls, arguments: Mapping[str, Any], framework: str, stock_stream: type) -> Settings:
         """Pick the settings out of a constructor's arguments, and decide whose rules apply."""
         options = {name: arguments[name] for name in _DEFAULTS}
+        options["shard"] = from_group(options["shard"])
         choice("framework", options["framework"], FRAMEWORKS)
         is_stock = (
             options["framework"] == framework

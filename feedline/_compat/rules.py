@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ class StockRules(Rules):
 
     counts_epochs, workers_are_lanes = False, True
     generator: Any = None  # torch's `generator=`, which a checkpoint holds
+    trainers_seed: int | None = None  # It replaces the base seed, which a trainer wouldn't restore.
 
     def __init__(
         self, dataset: Any, plan: StockPlan | None, round_robin: bool, keeps_seed: bool
@@ -61,7 +63,9 @@ class StockRules(Rules):
         self.overlapping_passes = not options.persistent_workers
         source: Source
         if self.plan is None:
-            source = StreamSource(dataset, options, seeds_generators=False, copies=self._is_tuned)
+            is_in_trainer = options.fixed_workers == 0 or options.worker_mode == "thread"
+            keeps_stream = is_in_trainer or options.persistent_workers
+            source = StreamSource(dataset, options, False, self._is_tuned, keeps_stream)
         else:
             source = IndexSource(dataset, options, self.plan, self.round_robin)
         source.rank = self._rank
@@ -79,9 +83,11 @@ class StockRules(Rules):
                 drawn = self.draw_seed()
         self._has_seed = True
         base = seed = position.seed if drawn is None else drawn
+        if self._is_tuned and self.trainers_seed is not None:
+            return self.trainers_seed, None
         if is_loaded and self.plan is not None and drawn is None:
             # New workers would otherwise repeat the draws that the old ones began with.
-            step = place["order"]["step"] if place else 0
+            step = place["order"]["step"] + place["order"].get("serial", 0) if place else 0
             base = derive(seed, "resumed", position.epoch, step) >> 2
         return seed, None if self._is_tuned else functools.partial(self.seed_worker, base)
 
@@ -107,16 +113,23 @@ class StockRules(Rules):
         }
         return position._replace(cursor=cursor)
 
-    def restore(self, saved: Position, epoch_over: bool) -> Position:
+    def restore(self, saved: Position, epoch_over: bool, undo: ExitStack) -> Position:
         if saved.cursor["rank"] != self._rank:
             saved = self._for_this_rank(saved)
         cursor = saved.cursor
         if self.generator is not None and cursor["generator"] is not None:
+            undo.callback(self.generator.set_state, self.generator.get_state())
             self.generator.set_state(cursor["generator"])
         if self.plan is not None:
-            SamplerState(self.plan.sampler).restore(cursor["sampler"], epochs_later=epoch_over)
-        self._has_seed = cursor["place"] is not None or saved.epoch > 0
+            state = SamplerState(self.plan.sampler)
+            undo.callback(state.restore, state.save())
+            state.restore(cursor["sampler"], epochs_later=epoch_over)
+        undo.callback(setattr, self, "_has_seed", self._has_seed)
+        self._has_seed = saved.begun or saved.epoch > 0 or _is_within_epoch(cursor["place"])
         return saved._replace(cursor=cursor["place"])
+
+    def cursor_in(self, saved: Position) -> Any:
+        return saved.cursor["place"]
 
     def reset(self) -> None:
         self._has_seed = False
@@ -129,7 +142,7 @@ class StockRules(Rules):
         place = cursor["place"]
         if plan is None and place is not None:
             for lane in place["lanes"]:  # Only the count of batches applies to another stream.
-                lane["state"] = None
+                lane.update(state=None, start=None, before=None, last_generators=None)
         if cursor["origin"] == self.initial_seed():
             return saved
         # The ranks were seeded apart. With that one's draws, this one would load the same data.
@@ -139,6 +152,11 @@ class StockRules(Rules):
             )
         seed = derive(saved.seed, "rank", self._rank) >> 2
         return saved._replace(seed=seed, cursor={**cursor, "generator": None})
+
+
+def _is_within_epoch(place: Any) -> bool:
+    """A checkpoint of version 1 can be at step 0 of a pass, and not count as begun."""
+    return place is not None and place.get("order") is not None
 
 
 def seed_python_and_numpy(base: int, worker: int) -> None:

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import copy
-import pickle
-import random
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
-from feedline._system.libraries.paddle import set_generator_state
+from feedline._random import global_states
 from feedline._system.ranks import Shard
+from feedline.samplers._changes import OurEpoch
 from feedline.samplers._inspector import SamplerInspector, state_of
 
 States = dict[str, Any]
@@ -38,10 +34,29 @@ class SamplerState(SamplerInspector):
 
     def save(self) -> States:
         return {
-            "epochs": [_epoch_of(sampler) for sampler in self.nested],
+            "epochs": self.epochs(),
             "states": [state_of(sampler) for sampler in self.nested],
             "generators": self.generator_states(),
         }
+
+    def epochs(self) -> list[int | None]:
+        return [_epoch_of(sampler) for sampler in self.nested]
+
+    def set_epochs(self, epochs: list[int | None]) -> None:
+        for sampler, now, epoch in zip(self.nested, self.epochs(), epochs, strict=True):
+            if epoch is not None and epoch != now:
+                sampler.set_epoch(int(epoch))
+
+    def has_unseen_epoch(self) -> bool:
+        """Whether `set_epoch` changes something that a checkpoint doesn't hold."""
+        takers = [sampler for sampler in self.nested if hasattr(sampler, "set_epoch")]
+        return bool(takers) and all(_epoch_of(sampler) is None for sampler in takers)
+
+    def mark_epochs(self) -> None:
+        """Give each epoch a type that tells it from the same number set again by the user."""
+        for sampler, epoch in zip(self.nested, self.epochs(), strict=True):
+            if epoch is not None and "epoch" in getattr(sampler, "__dict__", ()):
+                sampler.epoch = OurEpoch(epoch)
 
     def restore(self, saved: States, epochs_later: int = 0) -> None:
         for sampler, epoch, state in zip(
@@ -57,43 +72,20 @@ class SamplerState(SamplerInspector):
 @contextmanager
 def recording_draws() -> Iterator[States]:
     """Afterwards, the dict holds the earlier state of each global generator that was drawn from."""
-    before, drawn = _global_states(), States()
+    before, drawn = global_states.get_all(), States()
     yield drawn
-    for name, state in _global_states().items():
-        if name in before and pickle.dumps(state) != pickle.dumps(before[name]):
-            drawn[name] = before[name]
+    drawn.update({name: before[name] for name in global_states.changed_since(before)})
 
 
 @contextmanager
 def replaying_draws(drawn: States) -> Iterator[None]:
     """Repeat what was recorded, unnoticed by the trainer's generators."""
-    trainers = _global_states()
-    _set_global_states(drawn)
+    trainers = global_states.get_all()
+    global_states.set_all(drawn)
     try:
         yield
     finally:
-        _set_global_states(trainers)
-
-
-def _global_states() -> States:
-    states = {"random": random.getstate(), "numpy": np.random.get_state(legacy=False)}
-    if (torch := sys.modules.get("torch")) is not None:
-        states["torch"] = torch.get_rng_state().numpy()
-    if (paddle := sys.modules.get("paddle")) is not None:
-        states["paddle"] = paddle.get_rng_state("cpu")[0].__getstate__()
-    return states
-
-
-def _set_global_states(states: States) -> None:
-    if "random" in states:
-        random.setstate(states["random"])
-    if "numpy" in states:
-        np.random.set_state(states["numpy"])
-    if "torch" in states:
-        torch = sys.modules["torch"]
-        torch.set_rng_state(torch.from_numpy(states["torch"]))
-    if "paddle" in states:
-        set_generator_state(states["paddle"])
+        global_states.set_all(trainers)
 
 
 def _epoch_of(sampler: Any) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from feedline._loader import json_state
 from feedline._sources.epoch_setter import Calls
 from feedline.datasets._traits import PART_PREFIX
 
-VERSION = 3
+VERSION = 4
 
 
 class Position(NamedTuple):
@@ -21,10 +22,27 @@ class Position(NamedTuple):
     calls: Calls = ()  # of the dataset's `set_epoch`, which resuming makes again
     begun: bool = False  # The epoch has begun, so the calls include the one for it.
     version_1_epoch: int | None = None  # It began under version 1, and keeps that version's seeds.
+    dataset_states: list[Any] | None = None  # what an indexed dataset's `state_dict()` gave
+
+
+class Checkpoint(NamedTuple):
+    version: int
+    position: Position
+    fingerprint: dict[str, Any]  # of the loader that saved it
 
 
 def save(position: Position, fingerprint: dict[str, Any]) -> dict[str, Any]:
-    state = {
+    """All but the version is in one string. The seed and the epoch are repeated for people to see.
+
+    Some libraries take a nested dict apart, and then expect the same keys in every checkpoint or
+    take each value from another rank. `torch.distributed.checkpoint` does both.
+    """
+    try:
+        dataset_states = json_state.encode(position.dataset_states, "the dataset's state")
+    except TypeError as error:
+        warnings.warn(f"The checkpoint leaves out the dataset's state: {error}", stacklevel=4)
+        dataset_states = None
+    fields = {
         "version": VERSION,
         "seed": position.seed,
         "epoch": position.epoch,
@@ -33,13 +51,27 @@ def save(position: Position, fingerprint: dict[str, Any]) -> dict[str, Any]:
         "set_epoch_calls": position.calls,
         "begun": position.begun,
         "version_1_epoch": position.version_1_epoch,
+        "dataset_states": dataset_states,
     }
-    state = json.loads(json.dumps(state))
-    return {**state, "checksum": _checksum(state)}
+    fields = json.loads(json.dumps(fields))
+    text = json.dumps({**fields, "checksum": _checksum(fields)}, separators=(",", ":"))
+    return {"version": VERSION, "seed": position.seed, "epoch": position.epoch, "position": text}
 
 
-def read(state: Any) -> tuple[Position, dict[str, Any]]:
-    """The position, and the fingerprint of the loader that saved it."""
+def read_all(state: Any) -> list[Checkpoint]:
+    """Read one loader's state, or a list with the state of each rank."""
+    if not isinstance(state, (list, tuple)):
+        return [read(state)]
+    checkpoints = list(map(read, state))
+    if len(epochs := {each.position.epoch for each in checkpoints}) != 1:
+        raise ValueError(
+            f"A list of checkpoints must have one for each rank, all from the same epoch. These "
+            f"are from the epochs {sorted(epochs)}."
+        )
+    return checkpoints
+
+
+def read(state: Any) -> Checkpoint:
     if not isinstance(state, Mapping):
         raise TypeError(f"The checkpoint must be a dict from state_dict(), got {state!r:.80}")
     version = state.get("version")
@@ -48,50 +80,61 @@ def read(state: Any) -> tuple[Position, dict[str, Any]]:
             f"The checkpoint has version {version}, and this feedline reads up to version "
             f"{VERSION}. Upgrade feedline."
         )
-    fields = ["version", "seed", "epoch", "cursor", "fingerprint"]
-    fields += [] if version == 1 else ["set_epoch_calls", "begun", "version_1_epoch"]
-    if missing := [field for field in (*fields, "checksum") if field not in state]:
-        if "fingerprint" in missing and "cursor" in missing:
-            raise ValueError(
-                f"The checkpoint is damaged, or is not a loader's: it has {list(state)!r:.80}. "
-                "Pass just what loader.state_dict() returned."
-            )
-        raise ValueError(f"The checkpoint is damaged: it has no {', '.join(missing)}")
-    try:
-        saved = json.loads(json.dumps({field: state[field] for field in fields}))
-        if _checksum(saved) != state["checksum"]:
-            raise ValueError("its checksum does not match its contents")
-        saved = _from_version_1(saved) if version == 1 else saved
-        cursor = json_state.decode(saved["cursor"])
-        calls = tuple(map(tuple, saved["set_epoch_calls"]))
-        position = Position(
-            saved["seed"], saved["epoch"], cursor, calls, saved["begun"], saved["version_1_epoch"]
+    if not {"position", "cursor", "fingerprint", "seed"} & state.keys():
+        raise ValueError(
+            f"The checkpoint is damaged, or is not a loader's: it has {list(state)!r:.80}. "
+            "Pass just what loader.state_dict() returned."
         )
+    try:
+        saved = _checked_fields(state)
+        saved = _from_version_1(saved) if version == 1 else saved
+        position = Position(
+            saved["seed"],
+            saved["epoch"],
+            json_state.decode(saved["cursor"]),
+            tuple(map(tuple, saved["set_epoch_calls"])),
+            saved["begun"],
+            saved["version_1_epoch"],
+            json_state.decode(saved.get("dataset_states")),
+        )
+    except KeyError as error:
+        raise ValueError(f"The checkpoint is damaged: it has no {error.args[0]}") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"The checkpoint is damaged: {error}") from None
-    return position, saved["fingerprint"]
+    return Checkpoint(saved["version"], position, saved["fingerprint"])
 
 
-def differences(version: int, saved: dict[str, Any], fingerprint: dict[str, Any]) -> list[str]:
-    """Describe each way in which the loader's fingerprint differs from a checkpoint's."""
-    ours = json.loads(json.dumps(fingerprint))
-    if version < 3:  # Those versions knew nothing of the datasets inside a wrapper.
+def differences(saved: Checkpoint, fingerprint: dict[str, Any]) -> dict[str, str]:
+    """Describe each value in which the loader's fingerprint differs from the checkpoint's."""
+    theirs, ours = saved.fingerprint, json.loads(json.dumps(fingerprint))
+    if saved.version < 3:  # Those versions knew nothing of the datasets inside a wrapper.
         ours = {key: value for key, value in ours.items() if not key.startswith(PART_PREFIX)}
-    return [
-        f"{key} was {saved.get(key)!r} and is now {ours.get(key)!r}"
-        for key in {**saved, **ours}
-        if saved.get(key) != ours.get(key)
-    ]
+    return {
+        key: f"was {theirs.get(key)!r} and is now {ours.get(key)!r}"
+        for key in {**theirs, **ours}
+        if theirs.get(key) != ours.get(key)
+    }
 
 
-def require_same(differences: list[str], saved_seed: int, asked_seed: int | None) -> None:
-    """A loader that wasn't given a seed takes the checkpoint's."""
-    if asked_seed not in (None, saved_seed):
-        differences = [*differences, f"seed was {saved_seed} and is now {asked_seed}"]
+def refuse(differences: dict[str, str]) -> None:
+    """Raise ValueError if there are any."""
     if differences:
-        raise ValueError(
-            f"The checkpoint is for other data or another order: {'; '.join(differences)}"
-        )
+        listed = "; ".join(f"{key} {text}" for key, text in differences.items())
+        raise ValueError(f"The checkpoint is for other data or another order: {listed}")
+
+
+def _checked_fields(state: Mapping[str, Any]) -> dict[str, Any]:
+    version, names = state["version"], ["version", "seed", "epoch", "cursor", "fingerprint"]
+    if version != 1:
+        names += ["set_epoch_calls", "begun", "version_1_epoch"]
+    if version == VERSION:
+        if not (isinstance(state["seed"], int) and isinstance(state["epoch"], int)):
+            raise ValueError("its seed and its epoch must be integers")
+        state, names = json.loads(state["position"]), [*names, "dataset_states"]
+    fields: dict[str, Any] = json.loads(json.dumps({name: state[name] for name in names}))
+    if _checksum(fields) != state["checksum"]:
+        raise ValueError("its checksum does not match its contents")
+    return fields
 
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:

@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import functools
 import warnings
+from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from feedline._batches.collate import default_collate, is_plain
 from feedline._devices.converters import Converter
 from feedline._loader import checkpoint, data_warnings
 from feedline._loader.checkpoint import Position
-from feedline._loader.epoch import Epoch
+from feedline._loader.epoch import Epoch, Tally
 from feedline._loader.live_epochs import LiveEpochs, copy_dataset_for_live_epochs
 from feedline._loader.monitor import Monitor
 from feedline._loader.options import Options
+from feedline._loader.restoring import Restorer
 from feedline._loader.rules import Rules, SeedWorker
 from feedline._loader.scheduler import Scheduler
-from feedline._sources.base import EpochKey, TaskQueue
+from feedline._sources.base import EpochKey, SavedCursor, TaskQueue
 from feedline._sources.job import DatasetJob
 from feedline._system.finalizers import finalizer
 from feedline._system.ranks import detect
 from feedline.datasets._traits import traits
+
+_PEEKED = (
+    "The pass that resumed from the checkpoint was left after one batch at most, so this pass "
+    "doesn't go on from the checkpoint. If that was only a look at a batch, call "
+    "load_state_dict() again before the training loop."
+)
 
 
 class Engine:
@@ -35,6 +44,7 @@ class Engine:
         self.monitor = Monitor(source, options, rules)
         self.epochs = LiveEpochs(converter)
         self.passes = 0  # how many epochs have been started
+        self.started_at = 0.0  # when the latest one was
         self.moves = 0  # how often the position has been set from outside
         self.ignored_request: int | None = None  # an epoch set on the sampler that doesn't count
         self._setter = rules.epoch_setter(source)
@@ -48,6 +58,8 @@ class Engine:
         self._held: Position | None = None  # what checkpoints hold while a trainer reads ahead
         self._reads = 0  # calls of `hold_position` in this pass
         self._loaded: tuple[Any, bool] | None = None  # a checkpoint that no pass has started from
+        self._resumed: Tally | None = None  # of the latest pass, if it started from a checkpoint
+        self._inherited: dict[str, Any] | None = None  # the checkpoint of the engine before this
         self._early_fingerprint: Any = None  # as it was when the next epoch was opened early
 
     @property
@@ -67,6 +79,10 @@ class Engine:
         """Whether the next pass starts from a checkpoint."""
         return self._loaded is not None
 
+    @property
+    def resumes_within_epoch(self) -> bool:
+        return self.was_just_loaded and self._next.begun
+
     def __len__(self) -> int:
         if (length := self.source.length()) is None:
             raise TypeError(
@@ -75,8 +91,11 @@ class Engine:
             )
         return length
 
-    def start(self) -> Epoch:
-        """Begin the next pass. The caller has to close the epoch if it leaves before the end."""
+    def start(self, may_be_dropped: bool = False) -> Epoch:
+        """Begin the next pass. The caller has to close the epoch if it leaves before the end.
+
+        `may_be_dropped` says that the caller is a trainer which opens passes that it doesn't use.
+        """
         options, source = self.options, self.source
         if self.passes:
             has_processes = "process" in self.monitor.choices.kinds
@@ -84,9 +103,11 @@ class Engine:
         if not self.rules.overlapping_passes:
             self.epochs.close_latest()
         self._follow_sampler()
+        self._warn_if_only_peeked()
+        is_resumed = self.was_just_loaded and (self._next.begun or self.rules.counts_epochs)
         seed, seed_worker = self.rules.begin_epoch(self._next, self.was_just_loaded)
         self._next = self._next._replace(seed=seed)
-        self.passes += 1
+        self.passes, self.started_at = self.passes + 1, monotonic()
         self._tell_dataset()
         key = EpochKey(seed, self._next.epoch, self._setter.calls)
         queue = source.open(key, self._next.cursor)
@@ -102,6 +123,7 @@ class Engine:
 
         epoch = Epoch(queue, scheduler, self.monitor, self.converter, self._epoch_ended)
         self.epochs.add(epoch)
+        self._resumed = epoch.tally if is_resumed and not may_be_dropped else None
         open_following = functools.partial(self._open_early, key._replace(epoch=key.epoch + 1))
         may_overlap = self._may_overlap() and source.predictable and not key.calls
         try:
@@ -124,17 +146,21 @@ class Engine:
         # Loops call this after resuming too, and then the checkpoint's position has to be kept.
         if epoch == self._next.epoch:
             self.seek(self._next, self._loaded)
-        else:
-            self.seek(Position(self.seed, epoch, cursor=None))
+            return
+        if self._loaded and self._next.begun:
+            self.source.leave(self._next.cursor, finish=True)
+        self.seek(Position(self.seed, epoch, cursor=None))
 
     def skip(self, steps: int) -> None:
         """Start the next pass after this many batches, unless they would have to be read."""
         self._follow_sampler()
-        if self._next.cursor is None and (cursor := self.source.cursor_at(steps)) is not None:
+        if not self._next.begun and (cursor := self.source.cursor_at(steps)) is not None:
             self.seek(self._next._replace(cursor=cursor))
 
     def seek(self, position: Position, loaded: tuple[Any, bool] | None = None) -> None:
         """Make the next pass start at this position."""
+        if loaded:
+            self._resumed = None
         self._move_to(position)
         self._loaded, self.ignored_request = loaded, self.source.requested_epoch()
         self.moves += 1
@@ -147,51 +173,52 @@ class Engine:
         if self._reads % every == 0 or not self.epochs.live:
             self._held = self._position()
         self._reads += 1
+        if self._resumed is not None:
+            self._resumed.is_read_ahead = True
 
     def state_dict(self) -> dict[str, Any]:
+        if self._inherited is not None:
+            return dict(self._inherited)
         return checkpoint.save(self._held or self._position(), self.rules.fingerprint(self.source))
 
     def load_state_dict(self, state: Any, epoch_over: bool = False) -> None:
         """With `epoch_over`, the next pass is the next epoch, whatever was left of this one."""
-        position, saved = checkpoint.read(state)
-        version, source = state["version"], self.source
-        if source.rewind(saved):
-            self.epochs.close()
-
-        def differences() -> list[str]:
-            return checkpoint.differences(version, saved, self.rules.fingerprint(source))
-
-        # Version 1 undid its call of `set_epoch` after an epoch, and before a stream's lanes made
-        # their own. That call counts only if the dataset's length depends on it.
-        if version == 1 and (source.stream or not position.begun) and not differences():
-            position = position._replace(calls=())
-        self._replay_set_epoch(position)
-        checkpoint.require_same(differences(), position.seed, self._asked_seed)
-        if position.epoch:
-            source.check_epoch(True, False)
-        position = self.rules.restore(position, epoch_over)
+        restorer = Restorer(self.source, self.rules, self._setter, self.epochs.close)
+        position = restorer.restore(state, self._asked_seed, epoch_over)
         if epoch_over and position.begun:
+            self.source.leave(position.cursor, finish=False)
             position = Position(position.seed, position.epoch + 1, cursor=None)
+        self._early_fingerprint = None  # An epoch that was opened early knows nothing of this.
         self.seek(position, loaded=(state, epoch_over))
 
     def continue_from(self, other: Engine) -> None:
         """Take over from the engine that the loader had before it was changed or copied."""
+        other._follow_sampler()
         if other._loaded is not None:
             return self.load_state_dict(*other._loaded)
         keeps_seed = self._asked_seed is None and self.options.shard == other.options.shard
         self._next = Position(other.seed if keeps_seed else self.seed, other.epoch, cursor=None)
         self.moves = other.moves + 1
-        if other.dataset is self.dataset:
-            self._setter.calls = other._setter.calls
+        if other.dataset is not self.dataset:
+            return None
+        self._setter.calls = other._setter.calls
+        fingerprint = other.source.fingerprint()
+        if self.rules.counts_epochs and fingerprint == self.source.fingerprint():
+            carried = other.source.initial_cursor()
+            self.source.resume([SavedCursor(carried, self._next.epoch, fingerprint, self.seed)])
+        if other._running is not None or other._inherited is not None:
+            with suppress(TypeError):  # It is raised again when the user asks for a checkpoint.
+                self._inherited = other.state_dict()
         return None
 
     def close(self) -> None:
         self.epochs.close()
         self.rules.reset()
+        self.source.reset()
 
     def _move_to(self, position: Position) -> None:
         self._next, self._running, self._loaded = position, None, None
-        self._held, self._reads = None, 0
+        self._held, self._reads, self._inherited = None, 0, None
 
     def _position(self) -> Position:
         """The position after the last batch that the loop has been given."""
@@ -201,7 +228,11 @@ class Engine:
             self._follow_sampler()
             cursor = self._next.cursor or self.source.initial_cursor()
             position = self._next._replace(cursor=cursor, calls=self._setter.calls)
-        return self.rules.save(position._replace(version_1_epoch=self._setter.version_1_epoch))
+        position = position._replace(
+            version_1_epoch=self._setter.version_1_epoch,
+            dataset_states=self.source.dataset_states(),
+        )
+        return self.rules.save(position)
 
     def _follow_sampler(self) -> None:
         if self.source.requested_epoch() not in (None, self.ignored_request):
@@ -223,25 +254,11 @@ class Engine:
         elif self.passes == 2 and traits(self.dataset).draws:
             self.monitor.warnings.add(data_warnings.idle_mixtures(self.dataset))
 
-    def _replay_set_epoch(self, position: Position) -> None:
-        """Bring the dataset to the state that it had when the checkpoint was taken."""
-        setter = self._setter
-        if setter.version_1_epoch != position.version_1_epoch:
-            setter.version_1_epoch = position.version_1_epoch
-            self.epochs.close()  # Persistent workers have a setter of their own.
-        if setter.calls == position.calls:
-            return
-        copy_dataset_for_live_epochs(users_objects := setter.affected_users_objects())
-        if not setter.catch_up(position.calls):
-            self.epochs.close()  # Persistent workers have had the same, later calls.
-            if users_objects:
-                warnings.warn(
-                    "The dataset's set_epoch has been called for later epochs than the "
-                    "checkpoint's. If each call builds on the last, as a shuffle in place does, "
-                    "load the checkpoint into a new loader with a new dataset.",
-                    stacklevel=4,
-                )
-        self.source.refresh()
+    def _warn_if_only_peeked(self) -> None:
+        tally = self._resumed
+        # A trainer that reads ahead has taken one batch more than its loop has seen.
+        if tally and tally.batches <= 1 + tally.is_read_ahead and not tally.is_complete:
+            warnings.warn(_PEEKED, stacklevel=5)
 
     def _runs_users_code(self) -> bool:
         return traits(self.dataset).draws or not is_plain(self.options.collate_fn)

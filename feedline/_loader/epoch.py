@@ -6,6 +6,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -25,6 +26,15 @@ _BRIEF = 0.003  # Inline, the loop's timings are reported no more often than thi
 _PATIENCE = 5.0  # Seconds that close() waits for another thread's next(), which then does the job.
 
 
+@dataclass
+class Tally:
+    """How far a pass has got. The engine can keep this without keeping the pass's workers."""
+
+    batches: int = 0
+    is_complete: bool = False
+    is_read_ahead: bool = False  # A trainer takes each batch before its loop needs it.
+
+
 class Epoch:
     """Takes batches from the queue, converts them for the framework, and times the loop.
 
@@ -42,6 +52,7 @@ class Epoch:
         self.queue, self.scheduler = queue, scheduler
         self.progress: Any = None
         self.padding = self.samples = 0
+        self.tally = Tally()
         self._monitor, self._converter, self._on_end = monitor, converter, on_end
         self._skips = SkipBudget(monitor.recorder)
         self._staged: deque[_Staged] = deque()
@@ -114,6 +125,7 @@ class Epoch:
             return
         try:
             self._ended = StopIteration if complete else Closed
+            self.tally.is_complete = complete
             self._report_loop(perf_counter())
             self._staged.clear()
             if self.progress is not None:
@@ -150,6 +162,7 @@ class Epoch:
         if self.progress is not None:
             self.progress.update()
         self._batches += 1
+        self.tally.batches += 1
         self.samples += samples
         self._left = now = perf_counter()
         self._copying += now - before

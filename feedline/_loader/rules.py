@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from feedline._loader.checkpoint import Position
@@ -59,12 +60,17 @@ class Rules:
         """Add to the position whatever else a checkpoint has to hold."""
         return position
 
-    def restore(self, saved: Position, epoch_over: bool) -> Position:
+    def restore(self, saved: Position, epoch_over: bool, undo: ExitStack) -> Position:
         """Restore what `save` added, and return the position without it.
 
         With `epoch_over`, the engine is going to leave out the rest of the checkpoint's epoch.
+        `undo` is given whatever takes the changes back, in case the checkpoint is refused later.
         """
         return saved
+
+    def cursor_in(self, saved: Position) -> Any:
+        """The source's own cursor, without what `save` added."""
+        return saved.cursor
 
     def reset(self) -> None:
         """Forget what carries over between epochs only while the same workers are kept."""

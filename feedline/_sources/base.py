@@ -42,6 +42,11 @@ class SourceOptions:
     def batched(self) -> bool:
         return self.batch_size is not None or self.batch_sampler is not None
 
+    @property
+    def fixed_workers(self) -> int | None:
+        """The number of workers, unless it is tuned."""
+        return None
+
 
 class EpochKey(NamedTuple):
     """With the dataset and the options, this decides all the batches of an epoch."""
@@ -49,6 +54,22 @@ class EpochKey(NamedTuple):
     seed: int
     epoch: int
     calls: Calls = ()  # of the dataset's `set_epoch`, up to the one for this epoch
+
+
+class SavedCursor(NamedTuple):
+    """What one rank's checkpoint says about the source."""
+
+    cursor: Any
+    epoch: int
+    fingerprint: Mapping[str, Any]
+    seed: int
+    is_own: bool = True  # Of a list of checkpoints, this is the one that suits this rank best.
+    is_begun: bool = False  # Its epoch had begun.
+    is_skipped: bool = False  # The next pass will leave out the rest of its epoch.
+
+
+def own_of(states: list[SavedCursor]) -> SavedCursor:
+    return next(state for state in states if state.is_own)
 
 
 class Source(ABC):
@@ -60,6 +81,8 @@ class Source(ABC):
     rank = 0  # It goes into the seeds, where the order alone doesn't tell the ranks apart.
     predictable = False  # Opening an epoch early has no side effects.
     stacks_samples = True  # A batch is read as a list of samples, which has to be collated.
+    # The keys of the fingerprint that may differ from a checkpoint's. `resume` deals with them.
+    shape_keys: tuple[str, ...] = ()
 
     def __init__(self, dataset: Any, options: SourceOptions) -> None:
         self.dataset, self.options = dataset, options
@@ -88,6 +111,27 @@ class Source(ABC):
     def rewind(self, fingerprint: Mapping[str, Any]) -> bool:
         """Go back to the data that a checkpoint saw. True if workers' copies are now stale."""
         return bool(traits(self.dataset).rewind(fingerprint))
+
+    def resume(self, states: list[SavedCursor]) -> Any:
+        """Take over from a checkpoint, or from one for each rank, and return the cursor to open.
+
+        If the source can't go on exactly, it raises ValueError and changes nothing. Nothing fails
+        after this call, so the source may keep what carries over from one epoch to the next.
+        """
+        return own_of(states).cursor
+
+    def leave(self, cursor: Any, finish: bool) -> None:  # noqa: B027
+        """The cursor that `resume` returned won't be opened, as a later epoch has been asked for.
+
+        `finish` says that the loop which saved it would have asked for one more batch.
+        """
+
+    def reset(self) -> None:  # noqa: B027
+        """Forget what carries over between epochs only while the same workers are kept."""
+
+    def dataset_states(self) -> list[Any] | None:
+        """The states of the trainer's own copy of the dataset, if a checkpoint has to hold them."""
+        return None
 
     def refresh(self) -> None:  # noqa: B027
         """Look at the dataset again, as it may have changed since the last epoch."""

@@ -74,8 +74,10 @@ class EpochSetter:
 
     def may_change_shared_memory(self) -> bool:
         """Then a persistent worker that repeated the call would change that memory again."""
-        parts = [] if self._only_mixtures or not self.calls else reachable(self.dataset)
-        arrays = (as_array(part) for _, part in parts if _is_shared_array(part))
+        return bool(self.calls) and not self._only_mixtures and self.holds_shared_arrays()
+
+    def holds_shared_arrays(self) -> bool:
+        arrays = (as_array(part) for _, part in reachable(self.dataset) if _is_shared_array(part))
         return any(array.size > 1 and array.flags.writeable for array in arrays)
 
     def shared_with(self, objects: list[Any]) -> list[Any]:

@@ -28,6 +28,7 @@ class StreamShape:
     copied: bool  # Each epoch reads a fresh copy, and so can't depend on the epochs before it.
     restarts: bool  # A worker may have to make several such copies for one lane.
     imports: tuple[str, ...]  # the frameworks that the dataset may ask for its lane
+    lives_on: bool = False  # A pass goes on with the copy that the last pass has left.
 
 
 class Resume(NamedTuple):
@@ -36,6 +37,8 @@ class Resume(NamedTuple):
     state: bytes | None
     own_copy: bool  # Its worker hosts other lanes too.
     earlier: tuple[int, ...]  # the batches read in each earlier epoch that this one depends on
+    start: Any = None  # In a resumed run, a `LaneStart` takes the place of those epochs.
+    strides: Any = ()  # as in `LanePlace`, for a replay
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,16 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from feedline._system import machine
 from feedline._system.checks import integer
 from feedline._system.libraries import jax
+
+if TYPE_CHECKING:
+    from torch.distributed import DeviceMesh, ProcessGroup
+
+ShardArgument: TypeAlias = 'Literal["auto"] | tuple[int, int] | ProcessGroup | DeviceMesh | None'
 
 
 class Shard(NamedTuple):
@@ -41,19 +46,38 @@ _MPI_SIZE_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"
 
 def detect() -> Shard:
     """Ask the frameworks whose process group is up, then the launchers' variables."""
-    found = _from_group("torch") or _from_group("paddle") or jax.rank_and_world()
+    found = _from_framework("torch") or _from_framework("paddle") or jax.rank_and_world()
     return Shard(*(found or _from_ray_train() or _from_launcher() or ALONE))
 
 
-def resolve(shard: str | Sequence[int] | None) -> Shard:
-    """Check a `shard=` argument: None, "auto" or (rank, world_size)."""
+def from_group(shard: Any) -> Any:
+    """Replace a torch process group or device mesh, which can't be copied, with its two numbers."""
+    modules = [sys.modules.get(f"torch.distributed{name}") for name in ("", ".device_mesh")]
+    if issubclass(type(shard), getattr(modules[0], "ProcessGroup", ())):
+        return Shard(shard.rank(), shard.size())
+    if issubclass(type(shard), getattr(modules[1], "DeviceMesh", ())):
+        if shard.ndim != 1:
+            raise ValueError(
+                f"shard must be a mesh of one dimension, and this has {shard.ndim}. Pass its "
+                'data-parallel dimension, such as mesh["dp"].'
+            )
+        return Shard(shard.get_local_rank(), shard.size())
+    return shard
+
+
+def resolve(shard: Any) -> Shard:
+    """Check a `shard=` argument."""
+    shard = from_group(shard)
     if shard is None:
         return ALONE
     if isinstance(shard, str) and shard == "auto":
         return detect()
     if not isinstance(shard, (tuple, list)) or len(shard) != 2:
         error = ValueError if isinstance(shard, (str, tuple, list)) else TypeError
-        raise error(f'shard must be None, "auto" or (rank, world_size), not {shard!r}')
+        raise error(
+            'shard must be None, "auto" or (rank, world_size), or a torch ProcessGroup or '
+            f"DeviceMesh that this process belongs to, not {shard!r}"
+        )
     rank, world = integer("shard's rank", shard[0]), integer("shard's world size", shard[1], 1)
     if rank >= world:
         raise ValueError(f"shard's rank must be below its world size, not {rank} of {world}")
@@ -66,7 +90,7 @@ def local_ranks() -> int:
         return count
     # Lightning and mp.spawn set no local size. If the master is on loopback, all ranks are here.
     if os.environ.get("MASTER_ADDR") in ("127.0.0.1", "localhost", "::1"):
-        return _number("WORLD_SIZE") or (_from_group("torch") or ALONE).world
+        return _number("WORLD_SIZE") or (_from_framework("torch") or ALONE).world
     return 1
 
 
@@ -104,7 +128,7 @@ def _job_cores(tasks: int, own: int) -> int:
     return machine.container_cores()
 
 
-def _from_group(framework: str) -> Shard | None:
+def _from_framework(framework: str) -> Shard | None:
     """Ask torch's or Paddle's process group, if there is one."""
     dist = sys.modules.get(f"{framework}.distributed")
     if dist and (framework == "paddle" or dist.is_available()) and dist.is_initialized():

@@ -24,7 +24,7 @@ class Task(NamedTuple):
     serials: range = range(0)  # each batch's number among the batches of all ranks
     lane: int = 0
     lap: int = 0  # how often the stream has been restarted to fill this epoch
-    resume: Any = None  # how to open the lane, if this is its first task
+    resume: Any = None  # how to open a lane, or what to do about an indexed dataset's state
     suspect: int = -1  # the position of a batch that a worker died in
     fatal: tuple[tuple[int, int, str], ...] = ()  # (position, row, why) of samples that kill
     window: Any = None  # for a table, the rows that the batches come from
@@ -37,7 +37,8 @@ class BatchMetadata:
     error: Any = None
     skipped: list[tuple[int, Any, str]] = field(default_factory=list)  # (row, key, error)
     padding: int = 0
-    state: bytes | None = None  # the stream's pickled state after this batch
+    state: bytes | None = None  # the dataset's pickled state after this batch
+    generators: bytes | None = None  # a lane's random states, as its pass began or as it ended
     last: bool = False  # The lane ends with this batch. With an error, the whole epoch ends.
 
 

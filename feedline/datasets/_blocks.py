@@ -6,8 +6,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from feedline._batches.collate import Allocate
-from feedline._random.permutation import Indices
+from feedline._random.permutation import Indices, hashes
 from feedline.datasets._base import IterableDataset
 from feedline.datasets._traits import Builtin
 
@@ -81,3 +83,18 @@ class Window(NamedTuple):
     batch_size: int
     key: int | None  # of the shuffle
     padding: int = 0  # The last rows are repeats that keep the ranks in step, and stay last.
+    selection: bytes | None = None  # which of the pieces' rows it has, as int64, if not all
+
+    def row_order(self) -> Indices:
+        """For each of its rows in turn, the row's place among those of the pieces."""
+        selected = None if self.selection is None else np.frombuffer(self.selection, np.int64)
+        rows = sum(stop - start for _, start, stop in self.pieces)
+        order = np.arange(rows if selected is None else len(selected), dtype=np.int64)
+        if self.key is not None:
+            # Sorting hashes that carry their position in the low bits is far quicker than argsort.
+            real = order[: len(order) - self.padding].view(np.uint64)
+            low = np.uint64((1 << len(real).bit_length()) - 1)
+            real |= hashes(self.key, real) & ~low
+            real.sort()
+            real &= low
+        return order if selected is None else selected[order]

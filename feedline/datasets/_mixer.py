@@ -11,8 +11,7 @@ from typing import Any
 
 from feedline._random.context import get_worker_info
 from feedline.datasets._base import is_stream
-from feedline.datasets._known_streams import forget_loaded_state
-from feedline.datasets._mapped import MappedDataset
+from feedline.datasets._stream_state import iterate_from, start_afresh
 from feedline.datasets._traits import is_stateful, traits
 
 _END = object()
@@ -119,13 +118,10 @@ class StreamMixer:
 
     def _stream(self, part: int, fresh: bool) -> Iterator[Any]:
         stream = self._datasets[part]
-        self._loaded.pop(part, None)
-        inner = stream
-        while isinstance(inner, MappedDataset):
-            inner = inner.dataset
+        loaded = self._loaded.pop(part, None)
         if fresh:
-            forget_loaded_state(inner)
-        yield from stream
+            start_afresh(stream)
+        yield from stream if fresh or loaded is None else iterate_from(stream, loaded)
 
     def state_dict(self) -> dict[str, Any]:
         states = [self._loaded.get(p) or self._datasets[p].state_dict() for p in self._streams]

@@ -17,6 +17,7 @@ from feedline._devices.converters import Converter, make_converter, placed
 from feedline._loader.engine import Engine
 from feedline._loader.options import Auto, count_or_auto
 from feedline._system.libraries.paddle import dynamic_mode, is_host, use_the_trainers_place
+from feedline._system.ranks import ShardArgument
 from feedline._tune.config import subset_steps
 from feedline.paddle import _automatic
 from feedline.paddle._collate import as_tensors, collation
@@ -76,7 +77,7 @@ class DataLoader(DropInLoader, stock.DataLoader):  # type: ignore[misc]
         seed: int | None = None,
         framework: Literal["numpy", "torch", "paddle", "jax"] = "paddle",
         device: Any = None,
-        shard: Literal["auto"] | tuple[int, int] | None = None,
+        shard: ShardArgument = None,
         on_error: Literal["raise", "skip"] = "raise",
         executor: Executor | None = None,
         progress: bool = False,

@@ -15,6 +15,7 @@ from feedline._random.permutation import Indices, Lookup, permutation, shuffled
 from feedline._random.seeding import derive
 from feedline.samplers._base import IndexSampler
 from feedline.samplers._keys import checksum
+from feedline.samplers._shapes import EarlierShape, Stretches, places_after
 
 
 class BlockSampler(IndexSampler):
@@ -35,10 +36,7 @@ class BlockSampler(IndexSampler):
         super().__init__()
         self._counts, self._total, self._stored = counts, int(counts.sum()), stored
         self._window, self._run = window, run
-        self._batch_size, self._world = batch_size, world
-        # The last, short step is shared out by the plan, so it belongs to no rank's stretch.
-        steps = self._total // (batch_size * world)
-        self._stretch = self._total if world == 1 else steps * batch_size
+        self.shape = batch_size, world
 
     def of_subset(self, indices: Indices) -> BlockSampler | None:
         """The same kind of order over some of the samples. None if there is no such sample."""
@@ -50,7 +48,7 @@ class BlockSampler(IndexSampler):
         shards = np.searchsorted(np.cumsum(self._counts), places, "right")
         counts = np.bincount(shards, minlength=len(self._counts))
         stored = np.argsort(places, kind="stable")
-        return BlockSampler(counts, self._window, self._run, self._batch_size, self._world, stored)
+        return BlockSampler(counts, self._window, self._run, *self.shape, stored)
 
     @staticmethod
     def of_parts(parts: Sequence[BlockSampler]) -> BlockSampler:
@@ -66,15 +64,16 @@ class BlockSampler(IndexSampler):
             np.concatenate([part._counts for part in parts]),
             min((part._window for part in parts if part._window), default=None),
             max(part._run for part in parts),
-            parts[0]._batch_size,
-            parts[0]._world,
+            *parts[0].shape,
             stored,
         )
 
     def _size(self) -> int:
         return self._total
 
-    def _lookup(self, key: int, population: int) -> Lookup:
+    def _lookup(self, key: int, population: int, earlier: Sequence[EarlierShape] = ()) -> Lookup:
+        """`earlier` has the shapes in which the job has delivered the start of this pass."""
+        now = Stretches(self._total, *self.shape)
         shards = shuffled(derive(key, "shards"), len(self._counts))
         ends = np.cumsum(self._counts[shards])
         shifts = np.cumsum(self._counts)[shards] - ends
@@ -82,29 +81,23 @@ class BlockSampler(IndexSampler):
         turn = derive(key, "turn") % max(self._total, 1)
 
         def lookup(positions: Indices) -> Indices:
-            places = (self._mix(key, self._by_rank(positions)) + turn) % self._total
+            places = (self._mix(key, *places_after(earlier, now, positions)) + turn) % self._total
             indices: Indices = places + shifts[np.searchsorted(ends, places, "right")]
             return indices if self._stored is None else self._stored[indices]
 
         return lookup
 
-    def _by_rank(self, positions: Indices) -> Indices:
-        """From the plan's layout, where ranks take batches in turn, to one stretch per rank."""
-        batch, row = np.divmod(positions, self._batch_size)
-        step, rank = np.divmod(batch, self._world)
-        places = rank * self._stretch + step * self._batch_size + row
-        return np.where(positions < self._stretch * self._world, places, positions)
-
-    def _mix(self, key: int, places: Indices) -> Indices:
-        runs = self._stretch // self._run
+    def _mix(self, key: int, places: Indices, layout: Stretches) -> Indices:
+        stretch = layout.length
+        runs = stretch // self._run
         if not runs:
             return places
         span = runs if self._window is None else min(runs, max(1, self._window // self._run))
-        rank, within = np.divmod(places, self._stretch)
+        rank, within = np.divmod(places, stretch)
         run = within // self._run
         window, slot = np.divmod(run, span)
         # What is left after the whole runs stays where it is.
-        moved = np.flatnonzero((run < runs) & (places < self._stretch * self._world))
+        moved = np.flatnonzero((run < runs) & (places < stretch * layout.world))
         names = (rank * runs + window)[moved]
         by_name = np.argsort(names, kind="stable")
         for group in np.split(moved[by_name], np.flatnonzero(np.diff(names[by_name])) + 1):
@@ -120,5 +113,5 @@ class BlockSampler(IndexSampler):
             "shard_lengths": checksum(self._counts.astype("<i8")),
             "shuffle_window": self._window,
             "shuffle_run": self._run,
-            "world_size": self._world,
+            "world_size": self.shape[1],
         }

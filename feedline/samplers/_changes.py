@@ -16,7 +16,7 @@ _Hashes = dict[AttributeKey, tuple[int, bytes]]  # each value's id and hash
 _last_passes: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-class _OurEpoch(int):
+class OurEpoch(int):
     """An epoch that the loader has set. Its type tells it from the same number set by the user."""
 
     def __reduce__(self) -> tuple[type[int], tuple[int]]:
@@ -46,8 +46,8 @@ class EpochWatcher:
         if changed and self._written is None:  # A call on a copy shows which changes count.
             with suppress(Exception):
                 clone = SamplerInspector(copy.deepcopy(sampler, {id(self._dataset): self._dataset}))
-                self._call(clone, _OurEpoch(1))
-                self._call(clone, _OurEpoch(0))
+                self._call(clone, OurEpoch(1))
+                self._call(clone, OurEpoch(0))
         was_set = bool(changed & (self._written or set()))
         # Setting the same number again changes nothing, so we assume that a user who has made the
         # call keeps making it. We don't with a stateful sampler, which loading also changes.
@@ -60,13 +60,13 @@ class EpochWatcher:
             return
         inspector, is_first = self._inspector, self._is_needed and self._written is None
         before = inspector.contents(self._dataset)
-        self._call(inspector, ours := _OurEpoch(epoch))
+        self._call(inspector, ours := OurEpoch(epoch))
         if is_first and not (epoch or force):
             # The number that ours has replaced is an epoch set before the loader was made.
             replaced = (before.get(k) for k, now in inspector.contents(None).items() if now is ours)
             earlier: Any = next((n for n in replaced if isinstance(n, Integral) and int(n) > 0), 0)
             if earlier:
-                self.user_sets_epoch = type(earlier) is not _OurEpoch
+                self.user_sets_epoch = type(earlier) is not OurEpoch
                 inspector.set_epoch(earlier if self.user_sets_epoch else ours)
 
     def end_pass(self) -> None:

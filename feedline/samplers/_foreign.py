@@ -7,9 +7,9 @@ import warnings
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 from feedline._batches.digest import digest
@@ -18,6 +18,7 @@ from feedline._system.ranks import ALONE, Shard
 from feedline.samplers._changes import EpochWatcher
 from feedline.samplers._inspector import SamplerInspector, short_hash, state_of
 from feedline.samplers._order import Batches, Order, Plan, batch_count, even_share
+from feedline.samplers._shapes import SHAPE_KEYS, shape_change
 
 
 class _Place(NamedTuple):
@@ -37,6 +38,16 @@ class _Place(NamedTuple):
     rank: int = 0  # The checksum is only compared on this rank, since others have other keys.
     told: bool = True  # The loader gave the sampler its epoch, and the user didn't.
     history: Any = None  # the earlier passes of a sampler that changes itself, to replay first
+    strides: Any = ()  # the last step and the stride of each earlier shape of the job
+    serial: int = 0  # This is added to the batches' numbers, which go on from an earlier shape's.
+
+    def keys(self, stride: int) -> int:
+        """How many items the sampler has yielded up to here."""
+        bounds = [0, *(last for last, _ in self.strides), self.step]
+        strides = [*(each for _, each in self.strides), stride]
+        return sum(
+            (stop - start) * n for (start, stop), n in zip(pairwise(bounds), strides, strict=True)
+        )
 
 
 class _Step(NamedTuple):
@@ -78,6 +89,9 @@ class ForeignPlan(Plan):
         self.passes: list[list[int | None]] = []  # each one's epoch and, if cut short, its steps
         self._first: tuple[Any, Any] | None = None  # generators and contents before any pass
         self._latest: _ForeignOrder | None = None
+        self._resumed: tuple[Any, _ForeignOrder] | None = None  # a loaded cursor, already opened
+        if own != ALONE:
+            self.shape_keys = (*SHAPE_KEYS, "sampler_length")
 
     def length(self) -> int | None:
         if self.steps_per_epoch is not None or (length := self.inspector.length()) is None:
@@ -91,6 +105,82 @@ class ForeignPlan(Plan):
         return int(epoch)
 
     def open(self, seed: int, epoch: int, cursor: Any = None) -> _ForeignOrder:
+        resumed, self._resumed = self._resumed, None
+        order = resumed[1] if resumed and resumed[0] is cursor else self._open(seed, epoch, cursor)
+        if order.replayed_steps is not None:
+            warnings.warn(
+                f"{self.inspector.name} has no state_dict() and load_state_dict(), so it is "
+                f"replayed up to batch {order.replayed_steps} of the epoch to resume; no skipped "
+                "sample is loaded",
+                stacklevel=2,
+            )
+        self.known_epoch = self.inspector.epoch()
+        return order
+
+    def resume(
+        self, cursor: Any, saved: Mapping[str, Any], seed: int, epoch: int, is_skipped: bool
+    ) -> Any:
+        place = self._start() if cursor is None else self._checked(cursor)
+        if change := shape_change(saved, self.fingerprint()):
+            place = self._in_this_shape(place, saved, change)
+            cursor = cursor and place._asdict()
+        elif (length := self.inspector.length()) != saved["sampler_length"]:
+            raise ValueError(f"sampler_length was {saved['sampler_length']} and is now {length}")
+        self._resumed = None
+        # If the user sets the sampler's epoch, that call is still to come.
+        if place.step and place.told and place.sampler is None and place.iterator is None:
+            self._resumed = cursor, self._replayed(seed, epoch, cursor)
+        return cursor
+
+    def leave(self, cursor: Any, finish: bool) -> None:
+        resumed, self._resumed = self._resumed, None
+        if resumed is not None:
+            if finish:
+                resumed[1].take(1)
+            resumed[1].abandon()
+
+    def _replayed(self, seed: int, epoch: int, cursor: Any) -> _ForeignOrder:
+        """Replay now, so that a sampler which gives other keys is refused at once."""
+        inspector = self.inspector
+        ours = {**vars(self), "passes": self.passes[:]}
+        generators, samplers_epoch = inspector.generator_states(), inspector.epoch()
+        try:
+            order = self._open(seed, epoch, cursor)
+            order.replay()
+            order.note_generators()
+            self.known_epoch = inspector.epoch()
+        except ValueError:
+            vars(self).update(ours)
+            inspector.restore_generators(generators)
+            if samplers_epoch is not None:
+                inspector.set_epoch(samplers_epoch)
+            raise
+        return order
+
+    def _in_this_shape(self, place: _Place, saved: Mapping[str, Any], change: str) -> _Place:
+        """A replay makes the earlier steps in their own shape, and the rest come in this one."""
+        world, name = saved["world_size"], self.inspector.name
+        is_own_split = self.shard != self.split
+        if not (place.step or place.earlier or place.history):
+            return place
+        if is_own_split and world != self.shard.world:
+            raise ValueError(
+                f"Can't resume, because {name} divides the data among the ranks itself, and "
+                f"{change}. Use shard= in its place to resume on any number of ranks."
+            )
+        was_cut_short = place.history and any(steps for _, steps in place.history["passes"])
+        if self.inspector.one_shot or was_cut_short:
+            raise ValueError(
+                f"Can't resume, because {name} has to be replayed through earlier epochs, and "
+                f"{change}. Give it state_dict() and load_state_dict()."
+            )
+        stride = (saved["batch_size"] or 1) * (1 if is_own_split else world)
+        return place._replace(
+            strides=[*place.strides, [place.step, stride]],
+            serial=place.serial + place.step * (world - self.shard.world),
+        )
+
+    def _open(self, seed: int, epoch: int, cursor: Any) -> _ForeignOrder:
         if self._latest is not None:
             self._latest.end(cut_short=True)
         place = self._start() if cursor is None else self._checked(cursor)
@@ -127,21 +217,18 @@ class ForeignPlan(Plan):
         if not self.passes:
             self.inspector.restore_generators(history["generators"])
         for epoch, steps in history["passes"][len(self.passes) :]:
-            order = self.open(seed, epoch)
+            order = self._open(seed, epoch, None)
             while order.delivered != steps and len(order.take(1)):
                 order.release(order.delivered + 1)
             order.abandon()
 
     def _checked(self, cursor: Any) -> _Place:
-        # Checkpoints of version 1 lack the last two fields.
-        if isinstance(cursor, dict) and {*cursor, "told", "history"} == set(_Place._fields):
+        later = _Place._fields[-4:]  # Older checkpoints lack these.
+        if isinstance(cursor, dict) and {*cursor, *later} == set(_Place._fields):
             place = _Place(**cursor)
             counts = (place.step, place.earlier, place.checksum, place.rank)
-            if (
-                all(type(count) is int and count >= 0 for count in counts)
-                and isinstance(place.generators, dict)
-                and place.step <= (self.steps_per_epoch or place.step)
-            ):
+            is_counted = all(type(count) is int and count >= 0 for count in counts)
+            if is_counted and isinstance(place.generators, dict):
                 return place
         raise ValueError(f"the cursor is not one of a {self.inspector.name}: {cursor!r:.200}")
 
@@ -163,9 +250,14 @@ class _ForeignOrder(Order):
         self, plan: ForeignPlan, seed: int, epoch: int, place: _Place, resumed: bool
     ) -> None:
         limit, inspector = plan.steps_per_epoch, plan.inspector
-        self.steps = None if limit is None else limit - place.step  # len() may be an estimate
-        self._plan = plan
-        self.first_serial = place.step * plan.shard.world + plan.shard.rank
+        self.steps = (
+            None if limit is None else max(limit - place.step, 0)
+        )  # len() may be an estimate
+        if place.strides and limit is None and (length := inspector.length()) is not None:
+            left = max(length - place.keys(plan.stride), 0)  # Trainers have to be told of this.
+            self.steps = batch_count(left, plan.stride, plan.drop_last)
+        self._plan, self._limit = plan, limit and max(limit, place.step)
+        self.first_serial = place.serial + place.step * plan.shard.world + plan.shard.rank
         self.serial_stride = plan.shard.world
         self._epoch, self._is_over, self.delivered = epoch, False, 0
         self._error: Exception | None = None
@@ -193,13 +285,10 @@ class _ForeignOrder(Order):
         self._kept_steps = deque([_Step([], 0, place, [], inspector.generator_states())])
         self._generators_hash: bytes | None = digest(self._kept_steps[0].generators)
         self._counters: Any = None  # what `plan.counters()` gave after the first `take`
-        if not stateful and (place.step or place.earlier > plan.pulled):
-            warnings.warn(
-                f"{inspector.name} has no state_dict() and load_state_dict(), so it is replayed "
-                f"up to batch {place.step} of the epoch to resume; no skipped sample is loaded",
-                stacklevel=2,
-            )
-        self._batches = self._run(place) if stateful else self._run_after_replay(place)
+        is_replayed = not stateful and (place.step or place.earlier > plan.pulled)
+        self.replayed_steps = place.step if is_replayed else None
+        self._target = None if stateful else place
+        self._batches = self._run(place)
 
     def take(self, count: int) -> Batches:
         batches: list[Any] = []
@@ -207,6 +296,7 @@ class _ForeignOrder(Order):
             had_no_request = self._plan.requested_epoch() is None
             is_ours_alone = self._has_generators_to_itself()
             try:
+                self.replay()
                 with self._globals:
                     for step in islice(self._batches, count):
                         batches.append(step.keys)
@@ -228,6 +318,34 @@ class _ForeignOrder(Order):
         if self._error is not None and not batches:
             raise self._error
         return batches
+
+    def replay(self) -> None:
+        """Read the sampler up to the cursor, if that is needed and has not been done yet."""
+        target, self._target, plan = self._target, None, self._plan
+        if target is None:
+            return
+        with self._globals:
+            if plan.inspector.one_shot and target.earlier > plan.pulled:
+                deque(islice(plan.sampler, (target.earlier - plan.pulled) * plan.stride), maxlen=0)
+                plan.pulled = target.earlier
+            place = target._replace(step=0, ended=False, checksum=0, rank=0)
+            self._batches = self._run(place)
+            for batch in islice(self._batches, target.step):
+                place = batch.place
+        if place.step != target.step or (
+            place.rank == target.rank and place.checksum != target.checksum
+        ):
+            raise ValueError(
+                f"can't resume: replayed, {plan.inspector.name} gave other keys than before the "
+                "checkpoint; give it state_dict() and load_state_dict(), or an order that depends "
+                "only on set_epoch()"
+            )
+
+    def note_generators(self) -> None:
+        """After a replay, these are the states that go with the last batch delivered."""
+        states = self._plan.inspector.generator_states()
+        self._kept_steps[0] = self._kept_steps[0]._replace(generators=states)
+        self._generators_hash = digest(states)
 
     def abandon(self) -> None:
         """Leave the sampler as a loop without prefetching would have."""
@@ -261,28 +379,9 @@ class _ForeignOrder(Order):
         states = self._kept_steps[0].generators and self._plan.inspector.generator_states()
         return bool(states) and digest(states) == self._generators_hash
 
-    def _run_after_replay(self, target: _Place) -> Iterator[_Step]:
-        plan = self._plan
-        if plan.inspector.one_shot and target.earlier > plan.pulled:
-            deque(islice(plan.sampler, (target.earlier - plan.pulled) * plan.stride), maxlen=0)
-            plan.pulled = target.earlier
-        place = target._replace(step=0, ended=False, checksum=0, rank=0)
-        batches = self._run(place)
-        for batch in islice(batches, target.step):
-            place = batch.place
-        if place.step != target.step or (
-            place.rank == target.rank and place.checksum != target.checksum
-        ):
-            raise ValueError(
-                f"can't resume: replayed, {plan.inspector.name} gave other keys than before the "
-                "checkpoint; give it state_dict() and load_state_dict(), or an order that depends "
-                "only on set_epoch()"
-            )
-        yield from batches
-
     def _run(self, place: _Place) -> Iterator[_Step]:
         """The epoch's batches: one pass over the sampler, or as many as `steps_per_epoch` needs."""
-        plan, limit = self._plan, self._plan.steps_per_epoch
+        plan, limit = self._plan, self._limit
         midway = place.step > 0 and not place.ended
         if place.ended and limit is None:
             return
@@ -317,8 +416,8 @@ class _ForeignOrder(Order):
             iterator.load_state_dict(copy.deepcopy(state))
         items = iterator if plan.batch_size else map(keys_of, iterator)
         items = chain((plan.unread.popleft() for _ in range(len(plan.unread))), items)
-        while group := list(islice(items, plan.stride)):
-            short = len(group) < plan.stride
+        while group := list(islice(items, stride := self._stride_at(place))):
+            short = len(group) < stride
             if short and plan.drop_last:
                 return
             plan.pulled += plan.inspector.one_shot
@@ -340,6 +439,10 @@ class _ForeignOrder(Order):
             yield _Step(keys, padding, place, group, generators)
             if short:
                 return
+
+    def _stride_at(self, place: _Place) -> int:
+        earlier = (stride for last, stride in place.strides if place.step < last)
+        return next(earlier, self._plan.stride)
 
     def padding(self, step: int) -> int:
         return self._kept_steps[step + 1 - self.delivered].padding

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from feedline._system.ranks import Shard
+from feedline.samplers._shapes import SHAPE_KEYS
 
 Keys = Sequence[Any] | NDArray[Any]
 Batches = Sequence[Keys] | NDArray[Any]
@@ -59,6 +60,8 @@ class Plan(ABC):
     """The sampler's own seed, which then fixes the order whatever the loader's is."""
     indexed: bool
     """Whether any epoch opens at any cursor, at once and without side effects."""
+    shape_keys: tuple[str, ...] = SHAPE_KEYS
+    """The keys of the fingerprint that may differ from a checkpoint's."""
 
     @abstractmethod
     def length(self) -> int | None:
@@ -75,6 +78,18 @@ class Plan(ABC):
     @abstractmethod
     def fingerprint(self) -> dict[str, Any]:
         """All that must be equal for a cursor to mean the same, as plain JSON."""
+
+    def resume(
+        self, cursor: Any, saved: Mapping[str, Any], seed: int, epoch: int, is_skipped: bool
+    ) -> Any:
+        """Check a checkpoint's cursor, and convert it if its fingerprint has another shape.
+
+        A refusal is a ValueError, and changes nothing. `is_skipped` says that `leave` will follow.
+        """
+        return cursor
+
+    def leave(self, cursor: Any, finish: bool) -> None:  # noqa: B027
+        """That cursor won't be opened. With `finish`, a loop would have asked for more."""
 
     def initial_cursor(self) -> Any:
         """The cursor of an epoch not yet opened: what a sampler carries over from the last."""

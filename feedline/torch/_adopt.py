@@ -11,8 +11,11 @@ from typing import Any, Literal, TypeVar
 from torch.utils import data
 
 from feedline._loader.options import AUTO, Auto, count_or_auto
+from feedline._random.seeding import derive
+from feedline._report import Report
 from feedline._system.checks import integer
 from feedline._system.ranks import resolve
+from feedline.torch._accelerate_state import SavedLoaders
 from feedline.torch._loader import SWAPPED, DataLoader
 from feedline.torch._rebuilding import (
     CollateWithSettings,
@@ -44,6 +47,8 @@ def adopt(target: T, *, num_workers: int | Literal["auto"] | None = None) -> T:
     if isinstance(target, data.DataLoader):
         return _adopt_loader(target, num_workers)  # type: ignore[no-any-return]
     if hasattr(target, "prepare_data_loader"):
+        if not isinstance(anything.prepare_data_loader, functools.partial):
+            SavedLoaders(target)
         methods = ["prepare_data_loader", "skip_first_batches"]
     elif hasattr(target, "get_train_dataloader"):
         adopt(anything.accelerator, num_workers=num_workers)
@@ -55,7 +60,53 @@ def adopt(target: T, *, num_workers: int | Literal["auto"] | None = None) -> T:
     for name in methods:
         if hasattr(target, name):  # A closure in place of the partial wouldn't pickle.
             setattr(target, name, functools.partial(_make_ours, getattr(target, name), num_workers))
+    if methods is _TRAINERS_GETTERS:
+        _TrainingLoaders(target)
+    else:
+        anything.skip_first_batches = functools.partial(_skip, anything.skip_first_batches)
     return target
+
+
+def _skip(skip_first_batches: Callable[..., Any], dataloader: Any, num_batches: int = 0) -> Any:
+    """Scripts skip batches after `load_state`, which has put our loader in its place already."""
+    base = getattr(dataloader, "base_dataloader", None)
+    if isinstance(base, DataLoader) and base._feedline_engine.resumes_within_epoch:
+        return dataloader
+    return skip_first_batches(dataloader, num_batches)
+
+
+class _TrainingLoaders:
+    """Joins up the loaders that a Hugging Face Trainer makes for one run.
+
+    The Trainer saves no loader's state. To resume, it makes a new loader, tells it the epoch, and
+    makes another that skips some batches. So their seeds must follow from those two numbers.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._loaders: list[DataLoader[Any]] = []
+        for name in ("get_train_dataloader", "get_resumed_dataloader"):
+            if hasattr(trainer, name):
+                setattr(trainer, name, functools.partial(self._make, getattr(trainer, name)))
+
+    def report(self) -> Report:
+        """That of the loader that began a pass last."""
+        return max(self._loaders, key=_started_at).report()
+
+    def _make(self, make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        wrapper, arguments = make(*args, **kwargs), self._trainer.args
+        if isinstance(base := getattr(wrapper, "base_dataloader", None), DataLoader):
+            seed = arguments.seed if arguments.data_seed is None else arguments.data_seed
+            base._feedline_trainers_seed = derive(seed, "trainer") >> 2
+            # A resumed loader is made from the newest, which is used again for later epochs.
+            latest = sorted(self._loaders, key=_started_at)[-1:]
+            self._loaders = [base, *self._loaders[:1], *latest]
+            wrapper.report = self.report
+        return wrapper
+
+
+def _started_at(loader: DataLoader[Any]) -> float:
+    return loader._feedline_engine.started_at
 
 
 def _make_ours(make: Callable[..., Any], num_workers: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -152,12 +203,19 @@ class _Hooks:
             self._base.set_epoch(wrapper.iteration)
             if _cannot_skip(self._base):  # The wrapper will read and drop them.
                 wrapper.skip_batches = batches_to_skip(self._base)
+        else:
+            wrapper.set_epoch = self.set_stock_epoch
 
     def set_epoch(self, epoch: int) -> None:
         """The wrapper also calls this as each pass begins, with its own count of whole passes."""
         if epoch != self._wrapper.iteration:
             self._wrapper.iteration = epoch
             self._base.set_epoch(epoch)
+
+    def set_stock_epoch(self, epoch: int) -> None:
+        type(self._wrapper).set_epoch(self._wrapper, epoch)
+        if self._base._feedline_trainers_seed is not None:  # The epoch goes into its seeds.
+            self._base._feedline_engine.set_epoch(epoch)
 
     def hold_position(self) -> None:
         self._base._feedline_engine.hold_position(self._batches_per_step)
@@ -167,7 +225,8 @@ class _Hooks:
         epoch = self._wrapper.iteration if self._epoch is None else self._epoch
         return {**self._base.state_dict(), "accelerate_epoch": epoch}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Any) -> None:
         self._base.load_state_dict(state)
-        self._wrapper.iteration = state.get("accelerate_epoch", self._wrapper.iteration)
+        first = state if isinstance(state, Mapping) else state[0]
+        self._wrapper.iteration = first.get("accelerate_epoch", self._wrapper.iteration)
         self._epoch = None

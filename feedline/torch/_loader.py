@@ -20,6 +20,7 @@ from feedline._devices.converters import make_converter, placed
 from feedline._loader.engine import Engine
 from feedline._loader.options import AUTO, Auto, count_or_auto
 from feedline._system.libraries.torch import dataloader_helper
+from feedline._system.ranks import ShardArgument
 from feedline.datasets._base import is_stream
 from feedline.datasets._traits import traits
 from feedline.torch._collate import collation, is_default
@@ -43,7 +44,7 @@ SWAPPED = (
 _WATCHED = (
     *("_feedline_settings", "dataset", "sampler", "batch_sampler", "collate_fn", "generator"),
     *("in_order", "num_workers", "prefetch_factor", "timeout", "worker_init_fn"),
-    *("multiprocessing_context", "pin_memory"),
+    *("multiprocessing_context", "pin_memory", "_feedline_trainers_seed"),
 )
 
 
@@ -60,6 +61,7 @@ class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
     """
 
     _feedline_pins_nothing = False
+    _feedline_trainers_seed: int | None = None  # `adopt` sets it for Hugging Face's Trainer.
 
     def __init__(
         self,
@@ -91,7 +93,7 @@ class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
         seed: int | None = None,
         framework: Literal["numpy", "torch", "paddle", "jax"] = "torch",
         device: Any = None,
-        shard: Literal["auto"] | tuple[int, int] | None = None,
+        shard: ShardArgument = None,
         on_error: Literal["raise", "skip"] = "raise",
         executor: Executor | None = None,
         progress: bool = False,
@@ -210,6 +212,9 @@ def _stock_engine(loader: DataLoader[Any]) -> Engine:
     converter = placed(host, "torch", device, loader.pin_memory)
     vars(loader)["_feedline_pins_nothing"] = converter is host
     rules = TorchRules(loader, plan, round_robin and loader.in_order)
+    rules.trainers_seed = loader._feedline_trainers_seed
+    if plan is not None and isinstance(workers, Auto) and rules.trainers_seed is not None:
+        plan.skipped = getattr(plan.sampler, "skip_batches", 0)
     return Engine(dataset, loader._feedline_options(**options), converter, rules)
 
 

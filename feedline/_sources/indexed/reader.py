@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import repeat
@@ -13,6 +14,7 @@ import numpy as np
 from feedline._autotune.measures import Kind
 from feedline._random.context import WorkerInfo, current
 from feedline._random.seeding import batch_entropy
+from feedline._sources.indexed import states
 from feedline._sources.job import DatasetJob
 from feedline._sources.reader import BatchFailed, Reader
 from feedline._system.errors import is_out_of_descriptors, name_samples, summary, user_errors
@@ -58,6 +60,8 @@ class IndexReader(Reader):
         number = position - task.start
         if number == 0:
             self._begin_task(task)
+            if task.resume is not None and task.resume.state is not None:
+                self._load_state(task.resume.state)
             # The loop may have replaced the dataset's arrays since the last task.
             self._gather = self._traits.gather() if self._may_gather else None
         keys = task.keys[number]
@@ -76,7 +80,20 @@ class IndexReader(Reader):
         item = self._load_samples(keys, entropy, fatal, writer)
         if self._found_new_generators():
             item = self._load_samples(keys, entropy, fatal, writer)
-        return item
+        return item if task.resume is None else self._with_state(item)
+
+    def _with_state(self, item: Item) -> Item:
+        metadata = item[2] or BatchMetadata()
+        with suppress(*user_errors()):  # The trainer meets the same error when it saves.
+            saved = states.save(self._dataset)
+            metadata.state = pickle.dumps(saved, 5) if saved else None
+        return *item[:2], metadata
+
+    def _load_state(self, state: bytes) -> None:
+        try:
+            states.load(self._dataset, pickle.loads(state))
+        except user_errors() as error:
+            raise BatchFailed(error, "in the dataset's load_state_dict()", final=True) from None
 
     def _load_samples(
         self, keys: Any, entropy: int, fatal: dict[int, str], writer: BatchWriter

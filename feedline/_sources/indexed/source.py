@@ -4,8 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from feedline._sources.base import EpochKey, Source, SourceOptions, TaskQueue, task_ids
+from feedline._sources.base import (
+    EpochKey,
+    SavedCursor,
+    Source,
+    SourceOptions,
+    TaskQueue,
+    own_of,
+    task_ids,
+)
+from feedline._sources.indexed import states as dataset_states
 from feedline._sources.indexed.reader import IndexReader
+from feedline._sources.indexed.states import WorkersStates, resume_workers
 from feedline._system.errors import located, user_errors
 from feedline._workers.pool import PendingTask
 from feedline._workers.tasks import BatchMetadata, Item, Result, Task
@@ -15,6 +25,7 @@ from feedline.samplers._indexed import IndexedPlan
 from feedline.samplers._indices import RandomSampler, SequentialSampler
 from feedline.samplers._order import Order, Plan
 from feedline.samplers._plan import make_plan
+from feedline.samplers._shapes import shape_change
 
 
 class IndexSource(Source):
@@ -48,12 +59,49 @@ class IndexSource(Source):
             options.steps_per_epoch,
         )
         self.shard, self.seed, self.predictable = plan.shard, plan.seed, plan.indexed
+        self.shape_keys = plan.shape_keys
+        self._workers_states = WorkersStates.of(
+            dataset, options.fixed_workers, options.persistent_workers, round_robin
+        )
 
     def open(self, key: EpochKey, cursor: Any) -> TaskQueue:
         cursor = cursor or {"order": None}
         order = self._plan.open(key.seed, key.epoch, cursor["order"])
-        early = cursor.get("early", ())
-        return IndexQueue(key, order, early, self.options.in_order, self._round_robin)
+        queue = IndexQueue(
+            key, order, cursor.get("early", ()), self.options.in_order, self._round_robin
+        )
+        queue.owner = self._owner()
+        if self._workers_states is not None:
+            queue.states = self._workers_states.begin_pass()
+        return queue
+
+    def resume(self, states: list[SavedCursor]) -> Any:
+        saved = own_of(states)
+        cursor = saved.cursor or {"order": None}
+        is_same = not shape_change(saved.fingerprint, self.describe_order())
+        if "early" in cursor and not (is_same and cursor.get("owner") in (None, self._owner())):
+            raise ValueError(
+                "With in_order=False, each rank has delivered other batches. Resume each rank from "
+                "its own checkpoint, with the same batch size and number of ranks."
+            )
+        order = self._plan.resume(
+            cursor["order"], saved.fingerprint, saved.seed, saved.epoch, saved.is_skipped
+        )
+        resume_workers(self._workers_states, cursor.get("workers"))
+        is_start = order is None and "early" not in cursor
+        return None if is_start else {**cursor, "order": order}
+
+    def leave(self, cursor: Any, finish: bool) -> None:
+        self._plan.leave(cursor and cursor["order"], finish)
+        if self._workers_states is not None:
+            self._workers_states.leave()
+
+    def reset(self) -> None:
+        if self._workers_states is not None:
+            self._workers_states.reset()
+
+    def dataset_states(self) -> list[Any] | None:
+        return dataset_states.save(self.dataset)
 
     def length(self) -> int | None:
         return self._plan.length()
@@ -81,10 +129,16 @@ class IndexSource(Source):
         return _wrapped(self._plan.cursor_at(step))
 
     def initial_cursor(self) -> Any:
-        return _wrapped(self._plan.initial_cursor())
+        cursor, kept = self._plan.initial_cursor(), self._workers_states
+        if kept is not None and (carried := kept.carried()):
+            return {"order": cursor, "workers": carried}
+        return _wrapped(cursor)
 
     def requested_epoch(self) -> int | None:
         return self._plan.requested_epoch()
+
+    def _owner(self) -> list[int]:
+        return [*self.shard, self.rank]
 
     def _default_sampler(self) -> IndexSampler:
         dataset, options = self.dataset, self.options
@@ -105,6 +159,9 @@ def _wrapped(order_cursor: Any) -> Any:
 class IndexQueue(TaskQueue):
     """`early` lists the later steps that an earlier run has already delivered, out of order."""
 
+    owner: list[int]  # tells this rank from the others, to which its `early` steps don't apply
+    states: WorkersStates | None = None
+
     def __init__(
         self, key: EpochKey, order: Order, early: Any, in_order: bool, round_robin: bool
     ) -> None:
@@ -120,7 +177,7 @@ class IndexQueue(TaskQueue):
     def issue(self, group: int, workers: int) -> PendingTask | None:
         if self._exhausted:
             return None
-        if self._left_out:
+        if self._left_out or self.states:
             group = 1
         elif self.steps is not None:  # Tasks get shorter at the end, so workers finish together.
             group = max(1, min(group, (self.steps - self._issued) // (2 * workers or 1)))
@@ -143,6 +200,8 @@ class IndexQueue(TaskQueue):
         first = self._order.first_serial + start * stride
         serials = range(first, first + size * stride, stride)
         task = Task(next(task_ids), *self.key, start, size, keys, serials)
+        if self.states is not None:
+            task = task._replace(resume=self.states.request(first))
         pending = PendingTask(task, first if self.pinned else None, result=result)
         self._pending.append(pending)
         self._issued += size
@@ -170,12 +229,16 @@ class IndexQueue(TaskQueue):
             self.finished = self.starved and self._exhausted
         if (metadata := item[2]) is None:
             return item, self._order.padding(step), step
+        if self.states is not None:
+            self.states.note(step, task.serials[number], metadata.state)
         if metadata.error is not None or metadata.padding:
             return item, metadata.padding, step
         real = len(task.keys[number]) - (padding := self._order.padding(step))
         return item, padding - sum(row >= real for row, _, _ in metadata.skipped), step
 
     def commit(self, mark: int) -> None:
+        if self.states is not None:
+            self.states.commit(mark)
         if self._in_order or mark == self._delivered:
             self._delivered = mark + 1
             while self._delivered in self._early:
@@ -189,7 +252,11 @@ class IndexQueue(TaskQueue):
         reached = min(self._delivered, self._issued)
         early = sorted({*self._early, *range(reached, self._delivered)})
         cursor = {"order": self._order.cursor(reached)}
-        return {**cursor, "early": [step - reached for step in early]} if early else cursor
+        if early:
+            cursor.update(early=[step - reached for step in early], owner=self.owner)
+        if self.states is not None and (workers := self.states.saved()):
+            cursor.update(workers=workers)
+        return cursor
 
     def abandon(self) -> None:
         self._order.abandon()

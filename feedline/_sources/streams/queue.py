@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import warnings
 from collections import deque
 from collections.abc import Sequence
@@ -11,29 +10,26 @@ from typing import Any, NamedTuple
 
 from feedline._sources.base import EpochKey, TaskQueue, task_ids
 from feedline._sources.job import Resume, StreamShape
+from feedline._sources.streams import starts
+from feedline._sources.streams.starts import LanePlace, LaneStart
 from feedline._workers.pool import PendingTask
 from feedline._workers.tasks import BatchMetadata, Item, Result, Task
-
-
-class _LanePlace(NamedTuple):
-    batches: int = 0
-    state: bytes | None = None  # the dataset's, pickled by our own worker
-    ended: bool = False
 
 
 class _Place(NamedTuple):
     step: int
     lap: int
     turn: int
-    lanes: tuple[_LanePlace, ...]
+    lanes: tuple[LanePlace, ...]
 
 
 @dataclass
 class _Lane:
     number: int
-    taken: _LanePlace
+    taken: LanePlace
     issued: int
     opened: bool = False
+    is_lost: bool = False  # The worker that had it open has been replaced.
     pending_tasks: deque[PendingTask] = field(default_factory=deque)
 
 
@@ -41,6 +37,8 @@ class LaneQueue(TaskQueue):
     pinned = True  # Each lane is read by one worker.
     _turn: int  # the position in `_open` of the lane that gives the next batch
     earlier_epochs: Sequence[tuple[int, ...]] = ()  # the `issued` of those that this one depends on
+    restores_all = False  # It is the first pass after a checkpoint, so each lane goes to its start.
+    restores_lost = False  # The run has been resumed, so a new worker can't replay earlier epochs.
 
     def __init__(
         self,
@@ -50,10 +48,15 @@ class LaneQueue(TaskQueue):
         steps_per_epoch: int | None,
         in_order: bool,
         replayable: bool,
+        lane_starts: Sequence[LaneStart] | None = None,
     ) -> None:
         super().__init__(key)
         self.replayable, self._in_order, self._limit = replayable, in_order, steps_per_epoch
-        self._committed = place = _decode(cursor) if cursor else _start(shape.lanes, 0, 0)
+        place = _decode(cursor) if cursor else _start(shape.lanes, 0, 0)
+        if lane_starts is not None:
+            pairs = zip(place.lanes, lane_starts, strict=True)
+            place = place._replace(lanes=tuple(lane._replace(start=own) for lane, own in pairs))
+        self._committed, self._is_stateful, self._is_abandoned = place, shape.stateful, False
         self.steps = None if steps_per_epoch is None else steps_per_epoch - place.step
         self._go_to(place)
         if any(lane.batches and lane.state is None and not lane.ended for lane in place.lanes):
@@ -84,7 +87,7 @@ class LaneQueue(TaskQueue):
             room = self._limit - self._step - (lane.issued - lane.taken.batches)
             if (group := min(group, room)) <= 0:
                 return None
-        resume = None if lane.opened else self._resume(lane, workers)
+        resume = None if lane.opened else self._resume(lane, workers, lane.is_lost)
         task = Task(next(task_ids), *self.key, lane.issued, group)
         task = task._replace(lane=lane.number, lap=self._lap, resume=resume)
         pending = PendingTask(task, lane.number)
@@ -120,7 +123,7 @@ class LaneQueue(TaskQueue):
             lane.pending_tasks.popleft()
         self._step += item[1] > 0 or metadata.error is not None
         self._has_given_samples |= item[1] > 0
-        lane.taken = _LanePlace(lane.taken.batches + 1, metadata.state)
+        lane.taken = _after(lane.taken, metadata)
         if self._step == self._limit:
             self.finished = True
         if metadata.last:
@@ -135,11 +138,16 @@ class LaneQueue(TaskQueue):
         self._committed = mark
 
     def cursor(self) -> Any:
-        lanes = [
-            lane._replace(state=lane.state and [pickle.loads(lane.state)])._asdict()  # type: ignore[arg-type]
-            for lane in self._committed.lanes
-        ]
-        return {**self._committed._asdict(), "lanes": lanes}
+        return _encode(self._committed)
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+
+    def next_starts(self) -> list[LaneStart]:
+        """Where each lane's next pass starts, if this one stops here."""
+        is_over = self.finished and not self._is_abandoned  # A lane's end is never committed.
+        places = [lane.taken for lane in self._lanes] if is_over else self._committed.lanes
+        return [place.next_start(self._is_stateful) for place in places]
 
     def pending_tasks(self) -> list[PendingTask]:
         return [pending for lane in self._open for pending in lane.pending_tasks]
@@ -154,18 +162,20 @@ class LaneQueue(TaskQueue):
                 lost = next(
                     (pending for pending in lane.pending_tasks if pending.result is None), None
                 )
-                lane.opened = lost is not None
+                lane.opened, lane.is_lost = lost is not None, True
                 if lost is not None:
-                    lost.task = lost.task._replace(resume=self._resume(lane, workers))
+                    lost.task = lost.task._replace(resume=self._resume(lane, workers, True))
 
-    def _resume(self, lane: _Lane, workers: int) -> Resume:
+    def _resume(self, lane: _Lane, workers: int, is_lost: bool) -> Resume:
         """Tell a worker how to open the lane after the last batch that has come back."""
         state = lane.taken.state
         for pending in lane.pending_tasks:
             if pending.result is not None:
                 state = (pending.result.items[-1][2] or BatchMetadata()).state
         earlier = tuple(batches[lane.number] for batches in self.earlier_epochs)
-        return Resume(state, workers < len(self._lanes) > 1, earlier)
+        restores = self.restores_all or (is_lost and self.restores_lost)
+        start = lane.taken.start if restores else None
+        return Resume(state, workers < len(self._lanes) > 1, earlier, start, lane.taken.strides)
 
     def _go_to(self, place: _Place) -> None:
         self._step, self._lap = place.step, place.lap
@@ -178,7 +188,7 @@ class LaneQueue(TaskQueue):
     def _end(self, lane: _Lane) -> None:
         self.ahead -= sum(pending.taken == 0 for pending in lane.pending_tasks)
         lane.pending_tasks.clear()
-        lane.taken = _LanePlace(lane.taken.batches, None, True)
+        lane.taken = _ended(lane.taken)
         del self._open[self._turn]
         if self._open:
             self._turn %= len(self._open)
@@ -203,16 +213,38 @@ class LaneQueue(TaskQueue):
         self.ahead += 1
 
 
+def _after(place: LanePlace, metadata: BatchMetadata) -> LanePlace:
+    """The lane's place after one more batch."""
+    if (start := place.start) is None:
+        return LanePlace(place.batches + 1, metadata.state, strides=place.strides)
+    if metadata.generators is not None and not metadata.last:
+        start = start._replace(generators=metadata.generators)
+    last = metadata.generators if metadata.last else None
+    before = place.state or place.before
+    return LanePlace(place.batches + 1, metadata.state, False, start, before, last, place.strides)
+
+
+def _ended(place: LanePlace) -> LanePlace:
+    before = None if place.start is None else place.state or place.before
+    return place._replace(state=None, ended=True, before=before)
+
+
 def _start(lanes: int, step: int, lap: int) -> _Place:
-    return _Place(step, lap, 0, (_LanePlace(),) * lanes)
+    return _Place(step, lap, 0, (LanePlace(),) * lanes)
 
 
 def _decode(cursor: Any) -> _Place:
-    lanes = tuple(
-        _LanePlace(lane["batches"], lane["state"] and pickle.dumps(lane["state"][0]), lane["ended"])
-        for lane in cursor["lanes"]
-    )
+    lanes = tuple(map(starts.decode, cursor["lanes"]))
     return _Place(cursor["step"], cursor["lap"], cursor["turn"], lanes)
+
+
+def start_cursor(lanes: Sequence[LaneStart]) -> Any:
+    """The cursor of a pass that has yet to begin."""
+    return _encode(_Place(0, 0, 0, tuple(LanePlace(start=start) for start in lanes)))
+
+
+def _encode(place: _Place) -> Any:
+    return {**place._asdict(), "lanes": list(map(starts.encode, place.lanes))}
 
 
 def _has_result(lane: _Lane) -> bool:

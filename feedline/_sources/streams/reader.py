@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import pickle
-import random
+import sys
 import threading
 import traceback
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from time import perf_counter
 from typing import Any
 
 from feedline._autotune.measures import Kind
 from feedline._batches.digest import digest
+from feedline._random import global_states
 from feedline._random.context import WorkerInfo, current
-from feedline._random.generators import HeldGenerators, States, set_states, swapped_in
-from feedline._random.seeding import batch_entropy, derive
-from feedline._sources.epoch_setter import EpochSetter
+from feedline._random.generators import HeldGenerators, set_states, swapped_in
+from feedline._random.seeding import batch_entropy, derive, framework_generators, seed_globals
 from feedline._sources.job import DatasetJob
 from feedline._sources.reader import BatchFailed, Reader
 from feedline._sources.streams.duplicates import DuplicateCheck
+from feedline._sources.streams.lane import Lane
+from feedline._sources.streams.starts import TO_THE_END, LaneStart
 from feedline._system.errors import is_out_of_descriptors, name_samples, summary, user_errors
 from feedline._transport.writers import BatchWriter
-from feedline._workers.identity import FrameworkIdentity
 from feedline._workers.tasks import BatchMetadata, DataWarning, Item, Task
 from feedline._workers.worker_status import NO_ROW, ROW, StatusTable
-from feedline.datasets._traits import traits
+from feedline.datasets._stream_state import start_afresh
+from feedline.datasets._traits import is_stateful
 
 _END: Any = object()
 _MOST_SKIPS_IN_A_ROW = 1000
@@ -42,28 +42,6 @@ _SAME_EACH_EPOCH = (
 )
 
 
-class Lane:
-    """One copy of the dataset, and where its stream has got to."""
-
-    def __init__(self, info: WorkerInfo, setter: EpochSetter) -> None:
-        self.info, self.identity, self.setter = info, FrameworkIdentity(info), setter
-        known = traits(info.dataset)
-        self.map_samples = known.map_samples
-        self.stream = info.dataset if known.map_samples is None else known.unmapped
-        self.passes = 0  # that this copy has been through, in whole or in part
-        self.held: HeldGenerators | None = None
-        # Lanes keep generators' states themselves, since one in a class or closure isn't copied.
-        self.generators: States = []
-        self.duplicates: DuplicateCheck | None = None
-        self.shuffler = random.Random(0)
-        self.start_over()
-
-    def start_over(self) -> None:
-        self.iterator: Iterator[Any] | None = None
-        self.buffer: list[Any] = []
-        self.drawn, self.ended = 0, False  # `drawn` counts samples since the stream's start.
-
-
 class LaneReader(Reader):
     def __init__(self, job: DatasetJob, kind: Kind, worker: int, statuses: StatusTable) -> None:
         assert job.stream is not None
@@ -73,6 +51,10 @@ class LaneReader(Reader):
         self._shape = job.stream
         self._lanes: dict[int, Lane] = {}
         self._dataset_changed = False
+        # A state leaves out the samples that wait in a shuffle buffer.
+        self._is_state_enough = job.stream.stateful or not (
+            job.stream.shuffle_buffer or is_stateful(self._dataset)
+        )
         is_checked = job.is_early_pass and job.stream.lanes > 1
         self._checks_left = 2 * job.stream.lanes if is_checked else 0  # for duplicates
 
@@ -100,8 +82,10 @@ class LaneReader(Reader):
             samples, keys, metadata = self._read_batch(lane, task, position)
             self._read += perf_counter() - start
             if not samples:
-                return (None, 0, metadata) if metadata.skipped else None
-            if self._shape.stateful and not lane.ended:
+                is_news = metadata.skipped or self._shape.lives_on
+                return self._with_generators(lane, (None, 0, metadata)) if is_news else None
+            may_have_state = self._shape.stateful or is_stateful(lane.iterator)
+            if may_have_state and self._is_state_enough and not lane.ended:
                 metadata.state = self._state_of(lane)
             if self._shape.split.world > 1:  # The stream is common to all ranks; mixup isn't.
                 self._seed(derive(current.entropy or 0, self._shape.split.rank))
@@ -111,7 +95,14 @@ class LaneReader(Reader):
                 self._findings.append(
                     DataWarning(_SAME_EACH_EPOCH.format(path), digest(state), task.epoch)
                 )
-            return item
+            return self._with_generators(lane, item)
+
+    def _with_generators(self, lane: Lane, item: Item) -> Item:
+        """A checkpoint needs the random states with which this pass began, or the next will."""
+        if self._shape.lives_on and (metadata := item[2]) is not None:
+            metadata.generators = lane.random_states() if lane.ended else lane.first_generators
+            lane.first_generators = None
+        return item
 
     def _seen_as(self, lane: Lane, opening: bool) -> ExitStack:
         stack = ExitStack()
@@ -141,17 +132,25 @@ class LaneReader(Reader):
         if self._kind != "inline" or self._job.seed_worker is None:
             with self._seen_as(lane, opening=True):
                 self._initialise(lane.info)
+        if shape.lives_on and self._kind == "process":
+            lane.first_globals = global_states.get_all()
         self._lanes[task.lane] = lane
 
     def _open(self, lane: Lane, task: Task, stack: ExitStack) -> None:
         assert task.resume is not None
         dataset, state = lane.info.dataset, task.resume.state
-        # Under a framework's rules, a pass goes on from the random state that the last one left.
-        for batches in task.resume.earlier[lane.passes :] if state is None else ():
-            lane.start_over()
-            self._replay(lane, task, batches)
+        # Under a framework's rules, a pass goes on from the state that the last one left.
+        if task.resume.start is not None:
+            self._go_to_start(lane, task, task.resume.start)
+        elif state is None:
+            for batches in task.resume.earlier[lane.passes :]:
+                lane.start_over()
+                self._replay(lane, task, batches)
         lane.passes = len(task.resume.earlier) + 1
         lane.start_over()
+        if self._shape.lives_on:
+            lane.first_generators = lane.random_states()
+            start_afresh(dataset)
         self._checks_left, lane.duplicates, rank = self._checks_left - 1, None, self._job.rank
         if self._checks_left >= 0 and state is None:
             lane.duplicates = DuplicateCheck(task.lane, self._job.seed_worker is not None)
@@ -165,15 +164,43 @@ class LaneReader(Reader):
                 self._seed(derive(task.seed, "set_epoch", task.epoch))
                 dataset.set_epoch(task.epoch)
             if state is not None:
-                dataset.load_state_dict(pickle.loads(state))
+                self._seed_batch(task, 0)  # `__iter__` was first called within that batch.
+                lane.load(state)
         except user_errors() as error:
             lane.ended = True
             raise BatchFailed(error, f"while opening lane {task.lane}") from None
         if state is not None:
             lane.drawn = task.start * self._shape.batch_size * self._shape.split.world
-        elif (found := self._replay(lane, task, task.start)) < task.start:
+        elif (found := self._replay(lane, task, task.start, task.resume.strides)) < task.start:
             short = RuntimeError(f"The stream had {task.start} batches, and now has {found}")
             raise BatchFailed(short, f"while replaying lane {task.lane}")
+
+    def _go_to_start(self, lane: Lane, task: Task, start: LaneStart) -> None:
+        def read(state: bytes | None, batches: int) -> None:
+            lane.start_over()
+            start_afresh(lane.info.dataset)
+            if state is not None:
+                lane.load(state)
+            self._replay(lane, task, sys.maxsize if batches == TO_THE_END else batches)
+
+        trainers = global_states.get_all() if self._kind != "process" else {}
+        try:
+            if start.perhaps_last is not None:
+                read(start.perhaps_last, 1)
+            if task.resume.state is None and not (start.perhaps_last and lane.ended):
+                for number, batches in enumerate(start.passes):
+                    read(None if number else start.state, batches)
+        except user_errors() as error:
+            lane.ended = True
+            raise BatchFailed(error, f"while restoring lane {task.lane}") from None
+        finally:
+            global_states.set_all(trainers)
+        if start.generators is not None:
+            lane.set_random_states(start.generators)
+        elif self._kind == "process" and task.epoch:
+            # Those states are unknown, and the worker's first ones would repeat its first epoch.
+            seed = derive(task.seed, "resumed", self._job.rank, task.epoch, task.lane)
+            seed_globals(seed, framework_generators())
 
     def _seed_lane(self, lane: Lane, task: Task, stack: ExitStack) -> None:
         """Lanes get the same seeds, so that those which shuffle files and divide them agree."""
@@ -186,25 +213,36 @@ class LaneReader(Reader):
         if not setter.asked_for_lane:  # The stream goes on from where `set_epoch` left them.
             set_states(setter.made_generators if task.lap else setter.used_generators)
 
-    def _replay(self, lane: Lane, task: Task, batches: int) -> int:
+    def _replay(self, lane: Lane, task: Task, batches: int, strides: Any = ()) -> int:
         """Read that many batches and drop them. Returns how many there were."""
         job = self._job
         for position in range(batches):
+            if lane.ended:
+                return position
             with suppress(BatchFailed):  # The loop has seen this error.
-                samples, _, metadata = self._read_batch(lane, task, position)
-                if not (samples or metadata.skipped):
+                stride = next((each for last, each in strides if position < last), None)
+                samples, _, metadata = self._read_batch(lane, task, position, stride)
+                if not (samples or metadata.skipped or (stride and not lane.ended)):
                     return position
                 if samples and job.seed_worker is not None and job.collate is not None:
                     with suppress(*user_errors()):  # It draws from the stream's generators too.
                         job.collate(samples if job.batched else samples[0])
         return batches
 
-    def _read_batch(self, lane: Lane, task: Task, position: int) -> tuple[Any, Any, BatchMetadata]:
-        """This rank's samples, their numbers in the stream, and the batch's metadata."""
-        shape, metadata = self._shape, BatchMetadata()
+    def _seed_batch(self, task: Task, position: int) -> None:
         key = self._key(task.seed, "lane", self._job.rank, task.lap)
-        self._seed(batch_entropy(key, task.epoch, position * shape.lanes + task.lane))
-        (rank, world), wanted = shape.split, shape.batch_size * shape.split.world
+        self._seed(batch_entropy(key, task.epoch, position * self._shape.lanes + task.lane))
+
+    def _read_batch(
+        self, lane: Lane, task: Task, position: int, stride: int | None = None
+    ) -> tuple[Any, Any, BatchMetadata]:
+        """This rank's samples, their numbers in the stream, and the batch's metadata.
+
+        `stride` is the number of samples to draw, if the job has had another shape.
+        """
+        shape, metadata = self._shape, BatchMetadata()
+        self._seed_batch(task, position)
+        (rank, world), wanted = shape.split, stride or shape.batch_size * shape.split.world
         draw = self._draw_shuffled if shape.shuffle_buffer else self._draw
         mine, latest, count = [], None, 0
         while count < wanted and (entry := draw(lane, metadata)) is not _END:
@@ -286,9 +324,9 @@ class LaneReader(Reader):
         buffer[at], buffer[-1] = buffer[-1], buffer[at]
         return buffer.pop()
 
-    def _state_of(self, lane: Lane) -> bytes:
+    def _state_of(self, lane: Lane) -> bytes | None:
         try:
-            return pickle.dumps(lane.info.dataset.state_dict(), 5)
+            return lane.state(self._shape.stateful)
         except user_errors() as error:
             raise BatchFailed(error, "in the dataset's state_dict()") from None
 

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import sys
 import warnings
+from collections.abc import Mapping
 from types import GeneratorType
 from typing import Any
 
-from feedline._sources.base import EpochKey, Source, SourceOptions, TaskQueue
+from feedline._sources.base import EpochKey, SavedCursor, Source, SourceOptions, TaskQueue, own_of
 from feedline._sources.job import StreamShape
-from feedline._sources.streams.queue import LaneQueue
+from feedline._sources.streams import starts
+from feedline._sources.streams.queue import LaneQueue, start_cursor
 from feedline._sources.streams.reader import LaneReader
+from feedline._sources.streams.starts import LaneStart
 from feedline._system.checks import require
 from feedline._system.ranks import ALONE, detect
 from feedline.datasets._known_streams import has_shuffle_buffer
 from feedline.datasets._traits import length_of, traits
 from feedline.samplers._order import batch_count
+from feedline.samplers._shapes import SHAPE_KEYS, shape_change
 
 DEFAULT_LANES = 4
 DEFAULT_SHUFFLE_BUFFER = 1000
@@ -29,10 +33,15 @@ class StreamSource(Source):
     Args:
         seeds_generators: Seed the random generators that the stream holds, at each epoch.
         copies: Read a fresh copy of the stream in each epoch.
+        keeps_stream: Without such copies, the next epoch reads the same object as the last.
     """
 
     reader_class = LaneReader
     stream: StreamShape
+    shape_keys = (*SHAPE_KEYS, "rank")
+    _latest: LaneQueue | None = None  # with a stream that lives on, the pass that it last made
+    _loaded: list[LaneStart] | None = None  # from a checkpoint, until the next pass begins
+    _was_resumed = False
 
     def __init__(
         self,
@@ -40,6 +49,7 @@ class StreamSource(Source):
         options: SourceOptions,
         seeds_generators: bool = True,
         copies: bool = True,
+        keeps_stream: bool = False,
     ) -> None:
         super().__init__(dataset, options)
         self._traits = known = traits(dataset)
@@ -66,6 +76,7 @@ class StreamSource(Source):
             seed_held=seeds_generators and seeds_agree and not known.seeds_itself,
             copied=copies,
             restarts=copies and bool(options.persistent_workers or options.steps_per_epoch),
+            lives_on=not (copies or known.one_shot) and keeps_stream,
             imports=tuple(m for m in ("torch", "paddle") if lanes > 1 and m in sys.modules),
         )
         if self.stream.split == ALONE:  # Any other ranks have streams of their own.
@@ -73,7 +84,67 @@ class StreamSource(Source):
 
     def open(self, key: EpochKey, cursor: Any) -> TaskQueue:
         steps, in_order = self.options.steps_per_epoch, self.options.in_order
-        return LaneQueue(self.stream, key, cursor, steps, in_order, not self._traits.one_shot)
+        shape, lane_starts = self.stream, self._starts() if self.stream.lives_on else None
+        queue = LaneQueue(
+            shape, key, cursor, steps, in_order, not self._traits.one_shot, lane_starts
+        )
+        if shape.lives_on:
+            queue.restores_all, queue.restores_lost = self._loaded is not None, self._was_resumed
+            self._latest, self._loaded = queue, None
+        return queue
+
+    def resume(self, states: list[SavedCursor]) -> Any:
+        saved, now = own_of(states), self.describe_order()
+        cursor, rank = saved.cursor if saved.is_begun else None, saved.fingerprint["rank"]
+        if None not in (rank, now["rank"]) and rank != now["rank"] and cursor is not None:
+            raise ValueError(
+                f"The checkpoint has the state of another rank's stream: rank was {rank} and is "
+                f"now {now['rank']}. Load each rank's own checkpoint, or a list of them all."
+            )
+        if cursor is not None and shape_change(saved.fingerprint, now):
+            cursor = self._in_this_shape(cursor, saved.fingerprint)
+        if self.stream.lives_on:
+            lanes = map(starts.decode, saved.cursor["lanes"]) if saved.cursor else ()
+            loaded = [lane.start or LaneStart() for lane in lanes]
+            self._loaded, self._was_resumed = loaded or [LaneStart()] * self.stream.lanes, True
+        return cursor
+
+    def _in_this_shape(self, cursor: Any, saved: Mapping[str, Any]) -> Any:
+        """A replay reads the earlier batches in their own size, and the rest come in this one."""
+        world, splits_itself = saved["world_size"], self._traits.splits_ranks is not False
+        if splits_itself and world != self.shard.world:
+            raise ValueError(
+                "Can't resume within an epoch, because the stream divides itself among the ranks, "
+                f"and world_size was {world} and is now {self.shard.world}. Resume from a "
+                "checkpoint that was taken between two epochs."
+            )
+        stride = saved["batch_size"] * (1 if splits_itself else world)
+        lanes = [
+            {**lane, "strides": [*lane.get("strides", ()), [lane["batches"], stride]]}
+            for lane in cursor["lanes"]
+        ]
+        step = min(cursor["step"], self.options.steps_per_epoch or cursor["step"])
+        return {**cursor, "step": step, "lanes": lanes}
+
+    def leave(self, cursor: Any, finish: bool) -> None:
+        if self._loaded is not None and cursor is not None:
+            places = zip(map(starts.decode, cursor["lanes"]), self._loaded, strict=True)
+            self._loaded = [
+                place._replace(start=start).next_start(self.stream.stateful, may_have_ended=True)
+                for place, start in places
+            ]
+
+    def initial_cursor(self) -> Any:
+        return start_cursor(self._starts()) if self.stream.lives_on else None
+
+    def reset(self) -> None:
+        if self.options.persistent_workers:  # Their copies of the stream have ended with them.
+            self._latest, self._was_resumed = None, self._loaded is not None
+
+    def _starts(self) -> list[LaneStart]:
+        if self._loaded is None and self._latest is not None:
+            return self._latest.next_starts()
+        return self._loaded or [LaneStart()] * self.stream.lanes
 
     def length(self) -> int | None:
         shape, steps = self.stream, self.options.steps_per_epoch

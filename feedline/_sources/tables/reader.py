@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline._autotune.measures import Kind
 from feedline._batches.collate import Allocate, Collator
-from feedline._random.permutation import Indices, hashes
+from feedline._random.permutation import Indices
 from feedline._random.seeding import batch_entropy
 from feedline._sources.indexed.reader import IndexReader
 from feedline._sources.job import DatasetJob
@@ -75,7 +75,7 @@ class TableReader(IndexReader):
             if why := next((why for _, row, why in task.fatal if row == _DECODING), None):
                 raise RuntimeError(why)
             chunks = self._decode_window(task)
-            order = _row_order(window)
+            order = window.row_order()
             self._batcher = self._table._batcher(chunks, None if window.key is None else order)
             self._order, self._window = order, window
         except BatchFailed as failure:
@@ -194,15 +194,3 @@ class TableReader(IndexReader):
                 return f"row {start + row} of {self._table._name(block)}"
             row -= stop - start
         raise AssertionError("the row is outside its window")
-
-
-def _row_order(window: Window) -> Indices:
-    order = np.arange(sum(stop - start for _, start, stop in window.pieces), dtype=np.int64)
-    if window.key is not None:
-        # Sorting hashes that carry their position in the low bits is far quicker than argsort.
-        real = order[: len(order) - window.padding].view(np.uint64)
-        low = np.uint64((1 << len(real).bit_length()) - 1)
-        real |= hashes(window.key, real) & ~low
-        real.sort()
-        real &= low
-    return order

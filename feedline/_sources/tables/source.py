@@ -7,13 +7,23 @@ from dataclasses import replace
 from typing import Any
 
 from feedline._autotune.measures import TaskTiming
-from feedline._sources.base import EpochKey, Source, SourceOptions, TaskQueue, task_ids
+from feedline._sources.base import (
+    EpochKey,
+    SavedCursor,
+    Source,
+    SourceOptions,
+    TaskQueue,
+    own_of,
+    task_ids,
+)
 from feedline._sources.tables.reader import TableReader
-from feedline._sources.tables.windows import Layout
+from feedline._sources.tables.windows import History, Layout, Stage
+from feedline._system.ranks import Shard
 from feedline._workers.pool import PendingTask
 from feedline._workers.tasks import Item, Task
 from feedline.datasets._blocks import BlockDataset, Window
 from feedline.datasets._traits import traits
+from feedline.samplers._shapes import SHAPE_KEYS, shape_change
 
 _TASK_BYTES = 256 << 20
 _TASK_SECONDS = 0.5
@@ -23,6 +33,8 @@ _DECODING_SHARE = 0.1  # of a task's time, if its window is decoded for it alone
 class TableSource(Source):
     reader_class = TableReader
     predictable = True
+    shape_keys = SHAPE_KEYS
+    _history: History | None = None  # With `steps_per_epoch`, it matters in all later epochs.
 
     def __init__(self, dataset: Any, options: SourceOptions) -> None:
         super().__init__(dataset, options)
@@ -43,7 +55,29 @@ class TableSource(Source):
         )
 
     def open(self, key: EpochKey, cursor: Any) -> TaskQueue:
-        return WindowQueue(self.layout, self._sizer, key, cursor)
+        if self._history and not isinstance(cursor, dict):
+            cursor = {"step": cursor or 0, "history": self._history}
+        step, history = _read(cursor, self.layout, key.epoch)
+        return WindowQueue(self.layout, self._sizer, key, history, step)
+
+    def resume(self, states: list[SavedCursor]) -> Any:
+        saved, layout = own_of(states), self.layout
+        size, world, limit = (saved.fingerprint[key] for key in SHAPE_KEYS)
+        earlier = replace(layout, batch_size=size, shard=Shard(0, world), steps_per_epoch=limit)
+        step, history = _read(saved.cursor, earlier, saved.epoch)
+        if change := shape_change(saved.fingerprint, self.describe_order()):
+            if (size is None) != (layout.batch_size is None):
+                raise ValueError(
+                    f"Can't go from whole blocks to batches of rows, or back: {change}"
+                )
+            history = _after_change(history, earlier, layout, saved.epoch, step)
+            step = history.step
+        is_changed = history != layout.unchanged(saved.epoch)
+        self._history = history if is_changed and layout.steps_per_epoch else None
+        return {"step": step, "history": history} if is_changed else step or None
+
+    def initial_cursor(self) -> Any:
+        return self._history and {"step": 0, "history": self._history}
 
     def length(self) -> int:
         return self.layout.length()
@@ -74,6 +108,34 @@ class TableSource(Source):
 
     def cursor_at(self, step: int) -> int:
         return min(step, self.length())
+
+
+def _after_change(history: History, old: Layout, new: Layout, epoch: int, step: int) -> History:
+    """The history once the job has changed from one layout to the other, at this step."""
+    steps, world = old.steps_before(epoch, history) + step, old.shard.world
+    stage = Stage(old.batch_size, world, old.steps_per_epoch is not None, steps)
+    return History(
+        (*history.stages, stage) if steps else history.stages,
+        history.order_epoch,
+        epoch,
+        min(step, new.steps_per_epoch or 0),
+        _first_serial(history, epoch, world) + step * world,
+    )
+
+
+def _first_serial(history: History, epoch: int, world: int) -> int:
+    """The number that the epoch's first batch would have, had the job always had this shape."""
+    return history.serial - history.step * world if epoch == history.epoch else 0
+
+
+def _read(cursor: Any, layout: Layout, epoch: int) -> tuple[int, History]:
+    """Until the job has changed its shape, a cursor is just a step."""
+    if not isinstance(cursor, dict):
+        return cursor or 0, layout.unchanged(epoch)
+    stages, *place = cursor["history"]
+    step, history = cursor["step"], History(tuple(Stage(*stage) for stage in stages), *place)
+    # `set_epoch` may have gone back to before the change.
+    return step, history if (history.epoch, history.step) <= (epoch, step) else History()
 
 
 class TaskSizer:
@@ -107,13 +169,15 @@ class TaskSizer:
 class WindowQueue(TaskQueue):
     steps: int
 
-    def __init__(self, layout: Layout, sizer: TaskSizer, key: EpochKey, cursor: Any) -> None:
+    def __init__(
+        self, layout: Layout, sizer: TaskSizer, key: EpochKey, history: History, cursor: int
+    ) -> None:
         super().__init__(key)
-        self._end, cursor = layout.length(), cursor or 0
-        if type(cursor) is not int or not 0 <= cursor <= self._end:
-            raise ValueError(f"the cursor must be an integer from 0 to {self._end}, not {cursor!r}")
         self._shard, self._sizer = layout.shard, sizer
-        self._windows = layout.open(key.seed, key.epoch)
+        self._history = None if history == layout.unchanged(key.epoch) else history
+        self._windows = layout.open(key.seed, key.epoch, history)
+        self._end = self._windows.steps
+        self._serial = _first_serial(history, key.epoch, layout.shard.world)
         self._window: Window | None = None
         self._issued = self._delivered = cursor
         self.steps = self._end - cursor
@@ -128,7 +192,7 @@ class WindowQueue(TaskQueue):
         # Without workers, the one reader keeps its window from one task to the next.
         size = self._sizer.size(len(steps), self._end, workers) if workers else group
         self._issued = stop = min(start + size, steps.stop, self._end)
-        serials = range(start * world + rank, stop * world + rank, world)
+        serials = range(self._serial + start * world + rank, self._serial + stop * world, world)
         task = Task(next(task_ids), *self.key, start, stop - start, (), serials)
         self._pending.append(pending := PendingTask(task._replace(window=self._window)))
         self.ahead += 1
@@ -153,7 +217,8 @@ class WindowQueue(TaskQueue):
         self._delivered = mark + 1
 
     def cursor(self) -> Any:
-        return self._delivered
+        step, history = self._delivered, self._history
+        return step if history is None else {"step": step, "history": history}
 
     def _update(self) -> None:
         self.starved = not self._pending

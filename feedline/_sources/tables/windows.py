@@ -3,22 +3,47 @@
 The blocks are shuffled and laid end to end, and each rank takes one stretch of the rows. A window
 ends with the first batch that reaches past a block's end. So windows need nothing from each other,
 and all that is decoded twice is less than a batch from the start of a block.
+
+When the job changes its shape, the rows that the ranks have left are laid end to end, and the new
+ranks divide those in the same way.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from feedline._random.permutation import Indices, shuffled
 from feedline._random.seeding import derive
+from feedline._sources.tables.laps import Lap, Leftovers, Runs
 from feedline._system.ranks import Shard
 from feedline.datasets._blocks import Piece, Window
 from feedline.samplers._order import batch_count
+
+
+class Stage(NamedTuple):
+    """A shape that the job has had, and for how many steps."""
+
+    batch_size: int | None
+    world: int
+    is_endless: bool  # It had `steps_per_epoch`.
+    steps: int
+
+
+class History(NamedTuple):
+    """The job's earlier shapes, and where the present one began."""
+
+    stages: tuple[Stage, ...] = ()
+    order_epoch: int = 0  # the epoch whose shuffles the first stage used
+    epoch: int = 0
+    step: int = 0
+    serial: int = 0  # the number, over all ranks, of the first batch in the present shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,106 +66,230 @@ class Layout:
         rows_per_step = self.batch_size * self.shard.world
         return batch_count(int(self.counts.sum()), rows_per_step, self.drop_last)
 
-    def open(self, seed: int, epoch: int) -> Windows:
+    def unchanged(self, epoch: int) -> History:
+        """The history of a job that has always had this shape."""
+        return History((), epoch, epoch) if self.steps_per_epoch is None else History()
+
+    def steps_before(self, epoch: int, history: History) -> int:
+        """How many steps the present shape has made before this epoch's step 0."""
+        return (epoch - history.epoch) * (self.steps_per_epoch or 0) - history.step
+
+    def open(self, seed: int, epoch: int, history: History) -> Windows:
         if self.steps_per_epoch and not len(self.counts):
             raise ValueError("can't fill steps_per_epoch from an empty dataset")
-        return (_WholeBlocks if self.batch_size is None else _EvenBatches)(self, seed, epoch)
+        kind, origin = _EvenBatches if self.batch_size else _WholeBlocks, 0
+        windows: Windows | None = None
+        steps = 0
+        for stage in history.stages:
+            earlier = replace(
+                self,
+                batch_size=stage.batch_size,
+                shard=Shard(0, stage.world),
+                steps_per_epoch=1 if stage.is_endless else None,
+            )
+            windows = kind(earlier, seed, history.order_epoch, origin, windows, steps)
+            steps = stage.steps
+        origin = self.steps_before(epoch, history)
+        return kind(self, seed, history.order_epoch, origin, windows, steps)
 
 
 class Windows(ABC):
-    """One rank's epoch. With `steps_per_epoch` it is a stretch of endless laps over the data."""
+    """One rank's epoch. With `steps_per_epoch` it is a stretch of endless laps over the data.
 
-    def __init__(self, layout: Layout, seed: int, epoch: int) -> None:
-        self._layout, self._seed = layout, seed
+    `before` is the job's previous shape, if it had one, in which it made `steps_before` steps.
+    """
+
+    steps: int
+
+    def __init__(
+        self,
+        layout: Layout,
+        seed: int,
+        epoch: int,
+        origin: int,
+        before: Windows | None,
+        steps_before: int,
+    ) -> None:
+        self._layout, self._seed, self._epoch, self._origin = layout, seed, epoch, origin
         self._endless = layout.steps_per_epoch is not None
-        self._epoch = 0 if self._endless else epoch
-        self._origin = epoch * (layout.steps_per_epoch or 0)
         self._order = lru_cache(maxsize=2)(self._shuffle_blocks)
+        self._take_over(before, steps_before)
 
     @abstractmethod
     def at(self, step: int, workers: int) -> Window:
         """The window that holds this batch. `workers` matters only where it changes no batch."""
 
+    @abstractmethod
+    def _take_over(self, before: Windows | None, steps: int) -> None:
+        """Work out what is left to deliver, and set `steps`."""
+
     def _key(self, *parts: int | str) -> int | None:
         return derive(self._seed, "blocks", self._epoch, *parts) if self._layout.shuffle else None
 
-    def _shuffle_blocks(self, lap: int) -> tuple[Indices, Indices]:
-        """The lap's blocks, and where each one ends."""
-        counts, key = self._layout.counts, self._key("order", lap)
-        blocks = np.arange(len(counts)) if key is None else shuffled(key, len(counts))
-        return blocks, np.cumsum(counts[blocks])
+    def _shuffle_blocks(self, lap: int) -> Indices:
+        count, key = len(self._layout.counts), self._key("order", lap)
+        return np.arange(count) if key is None else shuffled(key, count)
 
 
 class _WholeBlocks(Windows):
+    """The ranks take a block each in turn."""
+
+    _first = 0  # the turn at which this shape begins
+    _end: int  # the turn at which its lap ends
+
+    def _take_over(self, before: Windows | None, steps: int) -> None:
+        count, world = len(self._layout.counts), self._layout.shard.world
+        self._end = count
+        if isinstance(before, _WholeBlocks):
+            self._first = before._first + steps * before._layout.shard.world
+            self._end = (self._first // count + 1) * count if before._endless else before._end
+            self._first = min(self._first, self._end)
+        self.steps = self._layout.steps_per_epoch or -(-(self._end - self._first) // world)
+
     def at(self, step: int, workers: int) -> Window:
         counts, (rank, world) = self._layout.counts, self._layout.shard
-        turn = (self._origin + step) * world + rank
-        lap, place = divmod(turn, len(counts))
-        block = int(self._order(lap if self._endless else 0)[0][place])
+        turn = self._first + (self._origin + step) * world + rank
+        lap = (turn if self._endless else self._end - 1) // len(counts)
+        block = int(self._order(lap)[turn % len(counts)])
         rows = int(counts[block])
-        padding = rows if lap and not self._endless else 0
+        padding = rows if turn >= self._end and not self._endless else 0
         steps = range(step, step + 1)
         return Window((Piece(block, 0, rows),), steps, rows, self._key("rows", turn), padding)
 
 
-class _EvenBatches(Windows):
-    def __init__(self, layout: Layout, seed: int, epoch: int) -> None:
-        super().__init__(layout, seed, epoch)
-        self._size = size = layout.batch_size or 1
-        self._total = total = int(layout.counts.sum())
-        self._cuts = lru_cache(maxsize=1)(self._cut)
-        rank, world = layout.shard
-        if self._endless:
-            self._share = -(-total // world)
-            self._first, self._padding = rank * self._share, 0
-        else:
-            # The ranks share what is left for the last step evenly, as they do for any dataset.
-            full, left = divmod(total, size * world)
-            left = 0 if layout.drop_last else left
-            last = -(-left // world)
-            self._share = full * size + last
-            self._first = rank * full * size + min(rank * last, left)
-            self._padding = min(max((rank + 1) * last - left, 0), last)
+class _Stretch(NamedTuple):
+    """One rank's rows in one lap."""
 
-    def at(self, step: int, workers: int) -> Window:
-        size, step = self._size, self._origin + step
-        shuffle, rows = self._layout.shuffle, min(self._layout.window_rows, self._share)
-        if not shuffle and workers:
-            rows = min(rows, self._share // workers)
-        cuts = self._cuts(step * size // self._share, max(1, rows))
-        after = int(np.searchsorted(cuts, step, "right"))
-        first, last = int(cuts[after - 1]) if shuffle else step, int(cuts[after])
-        stop = last * size if self._endless else min(last * size, self._share)
-        return Window(
-            tuple(self._pieces(first * size, stop)),
-            range(first - self._origin, last - self._origin),
-            size,
-            self._key("rows", self._layout.shard.rank, first),
-            self._padding if stop == self._share else 0,
+    first: int  # its place in the lap
+    rows: int  # All ranks have as many.
+    padding: int  # The last rows belong to another rank.
+
+
+class _EvenBatches(Windows):
+    """A rank's rows are numbered on through all its laps."""
+
+    def _take_over(self, before: Windows | None, steps: int) -> None:
+        layout, world = self._layout, self._layout.shard.world
+        self._size, self._total = layout.batch_size or 1, int(layout.counts.sum())
+        self._lap, self._cuts = lru_cache(maxsize=2)(self._make_lap), lru_cache(1)(self._cut)
+        self._rests: list[Lap] = []  # what earlier shapes have left of the laps that they began
+        self._next_lap = 0  # the first lap after those
+        self._leftovers = Leftovers(layout.counts)
+        if isinstance(before, _EvenBatches):
+            self._leftovers = before._leftovers
+            self._rests, self._next_lap = before._left_after(steps)
+        if self._endless:
+            self._rests = [rest for rest in self._rests if rest.total]
+        self._starts = [0, *accumulate(-(-rest.total // world) for rest in self._rests)]
+        rows = self._rests[0].total if self._rests else self._total
+        self.steps = layout.steps_per_epoch or batch_count(
+            rows, self._size * world, layout.drop_last
         )
 
-    def _offset(self, lap: int) -> int:
-        """Where this rank's rows start."""
-        layout, key = self._layout, self._key("offset", lap)
-        # With few blocks, the same rows would be dropped, or go to the same rank, in every epoch.
-        turn = key is not None and (layout.drop_last or layout.shard.world > 1)
-        return self._first + (key % self._total if key and turn else 0)
+    def at(self, step: int, workers: int) -> Window:
+        window = self._window(self._layout.shard.rank, self._origin + step, workers)
+        steps = range(window.steps.start - self._origin, window.steps.stop - self._origin)
+        return self._leftovers.resolve(window._replace(steps=steps))
 
-    def _cut(self, lap: int, rows: int) -> Indices:
+    def _window(self, rank: int, step: int, workers: int) -> Window:
+        size, shuffle = self._size, self._layout.shuffle
+        lap = self._lap_of(step * size)
+        stretch = self._stretch(lap, rank)
+        rows = min(self._layout.window_rows, stretch.rows)
+        if not shuffle and workers:
+            rows = min(rows, stretch.rows // workers)
+        cuts = self._cuts(lap, rank, max(1, rows))
+        after = int(np.searchsorted(cuts, step, "right"))
+        first, last = int(cuts[after - 1]) if shuffle else step, int(cuts[after])
+        stop = last * size if self._endless else min(last * size, stretch.rows)
+        return Window(
+            tuple(self._pieces(rank, first * size, stop)),
+            range(first, last),
+            size,
+            self._key("rows", rank, first),
+            stretch.padding if stop == stretch.rows and not self._endless else 0,
+        )
+
+    def _make_lap(self, number: int) -> Lap:
+        if number < len(self._rests):
+            return self._rests[number]
+        layout, number = self._layout, self._next_lap + number - len(self._rests)
+        blocks, key = self._order(number), self._key("offset", number)
+        # With few blocks, the same rows would be dropped, or go to the same rank, in every epoch.
+        turn = key % self._total if key and (layout.drop_last or layout.shard.world > 1) else 0
+        return Lap(Runs(blocks, np.zeros_like(blocks), layout.counts[blocks]), turn)
+
+    def _start_of(self, lap: int) -> int:
+        """The number of a rank's first row in this lap."""
+        whole_laps = max(0, lap - len(self._rests))
+        share = -(-self._total // self._layout.shard.world)
+        return self._starts[lap - whole_laps] + whole_laps * share
+
+    def _lap_of(self, row: int) -> int:
+        if not self._endless:
+            return 0
+        if row < self._starts[-1]:
+            return int(np.searchsorted(self._starts, row, "right")) - 1
+        share = -(-self._total // self._layout.shard.world)
+        return len(self._rests) + (row - self._starts[-1]) // share
+
+    def _stretch(self, lap: int, rank: int) -> _Stretch:
+        size, world, total = self._size, self._layout.shard.world, self._lap(lap).total
+        if self._endless:
+            rows = -(-total // world)
+            return _Stretch(rank * rows, rows, min(max((rank + 1) * rows - total, 0), rows))
+        # The ranks share what is left for the last step evenly, as they do for any dataset.
+        full, left = divmod(total, size * world)
+        left = 0 if self._layout.drop_last else left
+        last = -(-left // world)
+        padding = min(max((rank + 1) * last - left, 0), last)
+        return _Stretch(rank * full * size + min(rank * last, left), full * size + last, padding)
+
+    def _cut(self, lap: int, rank: int, rows: int) -> Indices:
         """The steps at which the lap's windows start, and the one after its last."""
-        ends = np.sort((self._order(lap)[1] - self._offset(lap)) % self._total)
-        ends = ends[ends < self._share]
-        ends = ends[np.diff(ends // rows, prepend=0) > 0]
-        cuts: Indices = -(-(lap * self._share + np.r_[0, ends, self._share]) // self._size)
+        stretch = self._stretch(lap, rank)
+        runs = self._lap(lap).between(stretch.first, stretch.rows)
+        ends = np.cumsum(runs.counts)[:-1]
+        # Each leftover needs a whole window decoded, so no window takes in many of them.
+        ends = ends[(np.diff(ends // rows, prepend=0) > 0) | (runs.blocks[:-1] < 0)]
+        cuts: Indices = -(-(self._start_of(lap) + np.r_[0, ends, stretch.rows]) // self._size)
         return cuts
 
-    def _pieces(self, start: int, stop: int) -> Iterator[Piece]:
+    def _pieces(self, rank: int, start: int, stop: int) -> Iterator[Piece]:
         while start < stop:
-            lap, row = divmod(start, self._share)
-            blocks, ends = self._order(lap)
-            at = (self._offset(lap) + row) % self._total
-            place = int(np.searchsorted(ends, at, "right"))
-            skipped = at - (int(ends[place - 1]) if place else 0)
-            rows = min(int(ends[place]) - at, stop - start, self._share - row)
-            yield Piece(int(blocks[place]), skipped, skipped + rows)
+            lap = self._lap_of(start)
+            stretch, row = self._stretch(lap, rank), start - self._start_of(lap)
+            rows = min(stop - start, stretch.rows - row)
+            yield from self._lap(lap).between(stretch.first + row, rows).pieces()
             start += rows
+
+    def _left_after(self, steps: int) -> tuple[list[Lap], int]:
+        """What all the ranks have left of the laps that they have begun, and the next lap."""
+        ranks, lap = range(self._layout.shard.world), self._lap_of(steps * self._size)
+        if not self._total:
+            return [], 0
+        stops = [self._stop(rank, steps) for rank in ranks]
+        last = max(lap, self._lap_of(max(0, *(row - 1 for row, _ in stops))))
+        rests = []
+        for number in range(lap, last + 1):
+            rows, parts, covered = self._lap(number), [], 0
+            for rank, (row, leftover) in zip(ranks, stops, strict=True):
+                first, count, padding = self._stretch(number, rank)
+                skipped = min(max(row - self._start_of(number), 0), count - padding)
+                parts += leftover if number == lap else []
+                parts.append(rows.between(first + skipped, count - padding - skipped))
+                covered += count - padding
+            parts.append(rows.between(covered, rows.total - covered))  # what `drop_last` left out
+            rests.append(Lap(Runs.joined(parts), 0))
+        return rests + self._rests[last + 1 :], self._next_lap + max(0, last + 1 - len(self._rests))
+
+    def _stop(self, rank: int, steps: int) -> tuple[int, list[Runs]]:
+        """The rank's first row after the windows that it has begun, and what is left of those."""
+        row = steps * self._size
+        if not self._layout.shuffle or (steps >= self.steps and not self._endless):
+            return row, []
+        window = self._window(rank, steps, 0)
+        if not (delivered := (steps - window.steps.start) * self._size):
+            return row, []
+        rows = sum(stop - start for _, start, stop in window.pieces) - window.padding
+        return window.steps.stop * self._size, [self._leftovers.add(window, delivered, rows)]
