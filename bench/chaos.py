@@ -1,6 +1,8 @@
 """A long run under kills, pauses, resizes and restarts: `python -m bench.chaos`.
 
-Its batches must have the checksum of a quiet inline run, and its memory must stay flat.
+Its batches must have the checksum of a quiet inline run, and its memory must stay flat. A second
+run also changes the batch size and the number of ranks at each restart. Its samples must come in
+the same order, although their augmentation follows the batches.
 """
 
 from __future__ import annotations
@@ -48,6 +50,7 @@ class Augmented:
 @dataclass
 class Outcome:
     checksum: int = 0
+    order: int = 0  # the checksum of the samples' indices alone
     batches: int = 0
     events: Counter[str] = field(default_factory=Counter)
     memory: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))  # bytes
@@ -57,6 +60,10 @@ class Outcome:
         self.batches += 1
         for column in batch:
             self.checksum = zlib.crc32(column, self.checksum)
+        self.add_order(batch[-1])
+
+    def add_order(self, indices: Any) -> None:
+        self.order = zlib.crc32(indices, self.order)
 
     def weigh(self, me: psutil.Process, family: list[psutil.Process]) -> None:
         """Per worker, since their number changes at random."""
@@ -85,7 +92,8 @@ def _slot_bytes() -> int:
 
 def make_loader(batches: int, seed: int, **options: Any) -> feedline.DataLoader:
     dataset = Augmented(batches // EPOCHS * BATCH_SIZE)
-    return feedline.DataLoader(dataset, BATCH_SIZE, shuffle=True, seed=seed, **options)
+    options = {"batch_size": BATCH_SIZE, **options}
+    return feedline.DataLoader(dataset, shuffle=True, seed=seed, **options)
 
 
 def quiet(batches: int, seed: int) -> Outcome:
@@ -127,6 +135,34 @@ def chaotic(batches: int, seed: int, events: int) -> Outcome:
                         break
                     _strike(event, loader, family(), dice.random())
         outcome.leftovers.add((me.num_fds(), len(family())))
+    return outcome
+
+
+def reshaped(batches: int, seed: int, events: int) -> Outcome:
+    """One process plays all the ranks, each with workers of its own."""
+    outcome, dice, me = Outcome(), random.Random(seed), psutil.Process()
+    others, state, epoch = set(me.children(recursive=True)), None, 0
+    while epoch < EPOCHS:
+        size, world = dice.randint(1, 9), dice.randint(1, 3)
+        outcome.events["reshape"] += 1
+        with contextlib.ExitStack() as stack:
+            options = {"batch_size": size, "num_workers": dice.choice(["auto", 1, 2])}
+            job = [
+                stack.enter_context(make_loader(batches, seed, shard=(rank, world), **options))
+                for rank in range(world)
+            ]
+            for loader in job if state else ():
+                loader.load_state_dict(json.loads(state))
+            for step in zip(*job, strict=True):
+                for loader, (_, _, indices) in zip(job, step, strict=True):
+                    outcome.add_order(indices[: len(indices) - loader.padding])
+                if dice.random() < events * size * world / (batches * BATCH_SIZE):
+                    if dice.random() < 0.5:
+                        break
+                    family = [p for p in me.children(recursive=True) if p not in others]
+                    _strike(dice.choice(["kill", "pause"]), None, family, dice.random())
+            state = json.dumps(dice.choice(job).state_dict())
+            epoch = json.loads(state)["epoch"]
     return outcome
 
 
@@ -179,6 +215,10 @@ def main() -> None:
     seconds = time.perf_counter() - start
     calm = quiet(args.batches, args.seed)
     checks = compare(stormy, calm)
+    changing = reshaped(args.batches, args.seed, args.events // 2)
+    name = f"Order of samples through {changing.events['reshape']} reshapes"
+    found = f"{changing.order:08x}; quiet and inline, {calm.order:08x}"
+    checks.append((name, found, changing.order == calm.order))
     events = ", ".join(f"{count} {event}s" for event, count in sorted(stormy.events.items()))
     print(f"{stormy.batches:,} batches through {events}, in {seconds:.0f} s on {machine()}.\n")
     rows = [(name, found, "met" if met else "missed") for name, found, met in checks]

@@ -28,7 +28,7 @@ from feedline._system.attributes import (
 from feedline._transport.dataset_pickle import reduce_file
 from feedline._transport.overlaps import blocks_in, is_shared_memory, view_of
 from feedline._transport.private_copies import PrivateCopies
-from feedline.datasets._base import is_stream
+from feedline.datasets._base import is_declared_stream, is_stream
 
 Memo = dict[int, Any]  # as `copy.deepcopy` takes it: what stands for each object, by its id
 
@@ -98,7 +98,8 @@ def _is_plain_data(value: Any) -> bool:
     kind = type(value)
     if kind in _CONTAINERS or kind in _BOUND or not _can_be_blank(kind):
         return (kind in _CONTAINERS or kind in _BOUND) and not is_long(value)
-    if (is_stream(value) and not issubclass(kind, Iterator)) or hasattr(kind, "set_epoch"):
+    is_inner_stream = is_declared_stream(value) if issubclass(kind, Iterator) else is_stream(value)
+    if is_inner_stream or hasattr(kind, "set_epoch"):
         return not any(map(_is_running, attributes(value).values()))
     kinds = set(map(type, attributes(value).values()))
     has_resource = any(issubclass(each, (Iterator, threading.Thread, *_LOCKS)) for each in kinds)

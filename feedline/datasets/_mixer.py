@@ -121,7 +121,10 @@ class StreamMixer:
         loaded = self._loaded.pop(part, None)
         if fresh:
             start_afresh(stream)
-        yield from stream if fresh or loaded is None else iterate_from(stream, loaded)
+        samples = iter(stream) if fresh or loaded is None else iterate_from(stream, loaded)
+        # `yield from` would call `iter()` again, which resets some streams.
+        while (sample := next(samples, _END)) is not _END:
+            yield sample
 
     def state_dict(self) -> dict[str, Any]:
         states = [self._loaded.get(p) or self._datasets[p].state_dict() for p in self._streams]

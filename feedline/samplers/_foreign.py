@@ -126,6 +126,8 @@ class ForeignPlan(Plan):
             cursor = cursor and place._asdict()
         elif (length := self.inspector.length()) != saved["sampler_length"]:
             raise ValueError(f"sampler_length was {saved['sampler_length']} and is now {length}")
+        if self._resumed and self._resumed[1].is_at(seed, epoch, place):
+            return self._resumed[0]  # A second replay could change the sampler a second time.
         self._resumed = None
         # If the user sets the sampler's epoch, that call is still to come.
         if place.step and place.told and place.sampler is None and place.iterator is None:
@@ -259,6 +261,7 @@ class _ForeignOrder(Order):
         self._plan, self._limit = plan, limit and max(limit, place.step)
         self.first_serial = place.serial + place.step * plan.shard.world + plan.shard.rank
         self.serial_stride = plan.shard.world
+        self._start_hash = digest([seed, epoch, list(place)]) if resumed else None
         self._epoch, self._is_over, self.delivered = epoch, False, 0
         self._error: Exception | None = None
         # The seed leaves out the rank, so that all ranks cut their batches from the same order.
@@ -340,6 +343,9 @@ class _ForeignOrder(Order):
                 "checkpoint; give it state_dict() and load_state_dict(), or an order that depends "
                 "only on set_epoch()"
             )
+
+    def is_at(self, seed: int, epoch: int, place: _Place) -> bool:
+        return digest([seed, epoch, list(place)]) == self._start_hash
 
     def note_generators(self) -> None:
         """After a replay, these are the states that go with the last batch delivered."""

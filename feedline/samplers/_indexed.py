@@ -184,7 +184,7 @@ class IndexedPlan(Plan):
 
 def _read(cursor: Any, epoch: int, unchanged: Change) -> tuple[int, Change]:
     """Until the job has changed its shape, a cursor is just a count of entries."""
-    if not isinstance(cursor, dict):
+    if not (isinstance(cursor, dict) and "change" in cursor):
         return 0 if cursor is None else cursor, unchanged
     entries, change = cursor["entries"], Change(*cursor["change"])
     # `set_epoch` may have gone back to before the change.

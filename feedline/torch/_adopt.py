@@ -15,6 +15,7 @@ from feedline._random.seeding import derive
 from feedline._report import Report
 from feedline._system.checks import integer
 from feedline._system.ranks import resolve
+from feedline.datasets._traits import traits
 from feedline.torch._accelerate_state import SavedLoaders
 from feedline.torch._loader import SWAPPED, DataLoader
 from feedline.torch._rebuilding import (
@@ -102,6 +103,8 @@ class _TrainingLoaders:
             latest = sorted(self._loaders, key=_started_at)[-1:]
             self._loaders = [base, *self._loaders[:1], *latest]
             wrapper.report = self.report
+            for original in args[:1]:  # The skipping copy doesn't pass its epoch to the dataset.
+                original.set_epoch(int(self._trainer.state.epoch or 0))
         return wrapper
 
 
@@ -216,6 +219,9 @@ class _Hooks:
         type(self._wrapper).set_epoch(self._wrapper, epoch)
         if self._base._feedline_trainers_seed is not None:  # The epoch goes into its seeds.
             self._base._feedline_engine.set_epoch(epoch)
+            for mixture in traits(self._base.dataset).mixtures:  # They would count from 0.
+                mixture._move_to(epoch)
+                mixture._epoch_was_set = True
 
     def hold_position(self) -> None:
         self._base._feedline_engine.hold_position(self._batches_per_step)

@@ -17,7 +17,7 @@ from tests.support import lists
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*replayed", "ignore:.*fork")
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_frozen_checkpoints_resume_the_same_order(version):
     frozen = json.loads((Path(__file__).parent / f"checkpoints_v{version}.json").read_text())
     for name, saved in frozen.items():
@@ -62,7 +62,7 @@ def test_a_checkpoint_does_not_grow_with_the_epochs():
     loader = DataLoader(Pairs(), 12, seed=1, num_workers=0)
     for _ in range(50):
         list(loader)
-    assert loader.state_dict()["set_epoch_calls"] == [[1, 0, 50]]
+    assert json.loads(loader.state_dict()["position"])["set_epoch_calls"] == [[1, 0, 50]]
 
 
 def test_going_back_in_the_same_dataset_warns():

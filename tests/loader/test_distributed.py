@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from feedline import DataLoader
 from feedline.samplers import DistributedBatchSampler, RandomSampler
 from tests.loader import two_ranks
-from tests.loader.resuming import rows
+from tests.resume.checks import rows
 from tests.support import Stream, lists, on_loopback
 
 JOB = '"$SCRIPT" "$FRAMEWORK" "$FOLDER"'

@@ -255,19 +255,6 @@ def test_resumed_workers_dont_repeat_the_draws_that_the_epoch_began_with():
     assert not torch.equal(next(iter(resumed))[1], first[1])
 
 
-def test_a_checkpoint_of_other_batches_is_refused():
-    with pytest.raises(ValueError, match="batch_size was 4 and is now 5"):
-        DataLoader(Noisy(), 5).load_state_dict(DataLoader(Noisy(), 4).state_dict())
-
-
-def test_a_sampler_that_cant_be_replayed_is_refused():
-    loader, other = DataLoader(Noisy(), sampler=[1, 2, 3]), DataLoader(Noisy(), sampler=[3, 2, 1])
-    next(iter(loader))
-    other.load_state_dict(loader.state_dict())
-    with pytest.raises(ValueError, match="gave other keys"):
-        iter(other)
-
-
 @pytest.mark.parametrize("dataset", [Stream(), Augmented()])
 def test_the_config_flag_changes_neither_the_samples_nor_the_trainers_draws(dataset, monkeypatch):
     def run():

@@ -10,4 +10,6 @@ def test_a_short_chaos_run_gives_the_quiet_checksum_with_flat_memory(monkeypatch
         chaos.main()
     """
     output = output_of(source)
-    assert all(event in output for event in ("kill", "pause", "resize", "restart")), output
+    assert all(event in output for event in ("kill", "pause", "resize", "restart", "reshape")), (
+        output
+    )

@@ -37,7 +37,7 @@ class LaneQueue(TaskQueue):
     pinned = True  # Each lane is read by one worker.
     _turn: int  # the position in `_open` of the lane that gives the next batch
     earlier_epochs: Sequence[tuple[int, ...]] = ()  # the `issued` of those that this one depends on
-    restores_all = False  # It is the first pass after a checkpoint, so each lane goes to its start.
+    to_restore: frozenset[int] = frozenset()  # lanes whose copies are behind a loaded checkpoint
     restores_lost = False  # The run has been resumed, so a new worker can't replay earlier epochs.
 
     def __init__(
@@ -56,7 +56,8 @@ class LaneQueue(TaskQueue):
         if lane_starts is not None:
             pairs = zip(place.lanes, lane_starts, strict=True)
             place = place._replace(lanes=tuple(lane._replace(start=own) for lane, own in pairs))
-        self._committed, self._is_stateful, self._is_abandoned = place, shape.stateful, False
+        self._first = self._committed = place
+        self._is_stateful, self._is_abandoned = shape.stateful, False
         self.steps = None if steps_per_epoch is None else steps_per_epoch - place.step
         self._go_to(place)
         if any(lane.batches and lane.state is None and not lane.ended for lane in place.lanes):
@@ -143,6 +144,11 @@ class LaneQueue(TaskQueue):
     def abandon(self) -> None:
         self._is_abandoned = True
 
+    def unrestored(self) -> frozenset[int]:
+        """The lanes that are still behind the checkpoint, as this pass has not read them."""
+        pairs = zip(self._lanes, self._first.lanes, strict=True)
+        return self.to_restore - {lane.number for lane, first in pairs if lane.taken != first}
+
     def next_starts(self) -> list[LaneStart]:
         """Where each lane's next pass starts, if this one stops here."""
         is_over = self.finished and not self._is_abandoned  # A lane's end is never committed.
@@ -173,7 +179,7 @@ class LaneQueue(TaskQueue):
             if pending.result is not None:
                 state = (pending.result.items[-1][2] or BatchMetadata()).state
         earlier = tuple(batches[lane.number] for batches in self.earlier_epochs)
-        restores = self.restores_all or (is_lost and self.restores_lost)
+        restores = lane.number in self.to_restore or (is_lost and self.restores_lost)
         start = lane.taken.start if restores else None
         return Resume(state, workers < len(self._lanes) > 1, earlier, start, lane.taken.strides)
 

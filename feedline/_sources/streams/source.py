@@ -89,7 +89,11 @@ class StreamSource(Source):
             shape, key, cursor, steps, in_order, not self._traits.one_shot, lane_starts
         )
         if shape.lives_on:
-            queue.restores_all, queue.restores_lost = self._loaded is not None, self._was_resumed
+            if self._loaded is not None:
+                queue.to_restore = frozenset(range(shape.lanes))
+            elif self._latest is not None:
+                queue.to_restore = self._latest.unrestored()
+            queue.restores_lost = self._was_resumed
             self._latest, self._loaded = queue, None
         return queue
 

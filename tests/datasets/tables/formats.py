@@ -55,8 +55,8 @@ def check_pinning(open_table, change):
 
 def as_first_released(state):
     """The checkpoint as feedline wrote it before it recorded a table's schema."""
-    state = json.loads(json.dumps(state))
-    del state["checksum"], state["fingerprint"]["schema_id"]
+    state = {**json.loads(state["position"]), "version": 3}
+    del state["dataset_states"], state["checksum"], state["fingerprint"]["schema_id"]
     return {**state, "checksum": zlib.crc32(json.dumps(state, sort_keys=True).encode())}
 
 

@@ -167,12 +167,10 @@ def test_leaving_the_loop_stops_the_reader_in_mid_split():
     assert closed.wait(30)
 
 
-def test_a_checkpoint_for_other_data_or_ranks_is_refused():
+def test_a_checkpoint_for_other_data_is_refused():
     state = DataLoader(TableDataset(Runs([5, 7])), 2).state_dict()
     with pytest.raises(ValueError, match="block_lengths"):
         DataLoader(TableDataset(Runs([7, 5])), 2).load_state_dict(state)
-    with pytest.raises(ValueError, match="world_size"):
-        DataLoader(TableDataset(Runs([5, 7])), 2, shard=(0, 2)).load_state_dict(state)
 
 
 def test_a_checkpoint_brings_its_window_size():

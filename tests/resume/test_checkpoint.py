@@ -1,4 +1,4 @@
-"""The checkpoint's format. tests/loader/test_resume.py checks what resuming gives."""
+"""The checkpoint's format. tests/resume/test_plain_loop.py checks what resuming gives."""
 
 import json
 import random
@@ -11,6 +11,10 @@ from hypothesis import strategies as st
 
 from feedline import DataLoader
 from feedline._loader import json_state
+from feedline.datasets import TableDataset, TarDataset
+from tests.datasets.tables.files import Runs
+from tests.datasets.tar.shards import write_numbered
+from tests.resume.checks import numbers
 from tests.support import Calls, StatefulStream, Stream, frozen, lists
 
 FROZEN = json.loads((Path(__file__).parent / "checkpoints_v1.json").read_text())
@@ -61,8 +65,10 @@ def test_a_damaged_or_newer_checkpoint_is_refused():
         for damaged in (without, {**state, field: "x"}, {**state, field: object()}):
             with pytest.raises(ValueError, match="damaged"):
                 loader.load_state_dict(damaged)
-    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
-        loader.load_state_dict({**state, "version": 4})
+    with pytest.raises(ValueError, match=r"version 5.*Upgrade"):
+        loader.load_state_dict({**state, "version": 5})
+    with pytest.raises(ValueError, match="checksum"):
+        loader.load_state_dict({**state, "position": state["position"].replace(":3}", ":6}", 1)})
     with pytest.raises(TypeError, match="must be a dict"):
         loader.load_state_dict(json.dumps(state))
 
@@ -99,3 +105,34 @@ def test_generator_states_survive_json_and_objects_are_named():
     assert frozen(through_json(states)) == frozen(states)
     with pytest.raises(TypeError, match=r"state\['file'\] is a .*Path"):
         json_state.encode({"file": Path("x")})
+
+
+def runs(size, shard, **options):
+    table = TableDataset(Runs([9, 1, 20, 14]))
+    return DataLoader(table, size, True, shuffle_buffer=12, shard=shard, seed=1, **options)
+
+
+def shards(size, shard, folder):
+    return DataLoader(
+        TarDataset(write_numbered(folder, [9, 20, 14], size=8)), size, True, shard=shard, seed=1
+    )
+
+
+RESHAPED = {
+    "indexed": lambda size, shard, _: DataLoader(
+        range(44), size, True, shard=shard, steps_per_epoch=6
+    ),
+    "tar": shards,
+    "table": lambda size, shard, _: runs(size, shard),
+    "endless table": lambda size, shard, _: runs(size, shard, steps_per_epoch=6),
+    "stream": lambda size, shard, _: DataLoader(Stream(44), size, lanes=2, shard=shard),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*replayed")
+@pytest.mark.parametrize("name", RESHAPED)
+def test_a_frozen_checkpoint_of_a_job_that_changed_its_shape_resumes_the_same_order(name, tmp_path):
+    saved = json.loads((Path(__file__).parent / "reshaped_v4.json").read_text())[name]
+    loader = RESHAPED[name](2, (1, 3), tmp_path)
+    loader.load_state_dict(saved["state"])
+    assert [list(map(numbers, loader)) for _ in range(2)] == saved["epochs"]

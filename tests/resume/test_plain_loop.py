@@ -10,7 +10,7 @@ from PIL import Image
 
 import feedline
 from feedline import DataLoader, PadCollate, datasets, samplers
-from tests.loader.resuming import (
+from tests.resume.checks import (
     check_resume,
     check_resume_on_other_worlds,
     plain,
@@ -239,16 +239,6 @@ def checkpoint(loader, steps=1):
         return saved(loader)
 
 
-@pytest.mark.parametrize(
-    ("dataset", "options"),
-    [(KEYS, {"sampler": list(KEYS)}), (KEYS, {"steps_per_epoch": 3}), (Stream(), {})],
-)
-def test_elsewhere_another_world_size_is_refused(dataset, options):
-    state = checkpoint(DataLoader(dataset, 2, shard=(0, 2), **options))
-    with pytest.raises(ValueError, match="world_size was 2 and is now 3"):
-        DataLoader(dataset, 2, shard=(0, 3), **options).load_state_dict(state)
-
-
 def mixture(weights, part=KEYS):
     return {"dataset": datasets.MixedDataset([part, part], weights)}
 
@@ -262,7 +252,6 @@ def weighted(weights):
     [
         ({}, {"dataset": range(12)}, "dataset_length was 11 and is now 12"),
         ({}, {"shuffle": True}, "order"),
-        ({}, {"batch_size": 2}, "batch_size"),
         ({}, {"drop_last": True}, "drop_last"),
         ({"seed": 1}, {"seed": 2}, "seed"),
         (weighted([1, 2]), weighted([2, 1]), "weights"),
@@ -275,17 +264,6 @@ def test_a_checkpoint_of_another_order_is_refused_by_name(before, after, named):
     state = checkpoint(DataLoader(**{"dataset": KEYS, **before}))
     with pytest.raises(ValueError, match=named):
         DataLoader(**{"dataset": KEYS, **after}).load_state_dict(state)
-
-
-def test_a_damaged_or_newer_checkpoint_is_refused():
-    state, loader = checkpoint(DataLoader(KEYS)), DataLoader(KEYS)
-    for key in state:
-        for broken in ({**state, key: "?"}, {k: v for k, v in state.items() if k != key}):
-            with pytest.raises(ValueError, match="damaged"):
-                loader.load_state_dict(broken)
-    with pytest.raises(ValueError, match="Upgrade"):
-        loader.load_state_dict({**state, "version": state["version"] + 1})
-    assert rows([loader]) == list(KEYS)
 
 
 def test_resuming_at_one_billion_loads_nothing_that_it_skips():
@@ -302,7 +280,7 @@ def test_a_new_process_goes_on_from_the_json():
     whole = play(DataLoader(Augmented(), 3, True, num_workers=0, seed=loader.seed))
     script = """
 import json, sys
-from tests.loader.test_resume import Augmented, DataLoader, play
+from tests.resume.test_plain_loop import Augmented, DataLoader, play
 loader = DataLoader(Augmented(), 3, True, num_workers=2)
 loader.load_state_dict(json.load(sys.stdin))
 print(json.dumps(play(loader)))

@@ -1,4 +1,4 @@
-"""One check of exact resume, for any dataset and sampler.
+"""Checks of exact resume, for any dataset, sampler and trainer.
 
 `build(**options)` makes a new loader around a new dataset, as a restarted job would.
 """
@@ -16,6 +16,12 @@ WORKERS = [{"num_workers": 1, "persistent_workers": True}, {"num_workers": 2}]
 
 def plain(batch):
     return map_leaves(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, batch)
+
+
+def numbers(batch):
+    """The samples' numbers, in a batch of a range, of a table or of tar shards."""
+    batch = plain(batch)
+    return batch.get("id") or batch["cls"] if isinstance(batch, dict) else batch
 
 
 def saved(loader):
@@ -77,6 +83,18 @@ def check_resume(build, *, replayed=False, endless=False):
             done += more
         resume(*place, whole[done:], num_workers=0)
     assert any("replay" in str(warning.message) for warning in caught) == replayed
+
+
+def check_every_step(train, build, folder):
+    """Stop a run at each checkpoint of its first two epochs, and resume it in a new loader.
+
+    `train` is one of the loops in `trainers.py`.
+    """
+    whole, checkpoints = train(build, folder, None)
+    stops = [(done, each) for done, each in checkpoints if done * EPOCHS <= len(whole) * 2]
+    assert len({done for done, _ in stops}) >= len(whole) * 2 // EPOCHS > 2
+    for done, checkpoint in stops:
+        assert train(build, folder, checkpoint)[0] == whole[done:], f"{checkpoint!s:.300}"
 
 
 def rows(loaders, steps=None):
