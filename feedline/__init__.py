@@ -29,6 +29,7 @@ __all__ = [
     "datasets",
     "default_collate",
     "get_worker_info",
+    "images",
     "rng",
     "samplers",
     "set_autotune_config",
@@ -37,7 +38,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from feedline import datasets, samplers
+    from feedline import datasets, images, samplers
     from feedline._api.loader import DataLoader
     from feedline._api.stepper import Stepper
     from feedline._api.tune import tune

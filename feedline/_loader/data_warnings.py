@@ -10,6 +10,8 @@ from feedline._random.generators import generator_out_of_reach
 from feedline._system.attributes import reachable
 from feedline._workers.tasks import DataWarning
 from feedline.datasets._mixed import MixedDataset
+from feedline.datasets._traits import traits
+from feedline.images._wheels import fallbacks
 
 _MOST_REMEMBERED = 10_000
 
@@ -54,3 +56,9 @@ def idle_mixtures(dataset: Any) -> Iterable[DataWarning]:
                 f"{path} is a MixedDataset that is never told the epoch, so it gives the same "
                 "samples in each. Call its set_epoch before each epoch."
             )
+
+
+def slower_image_libraries(dataset: Any) -> list[str]:
+    """What the report should say if this dataset may call a crop that falls back on Pillow."""
+    # A function may name a crop as a global, where no search of the dataset would find it.
+    return found if (found := fallbacks()) and traits(dataset).draws else []

@@ -217,6 +217,9 @@ class Engine:
             copy_dataset_for_live_epochs(setter.affected_users_objects())
             setter.catch_up(setter.calls)
         self.source.refresh()
+        if self.passes == 1:
+            for message in data_warnings.slower_image_libraries(self.dataset):
+                self.monitor.recorder.fault(message)
         if self.passes == 1 and self._runs_users_code() and self.options.fixed_workers != 0:
             found = data_warnings.unseeded_generators(self.dataset, self.options.collate_fn)
             self.monitor.warnings.add(found)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import random
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -46,3 +48,22 @@ def rng() -> np.random.Generator:
     if current.generator is None:
         current.generator = np.random.default_rng(current.entropy)
     return current.generator
+
+
+def uniform(low: float, high: float) -> float:
+    """Draw from the current batch's generator, or from `random` outside our loaders.
+
+    torch's and Paddle's own loaders seed `random` in each worker, from the script's seed.
+    """
+    draw = random.random if current.entropy is None else rng().random
+    return low + (high - low) * draw()
+
+
+def _after_fork_in_child() -> None:
+    """Otherwise the workers of another loader would all repeat the parent's next numbers."""
+    if current.entropy is None:
+        current.generator = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import errno
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
@@ -15,32 +14,46 @@ from feedline._system.checks import require
 from feedline.datasets._gather import position
 from feedline.datasets._shared_list import SharedList
 from feedline.datasets._traits import Builtin, Traits, running
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from feedline.images._crops import is_plain_crop
+from feedline.images._pillow import read_rgb
 
 _FORMATS = "avif bmp gif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
 _EXTENSIONS = tuple(f".{extension}" for extension in _FORMATS.split())
-_ORIENTATION = 0x0112
-_BITS_PER_SAMPLE, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # two TIFF tags, and a value
 
 
 class ImageFolder(Builtin):
     """`(image, label)` for each image file at any depth under `root/<class>/`.
 
-    `transform` gets an upright RGB PIL image; without one, the image is a uint8 array of shape
-    (height, width, 3). Labels number the sorted `classes`. `paths` and `targets` list the files
-    and their labels. Hidden files and folders are ignored.
+    Labels number the sorted `classes`. `paths` and `targets` list the files and their labels, and
+    `samples` lists both. Hidden files and folders are ignored.
+
+    Args:
+        root: The folder that holds a folder for each class.
+        transform: Is called with an upright RGB PIL image. A crop of `feedline.images` is called
+            with the path instead, and decodes only what it needs. Without a transform, the image
+            is a uint8 array of shape (height, width, 3).
+        target_transform: Is called with each label, and returns what to give in its place.
+        loader: Is called with each path in place of our decoding. `transform` gets its result.
+
+    Example:
+        >>> image, label = ImageFolder("train", feedline.images.RandomResizedCrop(224))[0]
     """
 
     def __init__(
-        self, root: str | os.PathLike[str], transform: Callable[[Image], Any] | None = None
+        self,
+        root: str | os.PathLike[str],
+        transform: Callable[[Any], Any] | None = None,
+        target_transform: Callable[[int], Any] | None = None,
+        loader: Callable[[str], Any] | None = None,
     ) -> None:
         require("PIL", "images")
-        if transform is not None and not callable(transform):
-            raise TypeError(f"transform must be a function, got {transform!r}")
+        given = {"transform": transform, "target_transform": target_transform, "loader": loader}
+        for name, function in given.items():
+            if function is not None and not callable(function):
+                raise TypeError(f"{name} must be a function, got {function!r}")
         self.root = os.path.abspath(os.path.expanduser(root))
-        self.transform = transform
+        self.transform, self.target_transform = transform, target_transform
+        self.loader = read_rgb if loader is None else loader
         entries = _visible(self.root)
         self.classes = [entry.name for entry in entries if entry.is_dir()]
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
@@ -64,73 +77,37 @@ class ImageFolder(Builtin):
         if loose := [e.name for e in entries if _is_image(e) and not e.is_dir()]:
             warnings.warn(f"images in no class folder are left out: {loose!r:.300}", stacklevel=2)
 
-    def __len__(self) -> int:
-        return len(self.paths)
+    @functools.cached_property
+    def samples(self) -> list[tuple[str, int]]:
+        """A list of `(path, label)`. As in torchvision, changing it changes the dataset.
 
-    def __getitem__(self, index: Any) -> tuple[Any, int]:
-        at = position(index, len(self.targets))
-        path = self.paths[at]
-        with open(path, "rb") as file:
-            image = decode_rgb(file, path)
-        sample = np.array(image) if self.transform is None else self.transform(image)
-        return sample, self.targets.item(at)
+        It is made on first use, because every worker process gradually copies a Python list.
+        """
+        return list(zip(self.paths, self.targets.tolist(), strict=True))
+
+    def __len__(self) -> int:
+        return len(vars(self).get("samples", self.paths))
+
+    def __getitem__(self, index: Any) -> tuple[Any, Any]:
+        if "samples" in vars(self):
+            path, label = self.samples[position(index, len(self.samples))]
+        else:
+            at = position(index, len(self.targets))
+            path, label = self.paths[at], self.targets.item(at)
+        image = self._image(path)
+        return image, label if self.target_transform is None else self.target_transform(label)
+
+    def _image(self, path: str) -> Any:
+        transform, loader = self.transform, self.loader
+        if transform is None:
+            return np.array(read_rgb(path)) if loader is read_rgb else loader(path)
+        return transform(path if loader is read_rgb and is_plain_crop(transform) else loader(path))
 
     def _traits(self) -> Traits:
-        return running([self.transform])
-
-
-def decode_rgb(file: BinaryIO, name: str) -> Image:
-    """The picture as a viewer shows it, in 8-bit RGB. Transparency is dropped."""
-    import PIL.Image
-    import PIL.ImageOps
-
-    try:
-        image: Image = PIL.Image.open(file)
-        image.load()
-        with suppress(Exception):  # broken metadata doesn't spoil the pixels
-            # Pillow turns a TIFF upright as it loads it, and version 10.0 leaves the tag there.
-            if image.format != "TIFF" and image.getexif().get(_ORIENTATION, 1) != 1:
-                PIL.ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")):  # Pillow would clip these rather than scale them
-            image = PIL.Image.fromarray(_to_8_bits(np.asarray(image), _white(image)))
-        elif image.mode == "P" and "transparency" in image.info:
-            image = image.convert("RGBA")  # straight to RGB, Pillow warns
-        return image if image.mode == "RGB" else image.convert("RGB")
-    except PIL.UnidentifiedImageError:
-        cause = "it is in no known image format" if file.seek(0, os.SEEK_END) else "it is empty"
-        raise OSError(f"can't read the image {name}: {cause}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, PIL.Image.DecompressionBombError) as error:
-        if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
-            raise  # Pillow had no descriptor to import a plugin with, and the image may be fine.
-        raise OSError(f"can't read the image {name}: {error}") from error
-
-
-def _white(image: Image) -> int:
-    """The value that stands for white in a grey image of more than 8 bits."""
-    if image.mode == "F":
-        return 1
-    if image.format == "TIFF":
-        tags = image.tag_v2  # type: ignore[attr-defined]
-        is_unsigned_16_bit = image.mode.startswith("I;16") and tags[_BITS_PER_SAMPLE][0] == 16
-        if is_unsigned_16_bit and tags.get(_PHOTOMETRIC) != _WHITE_IS_ZERO:
-            return 65535
-    elif image.format in ("PNG", "PPM", "JPEG2000"):  # Pillow gives these the whole 16-bit range.
-        return 65535
-    return 255  # Other integers have no agreed range, so they keep their values, as in Pillow.
-
-
-def _to_8_bits(grey: np.ndarray[Any, Any], white: int) -> np.ndarray[Any, Any]:
-    low, high = grey.min(), grey.max()
-    remedy = "Convert it to 8 bits, or read its stored values with a decoder of your own"
-    if not (low >= 0 and high <= white):
-        raise ValueError(f"its values run from {low} to {high}, not 0 to {white}. {remedy}")
-    if white != 255 and 0 < high <= white / 255:  # such as a mask, or 8-bit values in 16 bits
-        raise ValueError(
-            f"its values run only from {low} to {high}, where white is {white}, so it would be "
-            f"black in 8 bits. {remedy}"
-        )
-    scaled: np.ndarray[Any, Any] = np.rint(grey * (255 / white)).astype(np.uint8)
-    return scaled
+        users_loader = None if self.loader is read_rgb else self.loader
+        known = running([self.transform, self.target_transform, users_loader])
+        # A loader may open files or connections and keep them, as any dataset of the user's may.
+        return known._replace(inline_safe=users_loader is None or known.thread_safe)
 
 
 def _visible(folder: str) -> list[os.DirEntry[str]]:

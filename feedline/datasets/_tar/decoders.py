@@ -12,8 +12,8 @@ import numpy as np
 
 from feedline._batches.tensors import is_numeric
 from feedline._system.checks import require
-from feedline.datasets._images import decode_rgb
 from feedline.datasets._tar.fields import Kind, extension_of
+from feedline.images._pillow import decode_rgb
 
 Decoder = Callable[[bytes], Any]
 

@@ -1,0 +1,73 @@
+"""Opens whatever a crop is given, so that its size is known before any JPEG is decoded."""
+
+from __future__ import annotations
+
+import io
+import os
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from feedline.images import _pillow
+from feedline.images._geometry import Box, Pixels, Size
+from feedline.images._jpeg import Jpeg
+from feedline.images._resize import resize, size_of
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+class Decoded:
+    """An upright RGB image."""
+
+    def __init__(self, image: Pixels | Image) -> None:
+        self._image, self.size = image, size_of(image)
+        if 0 in self.size:
+            raise ValueError(f"The image has no pixels: its {self.size}")
+
+    def resized(self, box: Box, size: Size) -> Pixels:
+        return resize(self._image, box, size)
+
+
+Source = Jpeg | Decoded
+
+
+def open_source(image: Any) -> Source:
+    import PIL.Image
+
+    if isinstance(image, (str, os.PathLike)):
+        with open(image, "rb") as file:
+            return _encoded(file.read(), os.fsdecode(image))
+    if isinstance(image, (bytes, bytearray, memoryview)):
+        return _encoded(bytes(image), "data")
+    if isinstance(image, PIL.Image.Image):
+        with _pillow.naming_errors(getattr(image, "filename", "") or "data"):
+            image.load()
+            return Decoded(_pillow.to_rgb(image))
+    if not hasattr(image, "__array__"):
+        raise TypeError(
+            f"The image must be encoded bytes, a path, a PIL image or an array, got {image!r:.80}"
+        )
+    array = np.asarray(image)
+    if array.dtype != np.uint8:
+        raise TypeError(f"An image array must have the dtype uint8, got {array.dtype}")
+    return _encoded(array.tobytes(), "data") if array.ndim == 1 else Decoded(_three_channels(array))
+
+
+def _encoded(data: bytes, name: str) -> Source:
+    with _pillow.naming_errors(name):
+        header = _pillow.read_header(io.BytesIO(data))
+        return Jpeg(header, data, name) if Jpeg.accepts(header) else Decoded(_pillow.decode(header))
+
+
+def _three_channels(array: Pixels) -> Pixels:
+    """A view in which grey is repeated, and alpha is dropped."""
+    pixels = array[..., None] if array.ndim == 2 else array
+    if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4:
+        raise ValueError(
+            "An image array must have the shape (height, width) or (height, width, channels), "
+            f"with 1 to 4 channels, got {array.shape}"
+        )
+    if pixels.shape[2] >= 3:
+        return pixels[..., :3]
+    return np.broadcast_to(pixels[..., :1], (*pixels.shape[:2], 3))
