@@ -33,7 +33,9 @@ class Box(NamedTuple):
         return self.bottom - self.top
 
     def divided(self, divisor: int) -> Box:
-        return Box(*(edge / divisor for edge in self))
+        return Box(
+            self.left / divisor, self.top / divisor, self.right / divisor, self.bottom / divisor
+        )
 
     def moved(self, x: int, y: int) -> Box:
         return Box(self.left + x, self.top + y, self.right + x, self.bottom + y)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from feedline.images import _pillow, _wheels
 from feedline.images._geometry import ORIENTATIONS, Box, Pixels, Size
+from feedline.images._jpeg_header import Header
 from feedline.images._resize import resize
 
 if TYPE_CHECKING:
@@ -19,78 +21,62 @@ if TYPE_CHECKING:
 _HEADROOM = 1.1
 _BLOCK = 8  # pixels along each side of a JPEG block
 
-_BASELINE_FRAME, _START_OF_SCAN, _RESTART_INTERVAL = 0xC0, 0xDA, 0xDD
 # What libjpeg says when it has decoded every row, and passes over more data to the file's end.
 _UNREAD_ROWS = "extraneous bytes before marker 0xd9"
 
 
 class Jpeg:
-    """An RGB or grey JPEG, of which Pillow has read only the header."""
+    """A JPEG of which only the header has been read."""
 
-    def __init__(self, header: Image, data: bytes, name: str) -> None:
+    def __init__(self, header: Header, data: bytes, name: str) -> None:
         self._header, self._data, self._name = header, data, name
-        self._stored = Size(*header.size)
-        self._orientation = ORIENTATIONS[_pillow.orientation(header)]
-        self.size = self._orientation.turned_size(self._stored)
+        self._orientation = ORIENTATIONS[1]
+        if header.has_metadata:
+            with _pillow.naming_errors(name):
+                self._orientation = ORIENTATIONS[_pillow.orientation(self._open_in_pillow())]
+        self.size = self._orientation.turned_size(header.size)
 
     @staticmethod
-    def accepts(header: Image) -> bool:
-        # Cameras write MPO, which is a JPEG with further pictures after it. The decoders are asked
-        # for a scale by the size that it gives, which is ambiguous for less than a block.
-        is_jpeg = header.format in ("JPEG", "MPO")
-        return is_jpeg and header.mode in ("RGB", "L") and min(header.size) >= _BLOCK
+    def accepts(header: Header) -> bool:
+        # The decoders are asked for a scale by the size that it gives, which is ambiguous for less
+        # than a block. An image past Pillow's limit is left to Pillow, to warn of or to refuse.
+        return min(header.size) >= _BLOCK and math.prod(header.size) <= _pillow.most_pixels()
 
     def resized(self, box: Box, size: Size) -> Pixels:
-        box = self._orientation.stored_box(box, self._stored)
+        box = self._orientation.stored_box(box, self._header.size)
         size = self._orientation.turned_size(size)
         spare = min(box.width / size.width, box.height / size.height) / _HEADROOM
-        divisor = next((divisor for divisor in (8, 4, 2) if divisor <= spare), 1)
-        decoded = self._decode(divisor, rows=box.window(size, self._stored)[3])
+        divisor = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
+        _, _, _, rows = box.window(size, self._header.size)
+        pixels = self._decode_with_simplejpeg(divisor, rows)
+        decoded = self._decode_with_pillow(divisor) if pixels is None else pixels
         return self._orientation.upright(resize(decoded, box.divided(divisor), size))
 
-    def _decode(self, divisor: int, rows: int) -> Pixels | Image:
-        """At least the first `rows` of the stored image, reduced by `divisor`."""
-        if (simplejpeg := _wheels.load("simplejpeg")) is not None:
-            pixels = _decode_top(simplejpeg, self._data, self._stored, divisor, rows)
-            if pixels is not None:
-                return pixels
-        with _pillow.naming_errors(self._name):
-            self._header.draft(
-                None, (self._stored.width // divisor, self._stored.height // divisor)
-            )
-            self._header.load()
-            return _pillow.to_rgb(self._header)
-
-
-def _decode_top(simplejpeg: Any, data: bytes, size: Size, divisor: int, rows: int) -> Pixels | None:
-    """Return None if the file has any flaw. Pillow then decides whether it can be read."""
-    # A row's colour is interpolated from the rows around it, so a few more are decoded.
-    width, height = size.width, min(size.height, rows + 2 * divisor)
-    if height < size.height and (at := _offset_of_height(data)) is not None:
-        # The decoder has no option to stop early, so it gets a copy that claims fewer rows.
-        data = b"".join([data[:at], height.to_bytes(2, "big"), memoryview(data)[at + 2 :]])
-    else:
-        height = size.height
-    pixels = np.empty((math.ceil(height / divisor), math.ceil(width / divisor), 3), np.uint8)
-    try:
-        simplejpeg.decode_jpeg(data, min_width=pixels.shape[1], min_height=1, buffer=pixels)
-    except ValueError as error:
-        # A truncated file gets another message, wherever it is cut.
-        if height == size.height or not str(error).endswith(_UNREAD_ROWS):
+    def _decode_with_simplejpeg(self, divisor: int, rows: int) -> Pixels | None:
+        """At least the first `rows`. None if the file has any flaw, which Pillow is to judge."""
+        if (simplejpeg := _wheels.load("simplejpeg")) is None:
             return None
-    return pixels
+        data, at, (width, height) = self._data, self._header.height_at, self._header.size
+        rows += 2 * divisor  # A row's colour is interpolated from the rows around it.
+        stops_early = rows < height and self._header.is_one_run
+        if stops_early:  # The decoder has no option for this, so its copy claims fewer rows.
+            height = rows
+            data = b"".join([data[:at], rows.to_bytes(2, "big"), memoryview(data)[at + 2 :]])
+        pixels = np.empty((math.ceil(height / divisor), math.ceil(width / divisor), 3), np.uint8)
+        try:
+            simplejpeg.decode_jpeg(data, min_width=pixels.shape[1], min_height=1, buffer=pixels)
+        except ValueError as error:
+            # A truncated file gets another message, wherever it is cut.
+            if not (stops_early and str(error).endswith(_UNREAD_ROWS)):
+                return None
+        return pixels
 
+    def _decode_with_pillow(self, divisor: int) -> Image:
+        with _pillow.naming_errors(self._name):
+            image = self._open_in_pillow()
+            image.draft(None, (image.width // divisor, image.height // divisor))
+            image.load()
+            return _pillow.to_rgb(image)
 
-def _offset_of_height(data: bytes) -> int | None:
-    """Where the header holds the height, if the rows follow in one run with no marker in it."""
-    at, found = 2, None
-    while at + 4 <= len(data) and data[at] == 0xFF:
-        marker = data[at + 1]
-        if marker == _START_OF_SCAN:
-            return found
-        if marker == _RESTART_INTERVAL or marker < _BASELINE_FRAME or marker == 0xFF:
-            break
-        if marker == _BASELINE_FRAME:
-            found = at + 5
-        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")
-    return None
+    def _open_in_pillow(self) -> Image:
+        return _pillow.open_image(io.BytesIO(self._data))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,7 +25,7 @@ def read_rgb(path: str) -> Image:
 
 def decode_rgb(file: BinaryIO, name: str) -> Image:
     with naming_errors(name):
-        return decode(read_header(file))
+        return _decode(open_image(file))
 
 
 @contextmanager
@@ -40,8 +41,8 @@ def naming_errors(name: str) -> Iterator[None]:
         raise OSError(f"can't read the image {name}: {error}") from error
 
 
-def read_header(file: BinaryIO) -> Image:
-    """Pillow refuses an image of more than twice `PIL.Image.MAX_IMAGE_PIXELS` at this point."""
+def open_image(file: BinaryIO) -> Image:
+    """Read the header. Pillow refuses an image of more than twice `most_pixels()` here."""
     import PIL.Image
 
     try:
@@ -54,7 +55,14 @@ def read_header(file: BinaryIO) -> Image:
     return image
 
 
-def decode(image: Image) -> Image:
+def most_pixels() -> float:
+    """The size past which Pillow warns. The user may change it, or switch it off."""
+    import PIL.Image
+
+    return PIL.Image.MAX_IMAGE_PIXELS or math.inf
+
+
+def _decode(image: Image) -> Image:
     """Decode the pixels that follow a header."""
     import PIL.ImageOps
 

@@ -11,6 +11,7 @@ import numpy as np
 from feedline.images import _pillow
 from feedline.images._geometry import Box, Pixels, Size
 from feedline.images._jpeg import Jpeg
+from feedline.images._jpeg_header import read_header
 from feedline.images._resize import resize, size_of
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def open_source(image: Any) -> Source:
     import PIL.Image
 
     if isinstance(image, (str, os.PathLike)):
-        with open(image, "rb") as file:
+        with open(image, "rb", buffering=0) as file:
             return _encoded(file.read(), os.fsdecode(image))
     if isinstance(image, (bytes, bytearray, memoryview)):
         return _encoded(bytes(image), "data")
@@ -55,9 +56,9 @@ def open_source(image: Any) -> Source:
 
 
 def _encoded(data: bytes, name: str) -> Source:
-    with _pillow.naming_errors(name):
-        header = _pillow.read_header(io.BytesIO(data))
-        return Jpeg(header, data, name) if Jpeg.accepts(header) else Decoded(_pillow.decode(header))
+    if (header := read_header(data)) is not None and Jpeg.accepts(header):
+        return Jpeg(header, data, name)
+    return Decoded(_pillow.decode_rgb(io.BytesIO(data), name))
 
 
 def _three_channels(array: Pixels) -> Pixels:

@@ -169,3 +169,29 @@ def test_a_transform_decides_about_threads(tmp_path):
     assert (known.thread_safe, known.inline_safe, known.draws) == (False, True, True)
     transform.thread_safe = True
     assert ImageFolder(tmp_path, transform).thread_safe
+
+
+def test_target_transform_and_loader_are_called_as_in_torchvision(tmp_path):
+    first, second = str(save(tmp_path / "a/1.png")), str(save(tmp_path / "b/2.png"))
+    assert list(ImageFolder(tmp_path, str.upper, "ab".__getitem__, str)) == [
+        (first.upper(), "a"),
+        (second.upper(), "b"),
+    ]
+    assert ImageFolder(tmp_path, loader=str)[1] == (second, 1)
+    assert ImageFolder(tmp_path).loader(first).getpixel((0, 0)) == RED
+    for argument in ("target_transform", "loader"):
+        known = traits(ImageFolder(tmp_path, **{argument: str}))
+        assert (known.thread_safe, known.draws) == (False, True)
+        with pytest.raises(TypeError, match=f"{argument} must be a function"):
+            ImageFolder(tmp_path, **{argument: "pil"})
+
+
+def test_changing_samples_changes_the_dataset_as_in_torchvision(tmp_path):
+    paths = [str(save(tmp_path / name)) for name in ("a/1.png", "b/2.png", "b/3.png")]
+    folder = ImageFolder(tmp_path, loader=str)
+    assert folder.samples == list(zip(paths, [0, 1, 1], strict=True))
+    folder.samples[0] = (paths[0], 7)
+    assert folder[0] == (paths[0], 7)
+    folder.samples = folder.samples[1:]
+    assert len(folder) == 2
+    assert list(pickle.loads(pickle.dumps(folder))) == [(paths[1], 1), (paths[2], 1)]
