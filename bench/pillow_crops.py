@@ -1,4 +1,4 @@
-"""torchvision's ImageNet transforms, written out in the Pillow and torch calls that it makes."""
+"""torchvision's ImageNet transforms, written out in Pillow and torch, with no spare copies."""
 
 from __future__ import annotations
 

@@ -16,9 +16,9 @@ from feedline.images._resize import resize
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# A reduced crop keeps this many times the pixels of the result, along each side. With exactly as
-# many, the resize only interpolates between pixels that are averages already, which blurs them.
-_HEADROOM = 1.1
+# Along each side, a reduced crop keeps this many times the result's pixels. Reducing only averages
+# squares, so the filter needs some left to work on. At 1.1, fine detail is 4 levels from Pillow's.
+_HEADROOM = 1.5
 _BLOCK = 8  # pixels along each side of a JPEG block
 
 # What libjpeg says when it has decoded every row, and passes over more data to the file's end.

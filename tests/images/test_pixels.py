@@ -38,7 +38,7 @@ def centre(image, height, width, resize):
 
 
 @pytest.mark.parametrize("name", ["china", "flower"])
-@pytest.mark.parametrize("size", [24, 48, 96, (100, 150), 224])
+@pytest.mark.parametrize("size", [24, 64, 96, (100, 150), 224])
 def test_random_crops_of_photographs_are_within_3_levels_of_pillows(libraries, name, size):
     data = encoded(photo(name))
     upright = Image.open(io.BytesIO(data))
@@ -46,7 +46,7 @@ def test_random_crops_of_photographs_are_within_3_levels_of_pillows(libraries, n
         assert difference(*both_ways(RandomResizedCrop(size), data, upright, seed)) < 3
 
 
-@pytest.mark.parametrize("resize", [46, 48, 53, 94, 97, 106, 190, 194, 213, 256])
+@pytest.mark.parametrize("resize", [35, 48, 53, 71, 97, 106, 142, 194, 213, 256])
 def test_no_scale_of_decoding_takes_a_photograph_3_levels_from_pillows(libraries, resize):
     data, side = encoded(photo()), resize * 7 // 8
     expected = centre(Image.open(io.BytesIO(data)), side, side, resize)
@@ -105,7 +105,7 @@ def test_a_jpeg_is_decoded_small_and_only_down_to_the_crop(monkeypatch):
 
     monkeypatch.setattr(simplejpeg, "decode_jpeg", watched)
     monkeypatch.setattr(_pillow, "open_image", None)
-    for resize in (400, 190, 90, 40):
+    for resize in (400, 140, 70, 34):
         CenterCrop(resize // 2, resize=resize)(encoded(photo()))
     assert [width for _, width in shapes] == [640, 320, 160, 80]
     assert all(0.75 < height / width / (427 / 640) < 0.85 for height, width in shapes)
