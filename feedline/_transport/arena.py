@@ -15,10 +15,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline._system import forks
+from feedline._system import forks, libc
 from feedline._system.errors import is_out_of_descriptors
 from feedline._system.finalizers import Claim
-from feedline._transport import libc
 from feedline._transport.regions import Bytes, Lease, SlotRegion, aligned_bytes
 from feedline._transport.wire import EncodedBatches
 

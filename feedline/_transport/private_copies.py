@@ -6,7 +6,7 @@ import mmap
 from contextlib import suppress
 from typing import IO
 
-from feedline._transport import libc
+from feedline._system import libc
 from feedline._transport.arena import Arena
 from feedline._transport.regions import Bytes, aligned, map_private, region_at, write_at
 from feedline._transport.writers import check_room

@@ -17,9 +17,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from feedline._system import forks
+from feedline._system import forks, libc
 from feedline._system.finalizers import Claim, WeakBag, finalizer
-from feedline._transport import libc
 
 ALIGNMENT = 64
 

@@ -22,7 +22,7 @@ from typing import IO, Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from feedline._system import forks
+from feedline._system import forks, worker_warnings
 from feedline._system.libraries.torch import keep_torch_out_of_dev_shm
 from feedline._transport.channel import Channel
 from feedline._transport.dataset_pickle import load_from_arena
@@ -31,7 +31,7 @@ from feedline._transport.writers import BufferWriter, SlotWriter
 from feedline._workers import worker_setup
 from feedline._workers.clock import runnable_clock
 from feedline._workers.pool import GRACE
-from feedline._workers.tasks import Job, Result, Task, TaskRunner
+from feedline._workers.tasks import DataWarning, Job, Result, Task, TaskRunner
 from feedline._workers.worker_status import READY, TASK, StatusTable
 
 STACK_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
@@ -100,6 +100,7 @@ def _serve(
         prepare()
         _handle_signals(handles.stacks)
         worker_setup.keep_freed_memory()
+        worker_warnings.start_collecting()
         statuses = StatusTable.shared(handles.statuses)
         channel.send(("started" if job is None else "ready", os.getpid()))
         reader = None if job is None else make_reader(job, number, statuses)
@@ -128,6 +129,8 @@ def _run(request: Any, reader: TaskRunner, writer: BufferWriter, runnable: Any, 
         writer.open(*slot)
     result = reader.run(task._replace(keys=keys, serials=range(*task.serials)), writer, runnable)
     wrap_errors(result, origin)
+    if messages := worker_warnings.take():
+        result = result._replace(data_warnings=[*result.data_warnings, *map(DataWarning, messages)])
     if sys.stdout is sys.__stdout__:  # Flush now, so that what the dataset printed survives a kill.
         worker_setup.flush_output()
     items, timing, *rest = result

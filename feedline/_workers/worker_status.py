@@ -8,8 +8,7 @@ import sys
 from contextlib import ExitStack
 from typing import Any
 
-from feedline._system import forks
-from feedline._transport import libc
+from feedline._system import forks, libc
 from feedline._transport.arena import Arena
 
 MAX_WORKERS = 4096

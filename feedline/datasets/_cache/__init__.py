@@ -1,0 +1,1 @@
+"""`CachedDataset`, which keeps samples in a file that all its workers share."""
