@@ -43,7 +43,7 @@ class Monitor:
         self._is_connected, self._ceiling_ends = False, 0.0
         self._safety = self._present_safety()
         self.choices, reason = self.choices_for(options)
-        self.recorder = Recorder(self.choices)
+        self.recorder = Recorder(self.choices, source.dataset)
         self.tuner = Tuner(self.choices, self.recorder.decided)
         if reason:
             self.restrict(f"loading inline: {reason}")

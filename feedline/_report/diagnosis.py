@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from feedline._report.caches import cache_notes
 from feedline._report.history import Period, Run, ratio
 from feedline._report.schema import Bottleneck
 from feedline._system.units import count, duration, percent, size
@@ -34,6 +35,11 @@ def diagnose(run: Run) -> tuple[Bottleneck, str]:
     if totals.wait_fraction < FED:
         return "step", f"{waits}, so the training step sets the pace and loading needs no change."
     name, cause, remedy = _in_trainer(run, totals) or _idle(run, totals) or _busy(run, totals)
+    if name in ("cpu", "storage") and run.bytes_to_cache:
+        remedy += (
+            f"; the samples would fit in memory (about {size(run.bytes_to_cache)}), so a"
+            " CachedDataset under the augmentation would read each only once"
+        )
     return name, f"{waits}, {cause}; {remedy}."
 
 
@@ -62,7 +68,7 @@ def notes(run: Run) -> list[str]:
             " copied into every worker as it is read: keep it in a feedline.datasets.SharedList"
             " or a NumPy array. A cache in the dataset grows in the same way."
         )
-    return found
+    return found + [note for cache in run.caches for note in cache_notes(cache)]
 
 
 def _in_trainer(run: Run, totals: Period) -> Diagnosis | None:

@@ -8,7 +8,7 @@ from collections import deque
 from typing import NamedTuple
 
 from feedline._autotune.measures import Choices, LoopTiming, Settings, TaskTiming
-from feedline._report.schema import Index, SlowSample, Transport
+from feedline._report.schema import CacheFigures, Index, SlowSample, Transport
 
 MAX_PERIODS = 400
 MAX_LISTED = 1000
@@ -84,6 +84,8 @@ class Run:
         self.worker_bytes = self.first_worker_bytes = self.peak_worker_bytes = 0
         self.memory_rises = 0  # how many readings set a clearly higher peak
         self.slot_bytes = self.peak_slot_bytes = 0
+        self.caches: list[CacheFigures] = []
+        self.bytes_to_cache = 0  # the dataset's size, if a cache would fit in memory and help
         self.slowest: list[SlowSample] = []
         # These four are counted in full, but listed only up to MAX_LISTED.
         self.epoch_count = self.decision_count = self.fault_count = self.skipped_count = 0

@@ -11,6 +11,7 @@ from collections import deque
 from typing import Any, TypeVar
 
 from feedline._autotune.measures import Choices, LoopTiming, PoolState, Settings, TaskTiming
+from feedline._report.caches import CacheMeter
 from feedline._report.history import FIRST_PERIOD, MAX_LISTED, Period, Run
 from feedline._report.report import Report
 from feedline._report.schema import Index, SlowSample
@@ -35,10 +36,10 @@ class Recorder:
     a few times a second, which is far cheaper than adding up each task's fields as it comes.
     """
 
-    def __init__(self, choices: Choices) -> None:
+    def __init__(self, choices: Choices, dataset: Any = None) -> None:
         self.quiet = False  # If this is set, decisions are not logged.
         self.no_shared_memory = ""  # the reason, if worker processes can't use any
-        self._run = Run(choices)
+        self._run, self._caches = Run(choices), CacheMeter(dataset)
         self._lock = threading.RLock()  # Any thread may ask for a report.
         self._new_tasks: deque[tuple[float, int, TaskTiming]] = deque()
         self._new_deliveries: deque[tuple[float, LoopTiming]] = deque()
@@ -49,6 +50,7 @@ class Recorder:
         run = self._run
         with self._lock:
             self._flush()
+            self._caches.begin_epoch()
             if not run.epoch_count:
                 run.origin = now
                 for number, (_, settings, reason) in enumerate(run.decisions):
@@ -114,6 +116,7 @@ class Recorder:
         with self._lock:
             self._flush()
             run = self._run.snapshot()
+            self._caches.add_to(run)
         run.no_shared_memory = self.no_shared_memory
         return Report(run)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 
 from feedline._report.diagnosis import diagnose, notes
@@ -76,6 +77,7 @@ class Report:
                 "shared_peak": run.peak_slot_bytes,
                 "per_batch": round(ratio(totals.nbytes, totals.loaded)),
             },
+            "caches": copy.deepcopy(run.caches),
             "slowest": [sample.copy() for sample in run.slowest],
             "decision_count": run.decision_count,
             "decisions": [

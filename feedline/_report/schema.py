@@ -51,6 +51,25 @@ class MemoryBytes(TypedDict):
     per_batch: int
 
 
+class NotKept(TypedDict):
+    reads: int
+    reason: str
+
+
+class CacheFigures(TypedDict):
+    path: str | None
+    length: int
+    samples: int
+    bytes: int
+    max_bytes: int
+    hits: int
+    misses: int
+    hit_rate: float
+    latest_hit_rate: float
+    damaged: int
+    not_kept: list[NotKept]
+
+
 class SlowSample(TypedDict):
     index: Index
     seconds: float
@@ -92,6 +111,7 @@ class ReportDict(TypedDict):
     loop: LoopSeconds
     loading: LoadingSeconds
     memory: MemoryBytes
+    caches: list[CacheFigures]
     slowest: list[SlowSample]
     decision_count: int
     decisions: list[Decision]

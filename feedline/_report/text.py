@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from feedline._autotune.measures import Settings
+from feedline._report.caches import describe_cache
 from feedline._report.diagnosis import diagnose, notes
 from feedline._report.history import Run, ratio
 from feedline._system.units import count, duration, number, percent, size
@@ -73,7 +74,7 @@ def figures(run: Run) -> list[tuple[str, str]]:
         sizes.append(f"{size(ratio(totals.nbytes, totals.loaded))} per batch")
     if sizes:
         rows.append(("Memory", ", ".join(sizes)))
-    return rows
+    return rows + [("Cache", describe_cache(cache)) for cache in run.caches]
 
 
 def lists(run: Run) -> list[tuple[str, int, list[tuple[str, str]]]]:
