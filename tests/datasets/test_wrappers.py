@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from feedline import DataLoader, IterableDataset
 from feedline.datasets import (
+    CachedDataset,
     ConcatDataset,
     MappedDataset,
     MixedDataset,
@@ -19,7 +20,7 @@ from feedline.datasets import (
 from tests.datasets.tables.files import Runs
 from tests.datasets.tar.shards import numbered, write, write_numbered
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*replayed")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(replayed|has a set_epoch)")
 
 
 def unchanged(sample):
@@ -30,6 +31,7 @@ def unchanged(sample):
 WRAPPERS = {
     "subset": lambda dataset: Subset(dataset, range(len(dataset))),
     "concat": lambda dataset: ConcatDataset([dataset]),
+    "cached": CachedDataset,
     "mixed": lambda dataset: MixedDataset([dataset], [1]),
     "mapped": lambda dataset: MappedDataset(dataset, unchanged),
     "batched": lambda dataset: MappedDataset(dataset, unchanged, batched=True),

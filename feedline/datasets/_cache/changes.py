@@ -29,39 +29,47 @@ def epoch_dependent_part(dataset: Any) -> str | None:
     return found
 
 
+class _Watched:
+    """The generators that one thread's reads of a dataset may draw from."""
+
+    def __init__(self, dataset: Any) -> None:
+        known = traits(dataset)
+        self.held = HeldGenerators(dataset=dataset) if known.draws else None
+        self.is_thread_safe = known.thread_safe
+
+    def generators(self) -> list[Any]:
+        assert self.held is not None
+        found = [each.generator for each in self.held.found]
+        # Beside a thread-safe dataset, it is the trainer that draws from the global generators.
+        if not self.is_thread_safe or threading.current_thread() is threading.main_thread():
+            found += global_generators()
+        return found if current.generator is None else [*found, current.generator]
+
+
 class _PerThread(threading.local):
     """If a dataset held these, the loader's search would find its generators in another order."""
 
     def __init__(self) -> None:
-        self.held: weakref.WeakKeyDictionary[DrawDetector, HeldGenerators]
-        self.held = weakref.WeakKeyDictionary()
+        self.watched: weakref.WeakKeyDictionary[DrawDetector, _Watched]
+        self.watched = weakref.WeakKeyDictionary()
 
 
 _per_thread = _PerThread()
 
 
 class DrawDetector:
-    """Watches the global generators, `feedline.rng()`, and those that the dataset holds."""
-
-    def __init__(self, dataset: Any) -> None:
-        known = traits(dataset)
-        self._may_draw, self._is_thread_safe = known.draws, known.thread_safe
+    """Watches the global generators, `feedline.rng()`, and those that one dataset holds."""
 
     def watch(self, dataset: Any, read: Callable[[], T]) -> tuple[T, bool]:
         """Return what `read` returns, and whether it drew random numbers."""
-        if not self._may_draw:
+        if (watched := _per_thread.watched.get(self)) is None:
+            watched = _per_thread.watched[self] = _Watched(dataset)
+        if watched.held is None:
             return read(), False
-        if (held := _per_thread.held.get(self)) is None:
-            held = _per_thread.held[self] = HeldGenerators(dataset=dataset)
-        generators = [each.generator for each in held.found]
-        # Beside a thread-safe dataset, it is the trainer that draws from the global generators.
-        if not self._is_thread_safe or threading.current_thread() is threading.main_thread():
-            generators += global_generators()
-        if (batchs_generator := current.generator) is not None:
-            generators.append(batchs_generator)
+        generators, earlier = watched.generators(), current.generator
         before = list(map(_state, generators))
         result = read()
-        has_new_generator = bool(held.look_again()) or current.generator is not batchs_generator
+        has_new_generator = bool(watched.held.look_again()) or current.generator is not earlier
         return result, has_new_generator or before != list(map(_state, generators))
 
 

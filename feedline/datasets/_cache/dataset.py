@@ -18,7 +18,7 @@ from feedline.datasets._cache.changes import DrawDetector, epoch_dependent_part
 from feedline.datasets._cache.counters import Counters, Event
 from feedline.datasets._cache.encoding import Codec, Unsupported
 from feedline.datasets._cache.status import CacheStatus
-from feedline.datasets._cache.store import Damaged, Full, Store
+from feedline.datasets._cache.store import Full, Store
 from feedline.datasets._traits import Traits, batch_reader, reads_as_ours, traits
 from feedline.datasets._wrappers import Wrapper, is_indexed
 
@@ -76,7 +76,7 @@ class CachedDataset(Wrapper):
         self._max_bytes = optional_integer("max_bytes", max_bytes)
         self._folder = None if path is None else _folder(path)
         self._length = len(dataset)
-        self._codec, self._detector, self._counters = Codec(), DrawDetector(dataset), Counters()
+        self._codec, self._detector, self._counters = Codec(), DrawDetector(), Counters()
         self._store: Store | None = None  # None if the cache is disabled
         self._explained: set[Event] = set()
         self._refusals = 0
@@ -152,7 +152,7 @@ class CachedDataset(Wrapper):
             sample = self._codec.decode(record)
         except Unsupported:  # Reading one sample from the dataset shows this process the class.
             return _MISSING
-        except Damaged:
+        except Exception:  # It is `Damaged`, or has a good checksum and makes no sense.
             self._counters.add(Event.DAMAGED)
             return _MISSING
         self._counters.add(Event.HIT)
@@ -208,6 +208,7 @@ class CachedDataset(Wrapper):
             store = Store(self._length, self._max_bytes, folder, present)
         except OSError as error:
             if error.errno not in _NO_ROOM:
+                error.filename = error.filename or folder
                 raise
             self._disable(self._cannot_write(error))
             return

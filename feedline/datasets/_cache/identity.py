@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from xxhash import xxh3_64
 
 from feedline._batches.digest import digest
 from feedline._batches.tensors import as_array, framework_of, is_plain_tensor
-from feedline._system.attributes import CONTAINERS, attributes, reachable
+from feedline._system.attributes import CONTAINERS, reachable
 from feedline.datasets._shared_list import SharedList
 from feedline.datasets._storage import File
 from feedline.datasets._traits import length_of, traits
@@ -34,14 +34,20 @@ def compared_samples(length: int) -> list[int]:
 
 
 def of_dataset(dataset: Any) -> Identity:
-    """What can be told without reading a sample."""
+    """What can be told without reading a sample.
+
+    That includes each list or array that has an item for each sample, such as paths and labels.
+    """
     fingerprint = json.dumps(traits(dataset).fingerprint(), sort_keys=True)
-    identity = {_LENGTH: str(len(dataset)), "the choice of samples": _checksum(fingerprint)}
-    for path, value in reachable(dataset):
-        if isinstance(value, (list, tuple)) and value and isinstance(value[0], File):
-            stamps = [getattr(file, "stamp", None) for file in value]
-            identity[f"the size or date of a file of {path.rpartition('.')[0]}"] = _checksum(stamps)
-        identity |= {path + step: _checksum(column) for step, column in _columns(value)}
+    identity = {_LENGTH: str(len(dataset)), "the choice of samples": _checksum([fingerprint])}
+    parts = list(reachable(dataset))
+    lengths = {len(dataset), *(_length_of_dataset(part) for _, part in parts)} - {0}
+    for path, part in parts:
+        if type(part) in (list, tuple) and part and isinstance(part[0], File):
+            stamps = [getattr(file, "stamp", None) for file in part]
+            identity[f"the size or date of a file in {path}"] = _checksum(stamps)
+        elif _is_column(part) and (length_of(part) or 0) in lengths:
+            identity[path] = _checksum(part)
     return identity
 
 
@@ -62,14 +68,15 @@ def difference(saved: Any, present: Identity) -> str | None:
     return None
 
 
-def _columns(dataset: Any) -> Iterator[tuple[str, Any]]:
-    """The attributes that have an item for each sample, such as lists of paths and of labels."""
-    kind = type(dataset)
-    if not hasattr(kind, "__getitem__") or issubclass(kind, (*CONTAINERS, SharedList)):
-        return
-    for name, value in ({} if _is_column(dataset) else attributes(dataset)).items():
-        if _is_column(value) and length_of(value) == length_of(dataset):
-            yield f".{name}", value
+def _length_of_dataset(part: Any) -> int:
+    """The length of a part that may be a dataset inside another, and otherwise 0."""
+    kind = type(part)
+    if issubclass(kind, CONTAINERS) or _is_column(part) or not hasattr(kind, "__getitem__"):
+        return 0
+    try:
+        return len(part)
+    except Exception:  # It is something else, such as a file that has been closed.
+        return 0
 
 
 def _is_column(value: Any) -> bool:
