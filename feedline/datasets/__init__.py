@@ -11,10 +11,12 @@ from feedline.datasets._shared_list import SharedList
 from feedline.datasets._wrappers import ConcatDataset, Subset
 
 if TYPE_CHECKING:
+    from feedline.datasets._packing.dataset import PackedDataset
     from feedline.datasets._tables import ParquetDataset, TableAdapter, TableDataset
     from feedline.datasets._tar.dataset import TarDataset
 
 __all__ = [
+    "PackedDataset",
     "ArrayDataset",
     "ConcatDataset",
     "ImageFolder",
@@ -30,6 +32,7 @@ __all__ = [
 
 # Imported on first use, to keep `import feedline` quick.
 _READERS = {
+    "PackedDataset": "_packing.dataset",
     "ParquetDataset": "_tables",
     "TableAdapter": "_tables",
     "TableDataset": "_tables",
