@@ -71,7 +71,7 @@ def is_readable_by_stock(dataset: Any, stock_stream: type) -> bool:
     kind = traits(dataset).kind
     if kind == "stream" and not isinstance(dataset, stock_stream):
         return hasattr(type(dataset), "__getitem__") and not is_declared_stream(dataset)
-    return kind != "table"
+    return kind not in ("table", "packed")
 
 
 class DropInLoader(BaseLoader):

@@ -194,6 +194,7 @@ class Epoch:
             self.scheduler.refill()
         self._skips.loaded += samples
         if metadata is not None:
+            self._skips.loaded += metadata.loaded
             if metadata.skipped:
                 self._skips.add(metadata.skipped)
             if metadata.error is not None or not samples:

@@ -134,7 +134,7 @@ class Monitor:
             memory_limit=options.memory_limit,
             max_group=1 if singly else None,
             lanes=self.source.stream.lanes if self.source.stream else None,
-            own_groups=isinstance(self.source, TableSource),
+            own_groups=traits(self.source.dataset).kind in ("table", "packed"),
             persistent=options.persistent_workers,
             drop_in=self.rules.workers_are_lanes,
         )

@@ -10,13 +10,19 @@ from feedline._loader.options import Options
 from feedline._sources.base import Source
 from feedline._sources.epoch_setter import EpochSetter
 from feedline._sources.indexed.source import IndexSource
+from feedline._sources.packing import packed_source
 from feedline._sources.streams.source import StreamSource
 from feedline._sources.tables.source import TableSource
 from feedline.datasets._traits import traits
 
 SeedWorker = Callable[[int], int]  # seeds the worker with this number, and returns its seed
 
-_SOURCES = {"indexed": IndexSource, "stream": StreamSource, "table": TableSource}
+_SOURCES: dict[str, Callable[[Any, Options], Source]] = {
+    "indexed": IndexSource,
+    "stream": StreamSource,
+    "table": TableSource,
+    "packed": packed_source,
+}
 
 
 class Rules:
@@ -34,7 +40,7 @@ class Rules:
     def source(self, dataset: Any, options: Options) -> Source:
         """Decide how the dataset is read, and when its sampler is iterated."""
         options.check_dataset(dataset)
-        return _SOURCES[traits(dataset).kind](dataset, options)  # type: ignore[no-any-return]
+        return _SOURCES[traits(dataset).kind](dataset, options)
 
     def epoch_setter(self, source: Source) -> EpochSetter:
         """Decide which objects the engine calls `set_epoch` on."""

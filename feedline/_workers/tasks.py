@@ -36,6 +36,7 @@ class BatchMetadata:
 
     error: Any = None
     skipped: list[tuple[int, Any, str]] = field(default_factory=list)  # (row, key, error)
+    loaded: int = 0  # samples that loaded and that no batch counts, such as documents to be packed
     padding: int = 0
     state: bytes | None = None  # the stream's pickled state after this batch
     last: bool = False  # The lane ends with this batch. With an error, the whole epoch ends.

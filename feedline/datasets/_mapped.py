@@ -107,6 +107,6 @@ class MappedDataset(Wrapper):
         mapped = mapped._replace(gather=Traits().gather, read_many=None)
         if (inner := known.map_samples) is not None:
             return mapped._replace(map_samples=lambda samples: self._map_many(inner(samples)))
-        if known.kind == "table" or (known.kind == "stream" and self.batched):
+        if known.kind in ("table", "packed") or (known.kind == "stream" and self.batched):
             return mapped._replace(unmapped=self.dataset, map_samples=self._map_many)
         return mapped

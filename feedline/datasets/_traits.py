@@ -36,7 +36,7 @@ def _nothing(*_: Any) -> None:
 class Traits(NamedTuple):
     """The defaults are those of a dataset that we know nothing about."""
 
-    kind: Literal["indexed", "stream", "table"] = "indexed"
+    kind: Literal["indexed", "stream", "table", "packed"] = "indexed"
 
     # Where the dataset may be read.
     thread_safe: bool = False
@@ -68,7 +68,7 @@ class Traits(NamedTuple):
     max_lanes: Callable[[int], int] = lambda world: 1  # that it can divide itself over, on a rank
     splits_ranks: bool | None = False  # None means that only some of its parts do.
 
-    # For a `MappedDataset` of a stream or a table, whose function is applied to whole batches.
+    # For a `MappedDataset` that isn't indexed, whose function is applied to whole batches.
     unmapped: Any = None
     map_samples: Callable[[list[Any]], list[Any]] | None = None
 
@@ -88,7 +88,7 @@ def traits(dataset: Any) -> Traits:
         changes.update(thread_safe=declared, inline_safe=known.inline_safe or declared)
     if not is_stream(dataset):
         changes.update(read_many=batch_reader(dataset))
-    elif known.kind != "table":
+    elif known.kind not in ("table", "packed"):
         is_complete = is_stateful(dataset) and not _known_streams.has_shuffle_buffer(dataset)
         changes.update(kind="stream", stateful=is_complete)
     return known._replace(**changes)

@@ -1,0 +1,1 @@
+"""Packs tokenised documents into rows of one length."""
