@@ -11,10 +11,14 @@ from feedline.datasets._shared_list import SharedList
 from feedline.datasets._wrappers import ConcatDataset, Subset
 
 if TYPE_CHECKING:
+    from feedline.datasets._tokens.dataset import TokenDataset
+    from feedline.datasets._json_lines.dataset import JsonLinesDataset
     from feedline.datasets._tables import ParquetDataset, TableAdapter, TableDataset
     from feedline.datasets._tar.dataset import TarDataset
 
 __all__ = [
+    "TokenDataset",
+    "JsonLinesDataset",
     "ArrayDataset",
     "ConcatDataset",
     "ImageFolder",
@@ -30,6 +34,8 @@ __all__ = [
 
 # Imported on first use, to keep `import feedline` quick.
 _READERS = {
+    "TokenDataset": "_tokens.dataset",
+    "JsonLinesDataset": "_json_lines.dataset",
     "ParquetDataset": "_tables",
     "TableAdapter": "_tables",
     "TableDataset": "_tables",
