@@ -15,7 +15,8 @@ from feedline._cli.errors import CommandError
 from feedline._system.machine import cpu_budget
 from feedline.datasets._storage import File, find
 from feedline.datasets._storage.descriptors import is_shortage
-from feedline.datasets._tar import cache, catalogue, dali, index
+from feedline.datasets._storage.index_cache import write_whole
+from feedline.datasets._tar import catalogue, dali, index
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
@@ -84,7 +85,7 @@ def _write(shard: File, path: Path) -> tuple[int, int]:
     found = index.visible(index.scan(shard))
     data = dali.dumps(found.samples, shard.name)
     try:
-        cache.write_whole(path, data)
+        write_whole(path, data)
     except OSError as error:
         if is_shortage(error):
             raise

@@ -30,15 +30,15 @@ class SequentialReader(FileReader):
         end, pieces = min(offset + length, self._file.size), []
         while offset < end:
             if not self._start <= offset < self._start + len(self._chunk):
-                self._start, self._chunk = self._chunk_at(offset)
+                self._start, self._chunk = self._chunk_at(offset, end - offset)
             pieces.append(self._chunk[offset - self._start : end - self._start])
             offset += len(pieces[-1])
         return b"".join(pieces)
 
-    def _chunk_at(self, offset: int) -> tuple[int, bytes]:
+    def _chunk_at(self, offset: int, length: int) -> tuple[int, bytes]:
         file, coming = self._file, self._coming
         if not file.remote:
-            return offset, file.read(offset, min(_FIRST_CHUNK, file.size - offset))
+            return offset, file.read(offset, min(max(length, _FIRST_CHUNK), file.size - offset))
         jumped = not self._start <= offset < self._start + len(self._chunk) + _LARGEST_CHUNK
         if jumped:
             self._began = offset

@@ -1,4 +1,4 @@
-"""Keeps each shard's index in the user's cache folder, since the data's may be read-only.
+"""The formats in which the index cache holds what is known about a shard.
 
 A file is a line that names its format and version, and then zlib data, whose checksum shows damage.
 
@@ -10,84 +10,32 @@ A file is a line that names its format and version, and then zlib data, whose ch
 
 from __future__ import annotations
 
-import hashlib
 import json
-import os
-import warnings
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
-from typing import TypeVar
+from functools import partial
 
 import numpy as np
 
-from feedline.datasets._storage import File, descriptors
-from feedline.datasets._tar.compression import MODULES
+from feedline.datasets._storage import File
+from feedline.datasets._storage.compression import MODULES
+from feedline.datasets._storage.index_cache import cached
 from feedline.datasets._tar.headers import Member
 from feedline.datasets._tar.index import ShardIndex, scan
 from feedline.datasets._tar.members import Listing, list_members
 from feedline.datasets._tar.names import raw, text
-
-T = TypeVar("T")
 
 _VERSION = b"feedline tar index 1\n"
 _LISTING_VERSION = b"feedline tar listing 1\n"
 _MOST_BYTES_PER_SHARD_BYTE = 1000  # An index that unpacks to more is no index of this shard.
 
 
-def folder() -> Path:
-    if own := os.environ.get("FEEDLINE_CACHE"):
-        return Path(os.path.expanduser(own), "tar")
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "feedline/tar")
-
-
 def index_of(file: File) -> ShardIndex:
-    return _cached(file, "", scan, dumps, loads)
+    return cached(file, "tar", scan, dumps, partial(loads, shard_size=file.size))
 
 
 def listing_of(file: File) -> Listing:
-    return _cached(file, ".listing", list_members, dump_listing, load_listing)
-
-
-def _cached(
-    file: File,
-    suffix: str,
-    make: Callable[[File], T],
-    dump: Callable[[T, str], bytes],
-    load: Callable[[bytes, str, int], T],
-) -> T:
-    """From the cache, or else from the shard's headers."""
-    # Two URLs may differ only in a query, which the name leaves out and the stamp reflects.
-    name = file.name + file.stamp.partition("?")[2]
-    path = folder() / (hashlib.sha256(raw(name)).hexdigest()[:32] + suffix)
-    # Tools preserve a file's modification time, but none can preserve this one.
-    stamp = file.stamp if file.remote else f"{file.stamp}-{os.stat(file.name).st_ctime_ns}"
-    with suppress(OSError, ValueError):
-        return load(descriptors.with_descriptor(path.read_bytes, f"read {path}"), stamp, file.size)
-    made = make(file)
-    try:
-        write_whole(path, dump(made, stamp))
-    except OSError as error:
-        if descriptors.is_shortage(error):
-            raise
-        warnings.warn(
-            f"Can't cache tar indexes in {path.parent} ({error.strerror}), so every run will scan "
-            "the shards. Set FEEDLINE_CACHE to another folder.",
-            stacklevel=1,
-        )
-    return made
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    """Others, such as ranks that start at once, see all of the file or none of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.urandom(8).hex()}.part")
-    try:
-        descriptors.with_descriptor(lambda: draft.write_bytes(data), f"write {path}")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    load = partial(load_listing, shard_size=file.size)
+    return cached(file, "tar", list_members, dump_listing, load, ".listing")
 
 
 def dumps(index: ShardIndex, stamp: str) -> bytes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from feedline.datasets._storage import File, descriptors
+from feedline.datasets._storage.index_cache import index_each
 from feedline.datasets._tar import cache, dali
 from feedline.datasets._tar.decoders import Decoding
 from feedline.datasets._tar.fields import Kind, select
@@ -62,11 +62,7 @@ def build(
             if key is not None:
                 parts = [part(shard, found) for shard, found in _by_key(shards, key, pool)]
             else:
-                # Ranks that start at once begin at different shards, and find the rest cached.
-                first = int.from_bytes(os.urandom(4), "big") % len(shards)
-                order = [*range(first, len(shards)), *range(first)]
-                by_number = dict(zip(order, pool.map(indexed_part, order), strict=True))
-                parts = [by_number[number] for number in range(len(shards))]
+                parts = index_each(indexed_part, len(shards), pool)
     finally:  # A repeated name or a hidden folder may be the cause of an error.
         for message in shard_warnings.messages():
             warnings.warn(message, stacklevel=3)

@@ -12,9 +12,10 @@ from collections.abc import Sequence
 
 from feedline.datasets._storage import File
 from feedline.datasets._storage.sequential import SequentialReader
-from feedline.datasets._tar import cache, compression
+from feedline.datasets._tar import cache
 from feedline.datasets._tar.headers import BLOCK, Member, ShardError, padded, shown, size_in, walk
 from feedline.datasets._tar.index import ShardIndex, group, visible
+from feedline.datasets._tar.members import compression_of
 from feedline.datasets._tar.names import is_hidden, normal, raw, shared_folders, split_name
 
 SUFFIXES = (".idx", ".index")
@@ -98,7 +99,7 @@ def load(source: File, shard: File) -> ShardIndex:
     if members and not members[0].name:
         return _compare_with_headers(source, shard, members)
     reader = SequentialReader(shard)
-    if compression.detect(reader.read_at(0, BLOCK), shard.name):
+    if compression_of(reader):
         raise ShardError(f"{shard.name} is compressed, so it can't be read with index=")
     offsets = {member.offset for member in members}
     root = shared_folders(normal(member.name) for member in members)

@@ -10,18 +10,17 @@ import numpy as np
 
 from feedline._system.checks import choice, optional_integer
 from feedline.datasets._gather import position
-from feedline.datasets._storage import Paths, find
+from feedline.datasets._storage import File, Paths, find
+from feedline.datasets._storage.ranges import remote_run
 from feedline.datasets._tar import catalogue, dali
 from feedline.datasets._tar.decoders import Decoding
 from feedline.datasets._tar.fields import parse_fields
 from feedline.datasets._tar.names import KeyFunction
 from feedline.datasets._tar.reader import Reader, Sample
-from feedline.datasets._tar.spools import default_window
 from feedline.datasets._traits import Builtin, Traits, running
 from feedline.samplers._blocks import BlockSampler
 
-_BYTES_WORTH_A_REQUEST = 1 << 21
-_FEWEST_RUNS_IN_A_BATCH = 4
+_WINDOW, _WINDOW_BYTES = 1000, 1 << 30
 
 
 class TarDataset(Builtin):
@@ -86,7 +85,7 @@ class TarDataset(Builtin):
             self._files, self._indexes, key, wanted, missing, self._decoding
         )
         if self._window is None and any(self._table.compression):
-            self._window = default_window(self._files, self._table.ends[-1])
+            self._window = _default_window(self._files, self._table.ends[-1])
         self._reader: Reader | None = self._new_reader()
 
     def __len__(self) -> int:
@@ -123,10 +122,7 @@ class TarDataset(Builtin):
         if len(self) != table.ends[-1]:  # a subclass numbers its samples in another way
             return None
         if run is None and not any(table.compression) and any(f.remote for f in self._files):
-            worth = (
-                _BYTES_WORTH_A_REQUEST * len(self) // max(int(table.sizes.sum(dtype=np.int64)), 1)
-            )
-            run = min(worth, batch_size // _FEWEST_RUNS_IN_A_BATCH)
+            run = remote_run(len(self), int(table.sizes.sum(dtype=np.int64)), batch_size)
         if window is None and (run or 1) == 1:
             return None
         return BlockSampler(table.lengths, window, run or 1, batch_size, world)
@@ -140,3 +136,9 @@ class TarDataset(Builtin):
             fingerprint=lambda: {"sample_keys": f"crc32 {self._table.checksum:08x}"},
             hidden_samples=self._hidden_samples,
         )
+
+
+def _default_window(files: Sequence[File], samples: int) -> int:
+    """Each worker unpacks a window's samples to its disk, so large samples get a short window."""
+    fitting = _WINDOW_BYTES * samples // max(sum(file.size for file in files), 1)
+    return max(1, min(_WINDOW, fitting))

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from feedline.datasets._storage import File
+from feedline.datasets._storage import File, compression
 from feedline.datasets._storage.sequential import SequentialReader
-from feedline.datasets._tar import compression
-from feedline.datasets._tar.headers import BLOCK, Member, shown, walk
+from feedline.datasets._tar.headers import BLOCK, Member, is_header, shown, walk
 from feedline.datasets._tar.names import normal
 
 _MOST_LINKS_IN_A_CHAIN = 40
@@ -24,11 +23,17 @@ class Listing(NamedTuple):
 def list_members(file: File) -> Listing:
     """Read the shard's headers."""
     reader = SequentialReader(file)
-    module = compression.detect(reader.read_at(0, BLOCK), file.name)
+    module = compression_of(reader)
     members = list(walk(reader.read_at, file.name) if module is None else _unpack(file, module))
     if any(member.link is not None for member in members):
         members = list(_follow_links(members))
     return Listing(module, members)
+
+
+def compression_of(reader: SequentialReader) -> str | None:
+    start = reader.read_at(0, BLOCK)
+    is_plain = len(start) == BLOCK and is_header(start)  # A member's name may begin like a magic.
+    return None if is_plain else compression.detect(start, reader.name)
 
 
 def _unpack(file: File, module: str) -> Iterator[Member]:

@@ -10,12 +10,13 @@ from typing import Any
 from feedline._system.errors import summary
 from feedline.datasets._storage import File
 from feedline.datasets._storage.descriptors import is_shortage
+from feedline.datasets._storage.ranges import Data, RangeReader, Request
+from feedline.datasets._storage.spools import Spools
 from feedline.datasets._tar import dali
 from feedline.datasets._tar.decoders import Decoding
 from feedline.datasets._tar.fields import ABSENT
 from feedline.datasets._tar.headers import BLOCK, Member
 from feedline.datasets._tar.names import raw
-from feedline.datasets._tar.shards import Data, Request, Shards
 from feedline.datasets._tar.table import Table
 
 Sample = dict[str, Any]
@@ -24,6 +25,10 @@ Located = tuple[int, str, range]  # shard, key, members
 _READ_PER_SAMPLE_AHEAD = 8  # A streak may end at any time, and this bounds the waste.
 _MOST_BYTES_AHEAD = 1 << 24
 _MOST_SAMPLES_AHEAD = 4096
+_REMEDY = (
+    "Use plain tars, or give the TarDataset itself to feedline.DataLoader with shuffle=True, which "
+    "takes a few shards at a time."
+)
 
 
 class Reader:
@@ -40,7 +45,8 @@ class Reader:
         self.pid = os.getpid()
         self._files, self._indexes, self._table, self._decoding = files, indexes, table, decoding
         self._fields = [(kind.field, decoding.decoder(kind)) for kind in table.kinds]
-        self._shards = Shards(files, table, window, mapped=not decoding.enabled)
+        spools = Spools(files, table.lengths, window, _REMEDY)
+        self._shards = RangeReader(files, table.compression, spools, mapped=not decoding.enabled)
         self._lead = BLOCK if indexes else 0  # With index=, each member's header is checked too.
         self._reads_ahead = any(file.remote for file in files) and not any(table.compression)
         self._streak = range(0)  # the samples last read one after another

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from feedline.datasets._storage import find
+from feedline.datasets._storage.compression import DecompressionError
 from feedline.datasets._tar import cache, dali, index
 from feedline.datasets._tar.headers import ShardError, is_header
 from tests.datasets.tar.shards import archive, read
@@ -57,7 +58,7 @@ def main(folder, rounds):
         path.write_bytes(data)
         try:
             samples = read(path) if what == "tar" else read(good, index=path)
-        except ShardError as error:
+        except (ShardError, DecompressionError) as error:
             outcomes[what, "refused" if str(path) in str(error) else "unnamed"] += 1
         else:
             outcomes[what, "read"] += 1

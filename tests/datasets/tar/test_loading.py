@@ -11,7 +11,7 @@ import pytest
 
 from feedline import DataLoader
 from feedline.datasets import ConcatDataset, Subset, TarDataset
-from feedline.datasets._tar import compression, spools
+from feedline.datasets._storage import compression, spools
 from feedline.samplers import RandomSampler
 from tests.datasets.tar.shards import labels, numbered, payload, write, write_numbered
 
@@ -78,7 +78,8 @@ def test_a_window_over_many_compressed_shards_unpacks_each_about_once(tmp_path, 
 
 def test_large_compressed_samples_are_mixed_in_a_shorter_window(tmp_path, monkeypatch):
     write_numbered(tmp_path, [20] * 6, ".tgz", mode="w:gz")
-    monkeypatch.setattr(spools, "_WINDOW_BYTES", (tmp_path / "s-000.tgz").stat().st_size // 2)
+    half_a_shard = (tmp_path / "s-000.tgz").stat().st_size // 2
+    monkeypatch.setattr("feedline.datasets._tar.dataset._WINDOW_BYTES", half_a_shard)
     batches = labels(loader(TarDataset(tmp_path)))
     assert max(len({number // 20 for number in batch}) for batch in batches) == 2
 

@@ -1,18 +1,15 @@
-"""Compressed shards, which can only be read from their start."""
+"""Compressed files, which can only be read from their start."""
 
 from __future__ import annotations
 
 import importlib
 import sys
-import tempfile
-import threading
-import weakref
 import zlib
-from typing import IO, Any
+from typing import Any
 
-from feedline.datasets._storage import File, descriptors
+from feedline.datasets._storage import descriptors
+from feedline.datasets._storage.file import File
 from feedline.datasets._storage.sequential import SequentialReader
-from feedline.datasets._tar.headers import BLOCK, ShardError, is_header
 
 _MAGIC = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"\x28\xb5\x2f\xfd": "zstd"}
 # A zstd file may start with any of sixteen kinds of skippable frame, as pzstd's files do.
@@ -22,14 +19,16 @@ _UNSUPPORTED = {b"\x04\x22\x4d\x18": "lz4", b"PK\3\4": "zip"}
 _STEP = 1 << 20
 
 
-def detect(start: bytes, shard: str) -> str | None:
-    """The module that decompresses a file with this first block, whatever the file's name."""
-    if len(start) == BLOCK and is_header(start):
-        return None
-    for magic, name in _UNSUPPORTED.items():
+class DecompressionError(OSError):
+    """A compressed file is damaged, or is of a kind that can't be read."""
+
+
+def detect(start: bytes, name: str) -> str | None:
+    """The module that decompresses a file with these first bytes, whatever the file's name."""
+    for magic, kind in _UNSUPPORTED.items():
         if start.startswith(magic):
-            raise ShardError(
-                f"{shard} is a {name} file; shards are tar, or gzip, bzip2, xz or zstd of it"
+            raise DecompressionError(
+                f"{name} is a {kind} file. Unpack it, or compress it with gzip, bzip2, xz or zstd."
             )
     return next((module for magic, module in _MAGIC.items() if start.startswith(magic)), None)
 
@@ -63,7 +62,7 @@ def _zstd(name: str) -> Any:
 
 
 class Stream:
-    """Reads the archive inside a compressed file. Each offset must be past the last read."""
+    """Reads what a compressed file unpacks to. Each offset must be past the last read."""
 
     def __init__(self, file: File, module: str) -> None:
         self._name = file.name
@@ -84,45 +83,9 @@ class Stream:
         except self._errors as error:
             if descriptors.is_shortage(error):
                 raise
-            where = f"offset {self.at} of the archive{self.context}"
-            raise ShardError(f"{self._name} can't be decompressed: {error} (at {where})") from None
+            raise DecompressionError(
+                f"{self._name} can't be decompressed: {error} (at offset {self.at} of the unpacked "
+                f"data{self.context})"
+            ) from None
         self.at += len(data)
         return data
-
-
-class Spool:
-    """A shard unpacked into a nameless temporary file, as far as it has been asked for."""
-
-    def __init__(self, file: File, module: str) -> None:
-        self._file, self._module = file, module
-        self._stream: Stream | None = None
-        self._unpacked = descriptors.with_descriptor(_temporary_file, f"unpack {file.name}")
-        weakref.finalize(self, self._unpacked.close)
-        self._lock = threading.Lock()
-        self.size = 0
-
-    def read(self, offset: int, length: int) -> bytes:
-        with self._lock:
-            while self.size < offset + length:
-                self._extend()
-            self._unpacked.seek(offset)
-            data = self._unpacked.read(length)
-            while len(data) < length:  # one call gives 2 GB at most
-                data += self._unpacked.read(length - len(data))
-            return data
-
-    def _extend(self) -> None:
-        # A stream that has failed is not used again.
-        stream, self._stream = self._stream or Stream(self._file, self._module), None
-        if not (data := memoryview(stream.read_at(self.size, _STEP))):
-            raise ShardError(f"{self._file.name} is truncated (at offset {self.size})")
-        self._unpacked.seek(self.size)
-        while data:
-            written = self._unpacked.write(data)
-            data, self.size = data[written:], self.size + written
-        self._stream = stream
-
-
-def _temporary_file() -> IO[bytes]:
-    descriptors.check_one_is_free()  # tempfile would say that there is no temporary folder.
-    return tempfile.TemporaryFile(buffering=0)
