@@ -1,0 +1,1 @@
+"""JSON Lines files, read through an index of their lines."""
