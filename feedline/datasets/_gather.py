@@ -84,20 +84,36 @@ def of_parts(
     datasets: Sequence[Any], starts: Sequence[int], gather_of: Callable[[Any], Gather | None]
 ) -> Gather | None:
     """`starts` is where the joined dataset itself puts each part, and then where it ends."""
+
+    def locate(indices: Indices) -> tuple[Indices, Indices]:
+        bounds = np.asarray(starts)
+        owners = bounds.searchsorted(indices, "right") - 1
+        return owners, indices - bounds[owners]
+
+    return of_located(datasets, starts[-1], locate, gather_of)
+
+
+def of_located(
+    datasets: Sequence[Any],
+    length: int,
+    locate: Callable[[Indices], tuple[Indices, Indices]],
+    gather_of: Callable[[Any], Gather | None],
+) -> Gather | None:
+    """`locate` gives the numbers of the datasets that hold the samples, and their indices there."""
     if (first := gather_of(datasets[0])) is None:
         return None
 
     def fill(indices: Indices, columns: Columns) -> None:
-        owners = np.searchsorted(starts, indices, "right") - 1
+        owners, keys = locate(indices)
         for owner in set(owners.tolist()):
             part, rows = gather_of(datasets[owner]), np.flatnonzero(owners == owner)
             if part is None or (part.form, part.fields) != (first.form, first.fields):
                 raise IndexError("the parts differ, so only default_collate can join them")
-            pieces = part._columns(indices[rows] - starts[owner], np.empty)
+            pieces = part._columns(keys[rows], np.empty)
             for column, piece in zip(columns, pieces, strict=True):
                 column[rows] = piece
 
-    return Gather(starts[-1], first.form, first.fields, fill)
+    return Gather(length, first.form, first.fields, fill)
 
 
 def in_range(keys: Any, length: int) -> Indices:

@@ -7,11 +7,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+from feedline._random.permutation import Indices
 from feedline._system.checks import optional_integer
 from feedline.datasets._base import IterableDataset, is_stream
-from feedline.datasets._gather import position
+from feedline.datasets._gather import of_located, position
 from feedline.datasets._mixer import StreamMixer, spread, whose_turn
-from feedline.datasets._traits import Traits, forwarded, is_stateful
+from feedline.datasets._traits import Traits, forwarded, gathers_of, is_stateful
 from feedline.datasets._wrappers import Wrapper, is_indexed, listed
 
 _WHOLE = 720720 * 10**6  # weights become integer shares of this, which keeps usual ratios exact
@@ -69,8 +72,19 @@ class MixedDataset(Wrapper):
         part, draw = whose_turn(self._shares, self.epoch * length + position(index, length))
         return part, spread(draw, len(self.datasets[part]))
 
+    def _locate_each(self, indices: Indices) -> tuple[Indices, Indices]:
+        # The arithmetic of turns overflows int64, so NumPy can't do it.
+        located = np.array([self._locate(index) for index in indices.tolist()], np.int64)
+        parts, keys = located.reshape(-1, 2).T
+        return parts, keys
+
     def _traits(self) -> Traits:
         known, weights = forwarded(self.datasets), [share / _WHOLE for share in self._shares]
+        gather_of = gathers_of(len(self.datasets))
+        if not is_stream(self):
+            known = known._replace(
+                gather=lambda: of_located(self.datasets, len(self), self._locate_each, gather_of)
+            )
         return known._replace(
             mixtures=(self,),
             fingerprint=lambda: {**known.fingerprint(), "mixture_weights": weights},

@@ -97,5 +97,5 @@ class JsonLinesDataset(Builtin):
 def _window(table: LineTable) -> int:
     """Each worker keeps a window's lines unpacked, in a temporary file for each of its files."""
     by_bytes = _WINDOW_BYTES * table.samples // max(table.size, 1)
-    by_files = _WINDOW_FILES * table.samples // max(np.count_nonzero(table.lengths), 1)
-    return max(1, min(_WINDOW_LINES, by_bytes, int(by_files)))
+    by_files = _WINDOW_FILES * table.samples // max(int(np.count_nonzero(table.lengths)), 1)
+    return max(1, min(_WINDOW_LINES, by_bytes, by_files))

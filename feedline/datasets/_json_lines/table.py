@@ -56,7 +56,8 @@ class LineTable:
         return int((marks[2:] - marks[:-2]).max(initial=0))
 
     def _lines(self, samples: Indices) -> Indices:
-        return samples + self._samples_before_blanks.searchsorted(samples, "right")
+        blanks_before: Indices = self._samples_before_blanks.searchsorted(samples, "right")
+        return samples + blanks_before
 
 
 def _refuse_arrays(files: Sequence[File], indexes: Sequence[FileIndex]) -> None:

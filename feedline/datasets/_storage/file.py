@@ -34,6 +34,10 @@ class File(ABC):
     def read(self, offset: int, length: int) -> bytes:
         """Return exactly these bytes, or raise an OSError that names the file."""
 
+    def with_suffix(self, suffix: str) -> File | None:
+        """The file beside this one whose name ends in that suffix instead, if one can be found."""
+        return None
+
     def request(self, offset: int, length: int) -> Future[bytes]:
         """Begin a read. It runs in the background only if the file is remote."""
         done: Future[bytes] = Future()

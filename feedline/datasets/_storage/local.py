@@ -47,6 +47,10 @@ class LocalFile(File):
                 data += more
         return data
 
+    def with_suffix(self, suffix: str) -> File | None:
+        path = os.path.splitext(self.name)[0] + suffix
+        return LocalFile(path) if os.path.isfile(path) else None
+
     def check_unchanged(self) -> None:
         if _stamp(os.stat(self.name)) != self.stamp:
             raise self._changed()

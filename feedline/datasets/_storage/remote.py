@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import posixpath
 import re
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -34,10 +35,22 @@ class RemoteFile(File):
         if chosen := [part for part in query.split("&") if part and not _SIGNING.match(part)]:
             stamp += "?" + hashlib.sha256(os.fsencode("&".join(chosen))).hexdigest()[:12]
         super().__init__(f"{store.protocol}://{entry.path}", entry.size, stamp, relative)
-        self._store, self._entry = store, entry
+        self._store, self._entry, self._query = store, entry, query
 
     def read(self, offset: int, length: int) -> bytes:
         return self.request(offset, length).result()
+
+    def with_suffix(self, suffix: str) -> File | None:
+        store, path = self._store, posixpath.splitext(self._entry.path)[0] + suffix
+        doing = f"open {store.protocol}://{path}"
+        looking = store.submit(lambda system: store.stat(system, path), doing, _SECONDS_TO_ANSWER)
+        try:
+            entry = looking.result()
+        except (FileNotFoundError, PermissionError):  # A store may not admit that it is missing.
+            return None
+        if entry.size is None:
+            return None
+        return RemoteFile(store, entry, posixpath.basename(path), self._query)
 
     def request(self, offset: int, length: int) -> Future[bytes]:
         self._check_range(offset, length)

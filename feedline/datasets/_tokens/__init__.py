@@ -1,0 +1,1 @@
+"""Files of token ids, read as windows of equal length."""
