@@ -61,6 +61,7 @@ class RowQueue(TaskQueue):
         self._is_over = False  # No more batches will be made.
         self._error: BaseException | None = None  # It comes after the batches that are ready.
         self._blocks = self._tokens = 0  # so far
+        self._uncounted = 0  # documents that the limit on skipping has yet to hear of
         self._fruitful_lap: int | None = None  # the latest that had a token
 
     @abstractmethod
@@ -137,8 +138,10 @@ class RowQueue(TaskQueue):
             self._is_dry = True
             return
         self._packer.add(block)
-        if metadata.skipped or self._given.options.on_error == "skip":
-            self._send(None, 0, BatchMetadata(skipped=metadata.skipped, loaded=loaded.documents))
+        self._uncounted += loaded.documents
+        if metadata.skipped:
+            self._send(BatchMetadata(skipped=metadata.skipped, loaded=self._uncounted))
+            self._uncounted = 0
 
     def _make_batch(self) -> None:
         made, ready = self._made, self._packer.rows
@@ -147,7 +150,7 @@ class RowQueue(TaskQueue):
             if not self._is_dry:
                 return
             if self._error is not None:
-                self._send(None, 0, BatchMetadata(self._error, last=True))
+                self._send(BatchMetadata(self._error, last=True))
             if self._error is not None or not ready or self._given.options.drop_last:
                 self._is_over, self._error = True, None
                 return
@@ -155,16 +158,16 @@ class RowQueue(TaskQueue):
         batch, mark = self._packer.take(rows)
         if made.skip:
             self._made = made._replace(skip=made.skip - rows)
-            self._send(None, 0, BatchMetadata())  # This shows the loader that it isn't stuck.
+            self._send(BatchMetadata())  # This shows the loader that it isn't stuck.
             return
         total = None if made.rows is None else made.rows + rows
         self._made = made._replace(place=self._place_at(mark), step=made.step + 1, rows=total)
         try:
-            self._send(self._given.collate(batch, self.key.seed, made), rows, None)
+            self._send(None, self._given.collate(batch, self.key.seed, made), rows)
         except user_errors() as error:
-            self._send(None, 0, BatchMetadata(located(error, f"while making batch {made.step}")))
+            self._send(BatchMetadata(located(error, f"while making batch {made.step}")))
 
-    def _send(self, batch: Any, rows: int, metadata: BatchMetadata | None) -> None:
+    def _send(self, metadata: BatchMetadata | None, batch: Any = None, rows: int = 0) -> None:
         task = Task(next(task_ids), *self.key, self._made.step - 1, 1)
         result = Result([(batch, rows, metadata)])
         self._outbox.append((PendingTask(task, result=result), self._made))
