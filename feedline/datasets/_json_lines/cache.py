@@ -25,9 +25,9 @@ def index_of(file: File) -> FileIndex:
 
 def dumps(index: FileIndex, stamp: str) -> bytes:
     head = [stamp, index.compression, index.opening.hex(), len(index.blanks), len(index.sizes)]
-    arrays = index.blanks.astype("<i8", copy=False), index.sizes.astype("<u4", copy=False)
-    body = b"".join([_VERSION, json.dumps(head).encode(), b"\n", *(each.data for each in arrays)])
-    return body + _checksum(body)
+    blanks, sizes = index.blanks.astype("<i8", copy=False), index.sizes.astype("<u4", copy=False)
+    parts = _VERSION, json.dumps(head).encode() + b"\n", blanks.data, sizes.data
+    return b"".join([*parts, _checksum(*parts)])
 
 
 def loads(data: bytes, stamp: str) -> FileIndex:
@@ -43,5 +43,8 @@ def loads(data: bytes, stamp: str) -> FileIndex:
     return FileIndex(module, bytes.fromhex(opening), sizes, blanks)
 
 
-def _checksum(body: bytes | memoryview) -> bytes:
-    return zlib.crc32(body).to_bytes(4, "little")
+def _checksum(*parts: bytes | memoryview) -> bytes:
+    running = 0
+    for part in parts:
+        running = zlib.crc32(part, running)
+    return running.to_bytes(4, "little")

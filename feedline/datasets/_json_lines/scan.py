@@ -1,4 +1,4 @@
-"""Finds the lines of one file, without parsing them."""
+"""Indexes the lines of one file without parsing them, and refuses what is not JSON Lines."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import json
 import re
 import zlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -14,14 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline._random.permutation import Indices
+from feedline.datasets._json_lines.newlines import Chunk, chunks
 from feedline.datasets._storage import File, compression
-from feedline.datasets._storage.sequential import SequentialReader
 
 LONGEST_LINE = 1 << 28  # bytes, with the line's ending
 
-_CHUNK = 1 << 19  # small enough to stay in the processor's cache
 _OPENING = 64  # bytes
-_NEWLINE = ord("\n")
 _BYTE_ORDER_MARK = "\ufeff".encode()
 _BLANK = re.compile(rb"(?:%b)?[ \t\r\n]*" % _BYTE_ORDER_MARK)
 _MAY_START_A_BLANK = np.isin(np.arange(256), list(b" \t\r\n" + _BYTE_ORDER_MARK[:1]))
@@ -44,14 +42,12 @@ class FileIndex(NamedTuple):
 
 
 def scan(file: File) -> FileIndex:
-    reader = SequentialReader(file)
-    module = compression.detect(reader.read_at(0, 8), file.name)
-    read = reader.read if module is None else compression.Stream(file, module).read
+    module = compression.detect(file.read(0, min(8, file.size)), file.name)
     opening, sizes, blanks = b"", array("I"), array("q")
-    for text, bounds in _chunks_of_lines(read):
+    for text, bounds in _whole_lines(chunks(file, module)):
         if not sizes:
             _check_encoding(text, file.name)
-        if bounds[1] > LONGEST_LINE:  # Only a chunk's first line can be.
+        if len(text) > LONGEST_LINE:  # A piece that is longer than a chunk is a single line.
             raise _too_long(text, file.name, len(sizes) + 1)
         opening = opening or _opening(text, bounds, file.name)
         blanks.extend(len(sizes) + line for line in _blank_lines(text, bounds))
@@ -66,25 +62,25 @@ def array_error(name: str) -> ValueError:
     )
 
 
-def _chunks_of_lines(read: Callable[[int], bytes]) -> Iterator[tuple[bytes, Indices]]:
-    """Pieces of the file, with the offsets between which their whole lines lie.
+def _whole_lines(source: Iterator[Chunk]) -> Iterator[tuple[bytes, Indices]]:
+    """Pieces of the file, each with the offsets between which its lines lie.
 
-    The last piece holds a line that has no ending, or the start of one that is too long.
+    A line that spans chunks is a piece of its own. So is the start of one that is too long.
     """
-    unfinished = b""
-    while len(unfinished) <= LONGEST_LINE:
-        # Reads double in size during a long line, so that copying it takes linear time.
-        chunk = read(max(_CHUNK, min(len(unfinished), LONGEST_LINE - len(unfinished))))
-        if not chunk:
-            break
-        (newlines,) = (np.frombuffer(chunk, np.uint8) == _NEWLINE).nonzero()
-        bounds = np.concatenate([[0], newlines + (len(unfinished) + 1)])
-        text = unfinished + chunk
-        if len(newlines):
-            yield text, bounds
-        unfinished = text[bounds[-1] :]
+    unfinished = bytearray()
+    for data, ends in source:
+        if not len(ends):
+            unfinished += data
+            if len(unfinished) > LONGEST_LINE:
+                break
+            continue
+        if unfinished:
+            unfinished += data[: ends[0]]
+            yield bytes(unfinished), np.array([0, len(unfinished)])
+        yield data, ends if unfinished else np.concatenate([[0], ends])
+        unfinished = bytearray(data[ends[-1] :])
     if unfinished:
-        yield unfinished, np.array([0, len(unfinished)])
+        yield bytes(unfinished), np.array([0, len(unfinished)])
 
 
 def _blank_lines(text: bytes, bounds: Indices) -> list[int]:

@@ -21,6 +21,10 @@ Tokens = NDArray[Any]
 
 _SEVERAL_FILES = -1
 
+# Linux keeps a page table of 4 kB for every 2 MB of a mapping that has been touched, which comes to
+# 4 GB in each process for a trillion tokens. So a large dataset drops its mappings now and then.
+_LARGE_BYTES, _WINDOWS_BETWEEN_DROPS = 1 << 35, 1 << 14
+
 
 class WindowReader:
     """A window is `width` tokens, and may run on from one file into the next."""
@@ -32,6 +36,8 @@ class WindowReader:
         dtypes = {layout.dtype for layout in layouts}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.int64)
         self._mapped: dict[int, Tokens | None] = {}
+        self._is_large = sum(file.size for file in files) > _LARGE_BYTES
+        self._windows_read = 0
         self.tokens = self._firsts[-1]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -39,6 +45,9 @@ class WindowReader:
 
     def read(self, starts: Indices) -> Tokens:
         """A row for the window at each of these positions, in a type that holds its tokens."""
+        self._windows_read += len(starts)
+        if self._is_large and self._windows_read > _WINDOWS_BETWEEN_DROPS:
+            self._mapped, self._windows_read = {}, 0
         if len(self._files) == 1 and (windows := self._windows(0)) is not None:
             return windows[starts]
         rows = np.empty((len(starts), self._width), self._dtype)
@@ -65,15 +74,16 @@ class WindowReader:
         file = self._files[number]
         if not isinstance(file, LocalFile):
             return None
-        if number in self._mapped:
+        known = self._mapped
+        if number in known:
             file.check_unchanged()  # Reading a mapping past the file's end would kill the process.
         elif (mapped := map_file(file)) is None:
-            self._mapped[number] = None
+            known[number] = None
         else:
             offset, tokens, dtype, _ = self._layouts[number]
             shape, strides = (tokens - self._width + 1, self._width), (dtype.itemsize,) * 2
-            self._mapped[number] = np.ndarray(shape, dtype, mapped.view, offset, strides)
-        return self._mapped[number]
+            known[number] = np.ndarray(shape, dtype, mapped.view, offset, strides)
+        return known[number]
 
     def _fetch(self, starts: list[int]) -> Tokens:
         """Reads the windows without a mapping. A store is asked for all of them at once."""
