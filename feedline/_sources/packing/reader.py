@@ -15,7 +15,8 @@ from feedline._sources.epoch_setter import Calls, EpochSetter
 from feedline._sources.indexed.reader import IndexReader
 from feedline._sources.job import DatasetJob
 from feedline._sources.reader import BatchFailed, Reader
-from feedline._sources.streams.reader import Lane, LaneReader
+from feedline._sources.streams.lane import Lane
+from feedline._sources.streams.reader import LaneReader
 from feedline._system.errors import name_samples, user_errors
 from feedline._transport.writers import BatchWriter
 from feedline._workers.tasks import BatchMetadata, Result, Task
@@ -101,14 +102,16 @@ class IndexedBlockReader(BlockReader, IndexReader):
 
 
 class StreamBlockReader(BlockReader, LaneReader):
-    def _read_batch(self, lane: Lane, task: Task, position: int) -> tuple[Any, Any, BatchMetadata]:
-        samples, keys, metadata = super()._read_batch(lane, task, position)
+    def _read_batch(
+        self, lane: Lane, task: Task, position: int, stride: int | None = None
+    ) -> tuple[Any, Any, BatchMetadata]:
+        samples, keys, metadata = super()._read_batch(lane, task, position, stride)
         real = len(samples) - metadata.padding  # Ranks keep in step by rows, so none is repeated.
         return samples[:real], keys[:real], metadata
 
-    def _replay(self, lane: Lane, task: Task, batches: int) -> int:
+    def _replay(self, lane: Lane, task: Task, batches: int, strides: Any = ()) -> int:
         tokenise, lane.map_samples = lane.map_samples, None
         try:
-            return super()._replay(lane, task, batches)
+            return super()._replay(lane, task, batches, strides)
         finally:
             lane.map_samples = tokenise

@@ -17,7 +17,7 @@ from feedline._batches.collate import default_collate
 from feedline._random.context import current
 from feedline._random.generators import HeldGenerators, set_states
 from feedline._random.seeding import PrivateGlobals, derive
-from feedline._sources.base import EpochKey, Source, SourceOptions, TaskQueue
+from feedline._sources.base import EpochKey, SavedCursor, Source, SourceOptions, TaskQueue
 from feedline._sources.packing.cursor import Cursor
 from feedline._sources.packing.queue import RowOptions
 from feedline._sources.packing.reader import BlockReader
@@ -95,7 +95,7 @@ class PackedSource(Source):
         start = self._starts.get(self._next_epoch)
         return None if start is None else start.save()
 
-    def resume(self, states: list[Any]) -> Any:
+    def resume(self, states: list[SavedCursor]) -> Any:
         cursors = [Cursor.load(state.cursor) for state in states if state.cursor is not None]
         own = self._own_cursor(cursors) if cursors else None
         self._starts = {}
