@@ -100,7 +100,7 @@ def test_gathering_from_a_memory_map_reads_only_those_rows(tmp_path, columns):
         ArrayDataset(X, list("abcdefghij")),
         ArrayDataset(np.ma.masked_less(X, 3)),
         ArrayDataset(X.astype(">f4")),
-        MixedDataset([X, X], [1, 1]),
+        MixedDataset([SharedList("ab"), X], [1, 1]),
         SharedList("ab"),
     ],
 )

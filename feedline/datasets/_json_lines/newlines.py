@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -19,7 +19,7 @@ _THREADS = 2  # for one file
 _POSITION_OF_BIT = np.array([byte.bit_length() - 1 for byte in range(256)], np.int8)
 
 
-def chunks(file: File, module: str | None) -> Iterator[Chunk]:
+def chunks(file: File, module: str | None) -> Generator[Chunk, None, None]:
     """All of the file in order, unpacked by `module` if there is one."""
     if module is None and not file.remote and file.size > _THREADS * _CHUNK:
         yield from _in_threads(file)
@@ -42,7 +42,7 @@ def line_ends(data: bytes) -> Indices:
             starts = word_numbers.take(places >> 3) * 64 + (places & 7) * 8
             ends: Indices = starts + (_POSITION_OF_BIT.take(flags) + 1)
             return ends
-    return is_newline.nonzero()[0] + 1
+    return np.flatnonzero(is_newline) + 1
 
 
 def _in_threads(file: File) -> Iterator[Chunk]:

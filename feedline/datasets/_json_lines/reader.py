@@ -15,8 +15,8 @@ from feedline.datasets._storage.spools import Spools
 
 _LEAST_KEPT = 1 << 27  # bytes of a compressed file. A `Subset` spreads a window over more lines.
 _REMEDY = (
-    "Unpack them, or give the JsonLinesDataset itself to feedline.DataLoader with shuffle=True, "
-    "which takes a few files at a time."
+    "A MixedDataset, a sampler, and the shuffles of torch and Paddle all read at random. Unpack "
+    "the files, or use feedline.DataLoader with shuffle=True, which takes a few files at a time."
 )
 
 
@@ -43,7 +43,7 @@ class Reader:
 def _parse(data: Data, file: File, line: int) -> Any:
     try:
         # Files that were joined with `cat` can have a byte order mark before any line.
-        return json.loads(str(data, "utf-8").removeprefix("\ufeff"))
+        return json.loads(str(data, "utf-8").removeprefix("\ufeff").rstrip("\r\n"))
     except UnicodeDecodeError as error:
         problem = f"is not UTF-8: {error.reason} at byte {error.start + 1}"
     except json.JSONDecodeError as error:

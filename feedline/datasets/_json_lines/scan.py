@@ -7,6 +7,7 @@ import re
 import zlib
 from array import array
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -44,14 +45,15 @@ class FileIndex(NamedTuple):
 def scan(file: File) -> FileIndex:
     module = compression.detect(file.read(0, min(8, file.size)), file.name)
     opening, sizes, blanks = b"", array("I"), array("q")
-    for text, bounds in _whole_lines(chunks(file, module)):
-        if not sizes:
-            _check_encoding(text, file.name)
-        if len(text) > LONGEST_LINE:  # A piece that is longer than a chunk is a single line.
-            raise _too_long(text, file.name, len(sizes) + 1)
-        opening = opening or _opening(text, bounds, file.name)
-        blanks.extend(len(sizes) + line for line in _blank_lines(text, bounds))
-        sizes.frombytes(np.diff(bounds).astype(np.uint32).tobytes())
+    with closing(chunks(file, module)) as source:  # An error must not leave its threads behind.
+        for text, bounds in _whole_lines(source):
+            if not sizes:
+                _check_encoding(text, file.name)
+            if len(text) > LONGEST_LINE:  # A piece that is longer than a chunk is a single line.
+                raise _too_long(text, file.name, len(sizes) + 1)
+            opening = opening or _opening(text, bounds, file.name)
+            blanks.extend(len(sizes) + line for line in _blank_lines(text, bounds))
+            sizes.frombytes(np.diff(bounds).astype(np.uint32).tobytes())
     return FileIndex(module, opening, np.asarray(sizes), np.asarray(blanks))
 
 

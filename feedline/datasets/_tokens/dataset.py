@@ -70,7 +70,7 @@ class TokenDataset(Builtin):
         return self._length
 
     def __getitem__(self, index: Any) -> Sample:
-        return self._read(np.array([position(index, self._length)]))[0]
+        return self._read(np.array([position(index, self._length)], np.int64))[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Sample]:
         if type(self).__getitem__ is not TokenDataset.__getitem__:  # A subclass's comes first.

@@ -72,8 +72,8 @@ def layout_of(file: File, dtype: np.dtype[Any] | None) -> Layout:
 def _bare(file: File, dtype: np.dtype[Any] | None) -> Layout:
     if dtype is None:
         raise ValueError(
-            f"{file.name} has no header, and no Megatron .idx file was found beside it, so pass "
-            "the type of its tokens as dtype=. nanoGPT writes uint16."
+            f"{file.name} has no header, and no Megatron .idx file was found beside it, so give "
+            "the type of its tokens with dtype=. nanoGPT writes uint16."
         )
     if file.size % dtype.itemsize:
         raise ValueError(

@@ -32,7 +32,7 @@ class WindowReader:
     def __init__(self, files: Sequence[File], layouts: Sequence[Layout], width: int) -> None:
         self._files, self._layouts, self._width = files, layouts, width
         self._firsts = [0, *accumulate(layout.tokens for layout in layouts)]
-        self._bounds = np.array(self._firsts)
+        self._bounds = np.array(self._firsts, np.int64)
         dtypes = {layout.dtype for layout in layouts}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.int64)
         self._mapped: dict[int, Tokens | None] = {}

@@ -1,7 +1,8 @@
-"""Files and tar shards in object storage. test_remote.py runs these in a network namespace."""
+"""Files and datasets in object storage. test_remote.py runs these in a network namespace."""
 
 import base64
 import errno
+import gzip
 import itertools
 import json
 import os
@@ -13,17 +14,19 @@ from pathlib import Path
 
 import aiohttp
 import fsspec.asyn
+import numpy as np
 import pytest
 
 from feedline import DataLoader
 from feedline._cli import main
-from feedline.datasets import TarDataset
+from feedline.datasets import JsonLinesDataset, TarDataset, TokenDataset
 from feedline.datasets._storage import fetch, find
 from feedline.datasets._storage.sequential import SequentialReader
 from tests.datasets.storage.stores import KEY, SCHEMES, SECRET
 from tests.datasets.storage.test_descriptors import no_descriptors
 from tests.datasets.tar.shards import archive, labels, numbered, read, write_numbered
-from tests.support import output_of
+from tests.datasets.tokens.files import write_llm_c, write_megatron
+from tests.support import epochs, output_of
 
 DATA = random.Random(0).randbytes(300_000)
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
@@ -349,3 +352,55 @@ def test_compressed_and_truncated_shards_are_as_on_a_disk(store, tmp_path):
     store.put("cut.tar", archive(numbered(range(3)))[:3300])
     with pytest.raises(OSError, match=r"s3://.*cut\.tar is truncated.*4096.*000001"):
         TarDataset(store.url(), storage_options=store.options())
+
+
+def configured_urls(store, scheme, monkeypatch, *keys):
+    """For the datasets that take no `storage_options`, and rely on fsspec's configuration."""
+    monkeypatch.setitem(fsspec.config.conf, scheme, store.options(scheme))
+    return [store.url(key, scheme) for key in keys]
+
+
+@every_scheme
+def test_json_lines_are_indexed_once_and_fetched_in_runs(store, scheme, monkeypatch):
+    lines = "".join(f'{{"n": {n}, "text": "{"x" * 9000}"}}\n' for n in range(64)).encode()
+    store.put("a.jsonl", lines)
+    store.put("b.jsonl.gz", gzip.compress(lines))
+    plain, compressed = configured_urls(store, scheme, monkeypatch, "a.jsonl", "b.jsonl.gz")
+    both = JsonLinesDataset([plain, compressed])
+    batches = DataLoader(both, 32, shuffle=True, num_workers=2, worker_mode="process")
+    assert sorted(n for batch in batches for n in batch["n"]) == sorted([*range(64)] * 2)
+
+    store.proxy.reset()
+    dataset = JsonLinesDataset(plain)
+    assert store.proxy.bytes <= 1
+    batches = DataLoader(dataset, 32, shuffle=True, seed=0, num_workers=0)
+    assert sorted(n for batch in batches for n in batch["n"]) == list(range(64))
+    assert len(store.proxy.requests) <= 12
+
+
+@every_scheme
+def test_token_files_give_the_batches_that_they_give_on_a_disk(
+    store, scheme, monkeypatch, tmp_path
+):
+    write_llm_c(tmp_path / "a.bin", range(50))
+    write_megatron(tmp_path / "b.bin", [range(50, 70), range(70, 81)])
+    np.arange(81, 100, dtype=np.uint16).tofile(tmp_path / "c.bin")
+    store.put_folder(tmp_path)
+    (url, megatron) = configured_urls(store, scheme, monkeypatch, "{a,b,c}.bin", "b.bin")
+    remote, local = (TokenDataset(at, 8, dtype="uint16", shift=True) for at in (url, tmp_path))
+    expected = epochs(local, 4, shuffle=True, num_workers=0, count=1)
+    assert epochs(remote, 4, shuffle=True, num_workers=2, count=1) == expected
+    assert TokenDataset(megatron, 31)[0]["input_ids"].tolist() == list(range(50, 81))
+
+    store.proxy.faults = itertools.repeat(403)
+    with pytest.raises(OSError, match=r"a\.bin.*while loading sample 0"):
+        list(DataLoader(remote, 4, num_workers=0))
+
+
+def test_options_for_json_lines_can_come_from_the_environment(store, monkeypatch):
+    store.put("corpus/a.jsonl", b"1\n2\n")
+    monkeypatch.setenv(
+        "FSSPEC_S3", json.dumps({"anon": True, "endpoint_url": store.proxy.endpoint})
+    )
+    code = f"import feedline; print(*feedline.datasets.JsonLinesDataset({store.url('corpus/')!r}))"
+    assert output_of(code) == "1 2\n"
