@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import difflib
 import functools
 import importlib
@@ -16,19 +17,31 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from feedline._api.tune import is_loader
+from feedline._cli import files
 from feedline._cli.errors import CommandError
-from feedline.datasets import ImageFolder
 
-FORMS = "FILE.py:NAME, module:NAME or a folder of images"
+FORMS = f"FILE.py:NAME, module:NAME or a folder of {files.KINDS}"
 
 
-def dataset(target: str, image_size: int) -> Any:
-    """The dataset that `target` names. A function or class is called, with no arguments, for it."""
-    if os.path.isdir(target):
-        return _image_folder(target, image_size)
+def dataset(targets: list[str], options: argparse.Namespace) -> tuple[Any, Any]:
+    """The dataset that `targets` name, and the `collate_fn` that its samples need, if any."""
+    if len(targets) > 1 or _names_data(targets[0]):
+        return files.dataset(targets, options)
+    return _from_code(targets[0]), None
+
+
+def _names_data(target: str) -> bool:
+    if os.path.exists(target):
+        return not (target.endswith(".py") and os.path.isfile(target))
+    source, _, name = target.rpartition(":")
+    is_pattern = any(mark in target for mark in ("://", "*", "?", "[", "{", "~"))
+    return is_pattern and not (source and _is_dotted_name(name))
+
+
+def _from_code(target: str) -> Any:
+    """A function or class is called, with no arguments, for its dataset."""
     found = _find(target, FORMS)
     if inspect.isgeneratorfunction(found):
         return _Stream(found)
@@ -123,17 +136,3 @@ def _import(name: str) -> ModuleType:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module is there, but something that it imports is not
         raise CommandError(f"there is no module {name!r}") from None
-
-
-def _image_folder(root: str, size: int) -> Any:
-    try:
-        return ImageFolder(root, transform=functools.partial(_square, size=size))
-    except (OSError, ValueError, ModuleNotFoundError) as error:
-        raise CommandError(str(error)) from None
-
-
-def _square(image: Any, size: int) -> Any:
-    """Images differ in size, and only equal ones can be batched."""
-    from PIL import Image, ImageOps
-
-    return np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR))

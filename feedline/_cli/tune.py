@@ -31,7 +31,10 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
         parser.add_argument(name, type=kind, default=default, metavar=metavar, help=text + shown)
 
     parser.add_argument(
-        "dataset", help=f"{target.FORMS}; NAME is a dataset, or a function or class that makes one"
+        "dataset",
+        nargs="+",
+        help=f"{target.FORMS}. NAME is a dataset, or a function or class that makes one. Data may "
+        "also be given as files, globs, brace ranges or URLs",
     )
     option("--batch-size", whole, 32, "N", "samples in a batch")
     option("--step-time", seconds, 0, "SECONDS", "the training step's time per batch")
@@ -40,7 +43,9 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     option("--max-workers", whole, None, "N", "the most workers to try")
     option("--lanes", whole, None, "N", "the lanes that a stream splits itself into")
     option("--collate", str, None, "FILE.py:NAME", "the collate_fn to use")
-    option("--image-size", whole, 224, "PIXELS", "the square that a folder's images are cut to")
+    option("--image-size", whole, 224, "PIXELS", "the square that images are cut to")
+    option("--seq-len", whole, 1024, "N", "the tokens in a window of token files")
+    option("--dtype", str, None, "TYPE", "the type of the tokens in bare files, such as uint16")
     option("--plot", Path, None, "OUT.png", "draw throughput and memory against workers")
     parser.add_argument("--worker-mode", choices=("auto", "process", "thread"), default="auto")
     parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
@@ -51,9 +56,9 @@ def run(options: argparse.Namespace) -> None:
     if options.plot:
         plot.check(options.plot)
     with _stdout_to_stderr():
-        dataset = target.dataset(options.dataset, options.image_size)
+        dataset, collate = target.dataset(options.dataset, options)
         if options.lanes and not is_stream(dataset):
-            raise CommandError(f"--lanes is for streams, and {options.dataset} is read by index")
+            raise CommandError("--lanes is for streams, and this dataset is read by index")
         try:
             tuning = tune(
                 dataset,
@@ -64,7 +69,7 @@ def run(options: argparse.Namespace) -> None:
                 progress=sys.stderr.isatty(),
                 max_workers=options.max_workers,
                 lanes=options.lanes,
-                collate_fn=options.collate and target.function(options.collate),
+                collate_fn=target.function(options.collate) if options.collate else collate,
                 worker_mode=options.worker_mode,
             )
         except NothingToTime as error:
