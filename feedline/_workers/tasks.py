@@ -36,6 +36,7 @@ class BatchMetadata:
 
     error: Any = None
     skipped: list[tuple[int, Any, str]] = field(default_factory=list)  # (row, key, error)
+    loaded: int = 0  # samples that loaded and that no batch counts, such as documents to be packed
     padding: int = 0
     state: bytes | None = None  # the dataset's pickled state after this batch
     generators: bytes | None = None  # a lane's random states, as its pass began or as it ended

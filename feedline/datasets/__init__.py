@@ -12,31 +12,40 @@ from feedline.datasets._wrappers import ConcatDataset, Subset
 
 if TYPE_CHECKING:
     from feedline.datasets._cache.dataset import CachedDataset
+    from feedline.datasets._json_lines.dataset import JsonLinesDataset
+    from feedline.datasets._packing.dataset import PackedDataset
     from feedline.datasets._tables import ParquetDataset, TableAdapter, TableDataset
     from feedline.datasets._tar.dataset import TarDataset
+    from feedline.datasets._tokens.dataset import TokenDataset
 
 __all__ = [
-    "CachedDataset",
     "ArrayDataset",
+    "CachedDataset",
     "ConcatDataset",
     "ImageFolder",
+    "JsonLinesDataset",
     "MappedDataset",
     "MixedDataset",
+    "PackedDataset",
     "ParquetDataset",
     "SharedList",
     "Subset",
     "TableAdapter",
     "TableDataset",
     "TarDataset",
+    "TokenDataset",
 ]
 
 # Imported on first use, to keep `import feedline` quick.
 _READERS = {
     "CachedDataset": "_cache.dataset",
+    "JsonLinesDataset": "_json_lines.dataset",
+    "PackedDataset": "_packing.dataset",
     "ParquetDataset": "_tables",
     "TableAdapter": "_tables",
     "TableDataset": "_tables",
     "TarDataset": "_tar.dataset",
+    "TokenDataset": "_tokens.dataset",
 }
 
 
