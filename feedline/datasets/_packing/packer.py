@@ -20,8 +20,8 @@ from feedline.datasets._packing.tokens import POSITIONS, Tokens, as_rows, paddin
 
 _LARGEST_BLOCK = 64  # documents
 _FEWEST_BLOCKS = 1024  # A small dataset gets small blocks, so that all ranks can have a share.
-# With `split=False`, a window ends as soon as it has this many documents or rows.
-_WINDOW_DOCUMENTS, _WINDOW_ROWS = 1024, 1024
+# With `split=False`, a window ends as soon as it has this many documents, rows or tokens.
+_WINDOW_DOCUMENTS, _WINDOW_ROWS, _WINDOW_TOKENS = 1024, 1024, 1 << 24
 
 
 def block_size(documents: int | None) -> int:
@@ -83,9 +83,9 @@ class Packer:
         self._blocks.append(block)
         self._documents += int(np.count_nonzero(block.tokens[POSITIONS] == 0))
         self._gathered += block.tokens.shape[1]
-        rows = self._gathered // self._seq_len
-        is_full = self._split or self._documents >= _WINDOW_DOCUMENTS or rows >= _WINDOW_ROWS
-        if is_full or block.ends_window:
+        most_tokens = min(_WINDOW_ROWS * self._seq_len, _WINDOW_TOKENS)
+        is_full = self._documents >= _WINDOW_DOCUMENTS or self._gathered >= most_tokens
+        if self._split or is_full or block.ends_window:
             self._end_window()
 
     def finish(self) -> None:
