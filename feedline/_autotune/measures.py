@@ -60,12 +60,13 @@ class LoopTiming(NamedTuple):
 
     batches: int
     samples: int
-    step: float  # outside the loader
+    step: float  # outside the loader, and `overlapped`
     longest_step: float
     wait: float  # inside next(); includes the three below, and loading itself when inline
     blocked: float  # asleep until a worker answered
     handover: float  # unpacking, and wrapping in the framework's values
     device: float  # starting and awaiting copies to the device
+    overlapped: float = 0.0  # inside next() while the device was busy, and so not part of `wait`
 
 
 class PoolState(NamedTuple):

@@ -9,7 +9,14 @@ from feedline._autotune.measures import LoopTiming, TaskTiming
 from feedline._autotune.window import Window
 
 _WINDOW = 0.1  # seconds
+_WINDOW_IF_AHEAD = (
+    0.5  # Steps that a device has yet to run would make a shorter one seem too quick.
+)
 _SHORT_EPOCH = 1.0
+_RECURRING, _RECURRING_IF_AHEAD = (
+    32,
+    256,
+)  # Three long steps within this many batches are no pauses.
 
 
 class Meter:
@@ -32,7 +39,7 @@ class Meter:
         self._overrun = math.inf  # After this many seconds, the epoch is not short after all.
         self._changed = False  # Whether this epoch bears the one-off cost of a change.
 
-        self._usual_step, self._batches = 0.0, 0
+        self._usual_step, self._batches, self._has_run_ahead = 0.0, 0, False
         self._long_steps: deque[float] = deque([-math.inf] * 2, maxlen=2)  # values of `_batches`
 
     def add(self, timings: list[TaskTiming | LoopTiming]) -> None:
@@ -81,6 +88,8 @@ class Meter:
             return None
         if window.seconds < (_WINDOW if window.tasks < 100 else _WINDOW / 5):
             return None
+        if self._has_run_ahead and window.seconds < _WINDOW_IF_AHEAD:
+            return None
         self._window, self._windows_taken = Window(), self._windows_taken + 1
         return window
 
@@ -102,20 +111,24 @@ class Meter:
 
     def begin_epoch(self, workers: int) -> None:
         self._epoch, self._first_tasks = Window(), Window()
-        self._windows_taken, self._first_deliveries, self._skip_deliveries = 0, workers, 0
+        self._windows_taken, self._first_deliveries, self._skip_deliveries = 0, max(1, workers), 0
 
     def _without_pause(self, loop: LoopTiming) -> LoopTiming | None:
         """Take a pause, such as a checkpoint, out of the timing. None if nothing else is left.
 
         A step far longer than usual is a pause, unless such steps keep coming. Then the step has
-        become slower, or comes in bursts as with gradient accumulation, and it counts.
+        become slower, or comes in bursts as with gradient accumulation, and it counts. A loop that
+        runs ahead of its device pays for many steps at once whenever it waits for a result, so its
+        long steps may be further apart.
         """
         self._batches += loop.batches
+        self._has_run_ahead |= loop.overlapped > 0
         if loop.longest_step > 5 * self._usual_step + 0.02:
-            recurring = self._batches - self._long_steps[0] <= 32 + loop.batches
+            span = _RECURRING_IF_AHEAD if self._has_run_ahead else _RECURRING
+            recurring = self._batches - self._long_steps[0] <= span + loop.batches
             self._long_steps.append(self._batches)
             if not recurring:
-                if loop.batches <= 1:
+                if loop.batches <= 1 or self._has_run_ahead:
                     return None
                 usual = max(0.0, loop.step - loop.longest_step) / (loop.batches - 1)
                 loop = loop._replace(step=usual * loop.batches, longest_step=usual)

@@ -94,7 +94,7 @@ class Policy:
 
     def _leave_inline(self, current: Settings, w: Window) -> Move | None:
         self.limit = None
-        if w.cost <= 2 * _HANDOVER:
+        if w.cost <= 2 * _HANDOVER or w.waiting <= STARVED * w.seconds:
             return None
         waits = w.cpu < w.cost / 2
         kinds: list[Kind] = ["thread", "process"] if waits else ["process", "thread"]

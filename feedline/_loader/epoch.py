@@ -54,6 +54,7 @@ class Epoch:
         self.padding = self.samples = 0
         self.tally = Tally()
         self._monitor, self._converter, self._on_end = monitor, converter, on_end
+        self._device = monitor.device
         self._skips = SkipBudget(monitor.recorder)
         self._staged: deque[_Staged] = deque()
         self._ended: type[BaseException] | None = None  # What next() raises from now on.
@@ -146,6 +147,8 @@ class Epoch:
             self._step += step
             if step > self._longest_step:
                 self._longest_step = step
+        device = self._device
+        is_running = device.sample(entered) if device.is_watched else None
         stocked = len(self._staged) > self._converter.ahead
         if not (stocked or self._stage_ahead(entered)):
             self._wait += perf_counter() - entered
@@ -159,6 +162,8 @@ class Epoch:
             return None, error
         before = perf_counter()
         batch = self._converter.finish(begun)
+        if is_running is not None:
+            device.was_busy_at_delivery = is_running()
         if self.progress is not None:
             self.progress.update()
         self._batches += 1
@@ -229,21 +234,25 @@ class Epoch:
     def _report_loop(self, now: float) -> None:
         if not self._batches:
             return
-        unpacking, copying = self._unpacking, self._copying
-        on_device = self._converter.ahead > 0
+        scheduler, on_device = self.scheduler, self._converter.ahead > 0
+        converting, overlapped = self._unpacking + self._copying, scheduler.overlapped
+        if self._device.was_busy_at_delivery:  # Then so it was during the rest of our own work.
+            converting = 0.0
+            overlapped = max(0.0, self._wait - scheduler.blocked - scheduler.loading)
         timing = (  # These are the fields of a `LoopTiming`.
             self._batches,
             self.samples - self._reported_samples,
-            self._step,
+            self._step + overlapped,
             self._longest_step,
-            self._wait,
-            self.scheduler.blocked,
-            0.0 if on_device else unpacking + copying,
-            unpacking + copying if on_device else 0.0,
+            max(0.0, self._wait - overlapped),
+            scheduler.blocked,
+            0.0 if on_device else converting,
+            converting if on_device else 0.0,
+            overlapped,
         )
         self._batches, self._reported_samples = 0, self.samples
         self._step = self._longest_step = self._wait = self._unpacking = self._copying = 0.0
-        self.scheduler.blocked = 0.0
+        scheduler.blocked = scheduler.loading = scheduler.overlapped = 0.0
         self._monitor.timings.append((now, None, timing))
 
 

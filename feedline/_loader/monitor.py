@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections import deque
 from dataclasses import replace
@@ -13,6 +14,7 @@ from feedline._autotune.policy import pool_of
 from feedline._autotune.tuner import Tuner
 from feedline._batches.collate import is_plain
 from feedline._batches.tensors import on_accelerator
+from feedline._devices.activity import DeviceActivity
 from feedline._loader.data_warnings import DataWarnings
 from feedline._loader.options import Options
 from feedline._loader.rules import Rules
@@ -20,6 +22,8 @@ from feedline._report import Recorder, Report
 from feedline._sources.base import Source
 from feedline._sources.tables.source import TableSource
 from feedline._system.attributes import reachable
+from feedline._system.ranks import cores_per_rank
+from feedline._workers.clock import core_seconds, must_queue_for_gil
 from feedline.datasets._traits import traits
 
 _MOST_INLINE_WINDOWS = 4
@@ -36,7 +40,9 @@ class Monitor:
     def __init__(self, source: Source, options: Options, rules: Rules) -> None:
         self.source, self.options, self.rules = source, options, rules
         self.chooses_workers = options.fixed_workers is None
-        self.warnings = DataWarnings()
+        self.warnings, self.device = DataWarnings(), DeviceActivity()
+        self._gil_probes: deque[bool] = deque(maxlen=5)
+        self._loop_thread, self._core_seconds = 0, (0.0, 0.0)  # when that thread first iterated
         # Each is a time, the number of a worker or None for the loop, and that one's timing.
         self.timings: deque[tuple[float, int | None, Any]] = deque()
         self._lock = threading.RLock()  # A report may be asked for from any thread.
@@ -56,6 +62,9 @@ class Monitor:
             room, self._is_connected = executor._room(), True
         with self._lock:
             self._pass_on_timings()
+            self.device.find_devices()
+            if (thread := threading.get_native_id()) != self._loop_thread:
+                self._loop_thread, self._core_seconds = thread, core_seconds(thread)
             self.recorder.begin_epoch(now, epoch)
             if (safety := self._present_safety()) != self._safety:
                 self._safety, self.choices = safety, self.choices_for(self.options)[0]
@@ -67,6 +76,9 @@ class Monitor:
         """Let the tuner change its settings."""
         with self._lock:
             self._pass_on_timings()
+            self.device.find_devices()
+            if self.tuner.settings.kind == "thread":
+                self._gil_probes.append(must_queue_for_gil())
             if self.choices.ceiling is not None and now > self._ceiling_ends:
                 self.restrict("allowing more workers again", ceiling=None)
             self.tuner.review(now, pool)
@@ -76,6 +88,7 @@ class Monitor:
     def report(self) -> Report:
         with self._lock:
             self._pass_on_timings()
+            self._update_context()
             return self.recorder.report()
 
     def restrict(self, reason: str, **changes: Any) -> None:
@@ -166,6 +179,23 @@ class Monitor:
         """The facts that the choices rest on, which the user may change between epochs."""
         known = traits(self.source.dataset)
         return known.thread_safe, known.inline_safe, known.views, is_plain(self.options.collate_fn)
+
+    def _update_context(self) -> None:
+        """Tell the report what it needs to know, besides timings, to give sound advice."""
+        options, context = self.options, self.recorder.context
+        context.cores, context.unreadable_device = cores_per_rank(), self.device.unreadable
+        context.has_sampler = options.sampler is not None or options.batch_sampler is not None
+        context.has_collate_fn = not is_plain(options.collate_fn)
+        context.could_overlap_epochs = (
+            not options.overlap_epochs
+            and self.source.predictable
+            and self.rules.counts_epochs
+            and not hasattr(self.source.dataset, "set_epoch")
+            and self.tuner.settings.kind in ("process", "remote")
+        )
+        context.is_gil_busy = 2 * sum(self._gil_probes) > len(self._gil_probes)
+        running, waiting = map(operator.sub, core_seconds(self._loop_thread), self._core_seconds)
+        context.core_wait = waiting / (running + waiting) if min(running, waiting) > 0 else 0.0
 
     def _pass_on_timings(self) -> None:
         while self.timings:

@@ -31,6 +31,7 @@ from feedline._workers.pool import PendingTask, Pool, WorkerDeath
 from feedline.datasets._traits import traits
 
 STALL = 60.0  # Seconds of waiting for one batch after which we say what is holding it up.
+_SHORTEST_SLEEP = 1e-3  # This is also how often we ask a busy device whether it has finished.
 _LONGEST_SLEEP = 0.25  # Neither close() nor, on Windows, Ctrl-C wakes a wait.
 
 _log = logging.getLogger("feedline")
@@ -56,7 +57,9 @@ class Scheduler:
         self._retries, self._restarted_at = Retries(), -math.inf
         self._open_following: Callable[[], TaskQueue | None] | None = None
         self.following: TaskQueue | None = None  # The next epoch, if it was started early.
-        self.blocked = 0.0  # Seconds asleep, for the caller to read and reset.
+        # The caller reads and resets these. They are the seconds asleep until a worker answered,
+        # loading inline, and doing either while the device was still busy.
+        self.blocked = self.loading = self.overlapped = 0.0
         self.give_up_at = math.inf
         self.closing = False  # Set by another thread or a signal handler, to end a wait.
 
@@ -96,6 +99,7 @@ class Scheduler:
         queue, tuner = self._queue, self._tuner
         patience = self._options.timeout or STALL
         since = now = perf_counter()
+        device, is_running, is_busy = self._monitor.device, None, False
         self._collect(0.0)
         while True:
             since = max(since, self._restarted_at)
@@ -110,16 +114,24 @@ class Scheduler:
             if now >= since + patience and self._pool.kind != "inline":
                 self._report_stall(now - since)
                 patience = math.inf
+            if is_running is None and device.is_watched:
+                is_running = device.queued_work()
+                is_busy = is_running()
+            before = perf_counter()
             self.refill(is_waiting=True)
-            if self._pool.busy and queue.ready() is None:
-                wake = min(since + patience, tuner.due, self.give_up_at)
+            if sleeps := self._pool.busy and queue.ready() is None:
                 before = perf_counter()
-                self._collect(min(max(wake - before, 1e-3), _LONGEST_SLEEP))
-                now = perf_counter()
-                self.blocked += now - before
+                wake = 0.0 if is_busy else min(since + patience, tuner.due, self.give_up_at)
+                self._collect(min(max(wake - before, _SHORTEST_SLEEP), _LONGEST_SLEEP))
             else:
                 self._collect(0.0)
-                now = perf_counter()
+            now = perf_counter()
+            if is_busy := is_busy and is_running is not None and is_running():
+                self.overlapped += now - before
+            elif sleeps:
+                self.blocked += now - before
+            else:
+                self.loading += now - before
 
     def poll(self) -> PendingTask | None:
         """Like `wait_for_task`, but return None rather than wait."""
@@ -261,7 +273,9 @@ class Scheduler:
         except Exception as error:
             self._fall_back(error)
         if self._pool.kind == "process":
-            self._monitor.recorder.no_shared_memory = "" if self._pools.arena else why_unsupported()
+            context = self._monitor.recorder.context
+            context.no_shared_memory = "" if self._pools.arena else why_unsupported()
+            context.workers_are_forked = self._pool.forked
             if not self._pool.forked:
                 self._warn_of_fresh_workers()
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+from feedline._report import remedies
 from feedline._report.caches import cache_notes
 from feedline._report.history import Period, Run, ratio
 from feedline._report.schema import Bottleneck
@@ -12,17 +15,8 @@ Diagnosis = tuple[Bottleneck, str, str]  # the bottleneck, its cause and its rem
 FED = 0.05  # A loop that waits for less than this share of its time has little to gain.
 BUSY = 0.6  # If workers are busy for less than this share, there are enough of them.
 CROWDED = 0.2  # Workers that wait for a core for this share have run out of cores.
+FULL = 0.85  # Workers that compute for this share of the cores' time have run out of them too.
 GROWTH = 32 << 20
-
-# This says what to do about each thing that can stop the tuner from adding workers.
-_REMEDIES = {
-    "cores": "every core is in use, so more cores",
-    "room in the cluster": "the cluster has no room for more workers, so a larger cluster",
-    "memory": "no more workers fit in memory, so more memory",
-    "memory_limit": "no more workers fit, so a higher memory_limit",
-    "max_workers": "the pool is at its cap, so a higher max_workers",
-    "the default max_workers": "the pool is at its default cap, so a higher max_workers",
-}
 
 
 def diagnose(run: Run) -> tuple[Bottleneck, str]:
@@ -33,12 +27,18 @@ def diagnose(run: Run) -> tuple[Bottleneck, str]:
     changed = abs(totals.wait_fraction - run.totals.wait_fraction) > 0.01
     waits = f"The loop {'now ' * changed}waits for data {percent(totals.wait_fraction)} of the time"
     if totals.wait_fraction < FED:
-        return "step", f"{waits}, so the training step sets the pace and loading needs no change."
-    name, cause, remedy = _in_trainer(run, totals) or _idle(run, totals) or _busy(run, totals)
-    if name in ("cpu", "storage") and run.bytes_to_cache:
-        remedy += (
-            f"; the samples would fit in memory (about {size(run.bytes_to_cache)}), so a"
-            " CachedDataset under the augmentation would read each only once"
+        pace = "the device" if ratio(totals.overlapped, totals.seconds) > FED else "the step"
+        return "step", f"{waits}, so {pace} sets the pace and loading needs no change."
+    gil = _gil(run, totals)
+    if not gil and _wait_on_a_quiet_machine(run, totals) < FED * totals.seconds:
+        cause = "mostly because the machine is so busy that the training process waits for a core"
+        return "step", f"{waits}, {cause}; loading itself keeps up."
+    found = gil or _in_trainer(run, totals) or _idle(run, totals) or _busy(run, totals)
+    name, cause, remedy = found
+    if device := run.context.unreadable_device:
+        return "unknown", (
+            f"{waits}, {cause}; but there is no telling whether {device} sat idle"
+            " meanwhile, so time the same loop on one repeated batch to see what loading costs."
         )
     return name, f"{waits}, {cause}; {remedy}."
 
@@ -49,7 +49,7 @@ def notes(run: Run) -> list[str]:
     if run.transport == "sockets":
         found.append(
             "Batches come from the workers through sockets, which is slower than shared memory,"
-            f" because {run.no_shared_memory}."
+            f" because {run.context.no_shared_memory}."
         )
     lanes, asked = run.choices.lanes, run.choices.workers
     if lanes and asked and asked > lanes:
@@ -58,52 +58,67 @@ def notes(run: Run) -> list[str]:
             f" requested workers idle: pass lanes={asked} and have the dataset split itself by"
             " get_worker_info()."
         )
-    first, peak, totals = run.first_worker_bytes, run.peak_worker_bytes, run.totals
+    first, peak = run.memory_growth
     # A worker needs room for a few batches' samples. A leak or a copied list keeps on growing.
-    expected = GROWTH + 4 * ratio(totals.nbytes, totals.loaded)
-    if run.memory_rises >= 3 and peak - first > expected:
+    if peak - first > GROWTH + 4 * ratio(run.totals.nbytes, run.totals.loaded):
         found.append(
-            f"A worker's private memory grew from {size(first)} to"
-            f" {size(peak)} as it read. A dataset's large list of Python objects is"
-            " copied into every worker as it is read: keep it in a feedline.datasets.SharedList"
-            " or a NumPy array. A cache in the dataset grows in the same way."
+            f"A worker's private memory grew from {size(first)} to {size(peak)} as it read samples."
+            " The dataset may be keeping what it reads."
+            + _COPIED_LIST
+            * run.context.workers_are_forked
         )
     return found + [note for cache in run.caches for note in cache_notes(cache)]
 
 
+_COPIED_LIST = (
+    " Or it may hold a large list of Python objects, which each worker copies as it reads them:"
+    " keep such a list in a feedline.datasets.SharedList or a NumPy array."
+)
+
+
+def _wait_on_a_quiet_machine(run: Run, totals: Period) -> float:
+    """The wait, less the time that the training process spent in it without a core."""
+    loading = totals.blocked if run.workers else totals.wall
+    return totals.wait - max(0.0, totals.wait - loading) * run.context.core_wait
+
+
+def _gil(run: Run, totals: Period) -> Diagnosis | None:
+    """Threads that queue for the GIL seem to wait on storage, and slow the training thread too."""
+    in_threads = run.settings is not None and run.settings.kind == "thread"
+    holds_up_others = totals.asleep > totals.cpu or totals.blocked < totals.wait / 2
+    if not (in_threads and run.context.is_gil_busy and holds_up_others):
+        return None
+    return "gil", "because the worker threads keep the GIL busy", remedies.free_gil(run)
+
+
 def _in_trainer(run: Run, totals: Period) -> Diagnosis | None:
     """Explain waiting that more or faster workers would not remove."""
-    loading = totals.blocked if run.workers else totals.wall
     if run.workers and totals.startup > totals.wait / 2:
-        if run.epoch_count == 1:
-            return "startup", "mostly for its first batch", "that share falls as the run goes on"
-        return (
-            "startup",
-            "mostly for each epoch's first batch",
-            "longer epochs would help"
-            + ("" if run.choices.persistent else ", as does persistent_workers=True"),
-        )
+        which = "its first batch" if run.epoch_count == 1 else "each epoch's first batch"
+        return "startup", f"mostly for {which}", remedies.quicker_start(run)
+    loading = totals.blocked if run.workers else totals.wall
     rest = totals.wait - loading - totals.handover - totals.device
     largest = max(loading, totals.device, totals.handover, rest)
     if largest == loading:
         return None
     each = f"({duration(largest / totals.batches)} a batch)"
     if largest == totals.device:
+        batch = size(ratio(totals.nbytes, totals.loaded))
         return (
             "device",
             f"mostly on copies to the device {each}",
-            "smaller types would help, such as uint8 images that are converted on the device",
+            f"only fewer bytes than the present {batch} a batch, or a faster link, would help",
         )
     if largest == totals.handover:
         return (
             "handover",
             f"mostly on unpacking batches in the training process {each}",
-            "larger batches would help, or fewer arrays and Python objects in each",
+            "fewer arrays and Python objects in each batch would help",
         )
     return (
         "sampler",
         f"mostly on drawing indices and scheduling in the training process {each}",
-        "larger batches or a cheaper sampler would help",
+        "a cheaper sampler would help" if run.context.has_sampler else "larger batches would help",
     )
 
 
@@ -112,59 +127,45 @@ def _idle(run: Run, totals: Period) -> Diagnosis | None:
     busy = ratio(totals.wall, totals.worker_seconds)
     if not run.workers or busy >= BUSY:
         return None
-    if run.choices.prefetch_factor is not None:
-        deeper = "a larger prefetch_factor, or None to have it tuned, would help"
-    elif run.limit in ("memory", "memory_limit"):
-        deeper = "more memory, or a higher memory_limit, would allow deeper prefetching"
-    else:
-        deeper = ""
+    deeper = remedies.deeper_prefetch(run)
     slowest = next((sample for sample in run.slowest if not sample["warming_up"]), None)
     if slowest and slowest["seconds"] > 3 * ratio(totals.wall, totals.loaded):
         return (
             "stragglers",
             f"because a few slow samples hold up the batches behind them (sample"
             f" {slowest['index']!r} took {duration(slowest['seconds'])})",
-            f"speed those up, or else {deeper or 'give the tuner longer to get ahead of them'}",
+            "speed those up" + f", or else {deeper}" * bool(deeper),
         )
-    remedy = deeper or "the prefetch is tuned already, so try larger batches"
-    return "prefetch", f"although its workers are idle {percent(1 - busy)} of the time", remedy
+    cause = f"although its workers are idle {percent(1 - busy)} of the time"
+    if deeper:
+        return "prefetch", cause, deeper
+    return "unknown", cause, 'the cause is unclear, but report.save("run.trace.json") may show it'
 
 
 def _busy(run: Run, totals: Period) -> Diagnosis:
     """Explain why loading itself is too slow."""
-    each = duration(ratio(totals.wall, totals.loaded))
-    name: Bottleneck
-    if totals.collate + totals.pack > totals.read:
-        name, cause = "collate", f"a batch takes {each} to load, more to collate than to read"
-        cheaper = "smaller samples (or a cheaper collate_fn)"
-    elif totals.asleep > totals.cpu:
-        name, cause = "storage", f"a batch takes {each} to load, mostly waiting on storage"
-        cheaper = "faster storage"
-        if run.settings and run.settings.kind == "thread":
-            cause += " or the GIL"
-    else:
-        name, cause = "cpu", f"a batch takes {each} to load, mostly computing"
-        cheaper = "cheaper decoding and augmentation"
+    name, mostly, cheaper = _main_cost(run, totals)
+    cause = f"a batch takes {duration(ratio(totals.wall, totals.loaded))} to load, {mostly}"
+    is_crowded = ratio(totals.runnable, totals.wall) > CROWDED
+    cores = math.inf if run.choices.remote else run.context.cores
+    fills_cores = ratio(totals.cpu, totals.seconds) > FULL * cores
+    are_cores_full = name != "storage" and (is_crowded or fills_cores)
+    lanes = run.choices.lanes
+    if lanes and run.workers >= lanes and not are_cores_full:
+        which = "single lane" if lanes == 1 else f"{lanes} lanes"
+        cause = f"because the stream's {which} can't keep up ({cause})"
+        return "lanes", cause, remedies.more_lanes(run)
+    if run.is_short_of_memory and not are_cores_full:
+        cause = f"because no more workers fit in memory ({cause})"
+        return "memory", cause, f"{remedies.more_memory(run)} or {cheaper} would help"
+    remedy = remedies.more_workers_or(cheaper, run, are_cores_full)
+    return name, f"because {cause}", remedy + ("" if name == "collate" else remedies.cache(run))
 
-    choices = run.choices
-    crowded = name != "storage" and ratio(totals.runnable, totals.wall) > CROWDED
-    if crowded:
-        cores = "the workers' machines are" if choices.remote else "every core is"
-        remedy = f"{cores} busy, so only more cores or {cheaper} would help"
-    elif choices.lanes and run.workers >= choices.lanes:
-        lanes = "single lane" if choices.lanes == 1 else f"{choices.lanes} lanes"
-        more = "a higher, fixed num_workers" if choices.drop_in else "more lanes="
-        return (
-            "lanes",
-            f"because the stream's {lanes} can't keep up ({cause})",
-            f"{more} would help, if the dataset splits itself by get_worker_info()",
-        )
-    elif choices.workers is not None:
-        remedy = f'the worker count is fixed, so try num_workers="auto", or else {cheaper}'
-    elif run.limit in _REMEDIES:
-        remedy = f"{_REMEDIES[run.limit]} or {cheaper} would help"
-    elif run.limit:
-        remedy = f"the tuner has stopped ({run.limit}), so try {cheaper}"
-    else:
-        remedy = f"{cheaper} would help"
-    return name, f"because {cause}", remedy
+
+def _main_cost(run: Run, totals: Period) -> tuple[Bottleneck, str, str]:
+    """Return what takes most of a batch's time: as a name, in words, and as what to change."""
+    if totals.collate + totals.pack > totals.read:
+        return "collate", "more to collate than to read", remedies.cheaper_collation(run)
+    if totals.asleep > totals.cpu:
+        return "storage", "mostly waiting on storage", "faster storage"
+    return "cpu", "mostly computing", "cheaper decoding and augmentation"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from feedline._autotune.measures import Choices, LoopTiming, Settings, TaskTiming
@@ -34,6 +35,7 @@ class Period(NamedTuple):
     blocked: float = 0.0
     handover: float = 0.0
     device: float = 0.0
+    overlapped: float = 0.0
     startup: float = 0.0  # the part of `wait` spent on each epoch's first batches
     worker_seconds: float = 0.0  # the loop's time, multiplied by the number of workers
     # These come from the workers, as in TaskTiming.
@@ -70,19 +72,34 @@ def merge(*periods: Period) -> Period:
     return Period(min(starts), max(ends), max(worker_bytes), *map(sum, columns))
 
 
+@dataclass
+class Context:
+    """What the advice depends on, besides the timings and the tuner's choices."""
+
+    cores: float = math.inf  # that this rank may use
+    has_sampler: bool = False  # of the user's
+    has_collate_fn: bool = False  # of the user's
+    could_overlap_epochs: bool = False  # `overlap_epochs` is off, and would have an effect
+    workers_are_forked: bool = False
+    no_shared_memory: str = ""  # the reason, if worker processes can't use any
+    unreadable_device: str = ""  # a device that can't be asked whether it is busy
+    core_wait: float = 0.0  # the share of its would-be running time that the loop lacked a core
+    is_gil_busy: bool = False  # Worker threads have lately had to queue for the GIL.
+
+
 class Run:
     """Everything recorded about one loader. Times come from ``time.perf_counter()``."""
 
     def __init__(self, choices: Choices) -> None:
         self.choices = choices
         self.limit: str | None = None  # what stops the pool from growing
-        self.no_shared_memory = ""  # the reason, if worker processes can't use any
+        self.context = Context()
         self.origin = math.inf  # the start of the first epoch
         self.periods: list[Period] = []
         self._period_length = FIRST_PERIOD
         # A worker's size is its private memory. It is 0 until it has been measured.
-        self.worker_bytes = self.first_worker_bytes = self.peak_worker_bytes = 0
-        self.memory_rises = 0  # how many readings set a clearly higher peak
+        self.worker_bytes = self.peak_worker_bytes = 0
+        self.memory_growth = (0, 0)  # a worker's size before and after its largest steady rise
         self.slot_bytes = self.peak_slot_bytes = 0
         self.caches: list[CacheFigures] = []
         self.bytes_to_cache = 0  # the dataset's size, if a cache would fit in memory and help
@@ -130,11 +147,15 @@ class Run:
         return self.settings.workers if self.settings else self.choices.workers or 0
 
     @property
+    def is_short_of_memory(self) -> bool:
+        return self.limit in ("memory", "memory_limit")
+
+    @property
     def transport(self) -> Transport | None:
         """How batches get from the workers to the loop. None if they are loaded in its process."""
         kind = self.settings.kind if self.settings else None
         if kind == "process":
-            return "sockets" if self.no_shared_memory else "shared memory"
+            return "sockets" if self.context.no_shared_memory else "shared memory"
         return "Ray's object store" if kind == "remote" else None
 
     @property

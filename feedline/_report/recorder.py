@@ -24,7 +24,7 @@ MOST_DELAY = 0.4  # seconds
 MAX_TEXT = 500
 MAX_SLOWEST = 10
 MAX_WARMING_UP = 3  # Otherwise every worker's first sample would crowd out the slow ones.
-RISE = 1 << 20
+RISE, STEADY = 1 << 20, 3  # A worker grows steadily once it has risen by this much, this often.
 
 _logger = logging.getLogger("feedline")
 
@@ -38,13 +38,16 @@ class Recorder:
 
     def __init__(self, choices: Choices, dataset: Any = None) -> None:
         self.quiet = False  # If this is set, decisions are not logged.
-        self.no_shared_memory = ""  # the reason, if worker processes can't use any
         self._run, self._caches = Run(choices), CacheMeter(dataset)
+        self.context = self._run.context  # The loader keeps this up to date.
         self._lock = threading.RLock()  # Any thread may ask for a report.
         self._new_tasks: deque[tuple[float, int, TaskTiming]] = deque()
         self._new_deliveries: deque[tuple[float, LoopTiming]] = deque()
         self._due = self._flushed_until = 0.0
         self._awaits_first_batch = False
+        # Until a worker is past its first task, it may be growing only because it imports modules.
+        self._is_warm = False
+        self._first_bytes = self._highest_bytes = self._rises = 0  # of the present workers
 
     def begin_epoch(self, now: float, epoch: int) -> None:
         run = self._run
@@ -57,12 +60,16 @@ class Recorder:
                     as_asked = number == 0 and run.choices.workers is not None
                     self._log(settings, reason, logging.DEBUG if as_asked else logging.INFO)
             self._flushed_until, self._awaits_first_batch = now, True
+            if not run.choices.persistent:
+                self._is_warm = False
+                self._first_bytes = self._highest_bytes = self._rises = 0
             run.epoch_count += 1
             run.epochs.append((now, epoch))
 
     def task_done(self, now: float, worker: int, timing: TaskTiming) -> None:
         """`now` is when the worker finished the task."""
         self._new_tasks.append((now, worker, timing))
+        self._is_warm |= not timing.first
         if len(self._new_tasks) >= MAX_PENDING:
             self._flush()
 
@@ -82,10 +89,10 @@ class Recorder:
             run.limit, run.slot_bytes = limit, pool.slot_bytes
             run.peak_slot_bytes = max(run.peak_slot_bytes, pool.slot_bytes)
             if worker_bytes:
-                run.memory_rises += 0 < run.peak_worker_bytes < worker_bytes - RISE
                 run.worker_bytes = worker_bytes
-                run.first_worker_bytes = run.first_worker_bytes or worker_bytes
                 run.peak_worker_bytes = max(run.peak_worker_bytes, worker_bytes)
+                if self._is_warm:
+                    self._note_growth(worker_bytes)
 
     def decided(self, settings: Settings, reason: str) -> None:
         """Record and log a decision. The log waits until the loader is first iterated."""
@@ -117,8 +124,16 @@ class Recorder:
             self._flush()
             run = self._run.snapshot()
             self._caches.add_to(run)
-        run.no_shared_memory = self.no_shared_memory
         return Report(run)
+
+    def _note_growth(self, worker_bytes: int) -> None:
+        """One large allocation, such as a model, is no steady rise. That takes several readings."""
+        self._rises += 0 < self._highest_bytes < worker_bytes - RISE
+        self._first_bytes = self._first_bytes or worker_bytes
+        self._highest_bytes = max(self._highest_bytes, worker_bytes)
+        before, after = self._run.memory_growth
+        if self._rises >= STEADY and self._highest_bytes - self._first_bytes > after - before:
+            self._run.memory_growth = self._first_bytes, self._highest_bytes
 
     def _log(self, settings: Settings, reason: str, level: int) -> None:
         if not self.quiet:

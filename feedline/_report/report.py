@@ -17,7 +17,8 @@ class Report:
     Attributes:
         num_workers: The workers in use now; 0 when loading in the calling process.
         samples_per_second: Samples delivered per second of the loop, its steps included.
-        wait_fraction: The share of the loop's time spent waiting for data, from 0 to 1.
+        wait_fraction: The share of the loop's time spent waiting for data, from 0 to 1. Time in
+            which a JAX or CUDA device still had queued work doesn't count as waiting.
         bottleneck: One word for what sets the pace; ``"step"`` when the loop is fed.
         advice: One sentence on the bottleneck and what would help.
     """
@@ -60,6 +61,7 @@ class Report:
                 "blocked": totals.blocked,
                 "handover": totals.handover,
                 "device": totals.device,
+                "overlapped": totals.overlapped,
             },
             "loading": {
                 "total": totals.wall,

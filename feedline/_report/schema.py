@@ -19,6 +19,8 @@ Bottleneck = Literal[
     "collate",
     "storage",
     "cpu",
+    "gil",
+    "memory",
 ]
 Transport = Literal["shared memory", "sockets", "Ray's object store"]
 Index = int | str  # An index that isn't an integer is given as text.
@@ -31,6 +33,7 @@ class LoopSeconds(TypedDict):
     blocked: float
     handover: float
     device: float
+    overlapped: float
 
 
 class LoadingSeconds(TypedDict):

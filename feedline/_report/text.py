@@ -37,6 +37,7 @@ def figures(run: Run) -> list[tuple[str, str]]:
 
     loop = {
         "step": totals.step,
+        "of which loading behind a busy device": totals.overlapped,
         "wait": totals.wait,
         "of which hand-over": totals.handover,
         "device copy": totals.device,

@@ -6,10 +6,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from time import perf_counter, thread_time
+from time import perf_counter, sleep, thread_time
 
 _BRIEF = 1e-3  # seconds; timing a shorter task by itself would take a noticeable share of it
 _STREAK, _TOGETHER = 64, 32  # After 64 brief tasks in a row, they are reported 32 at a time.
+_GIL_DELAY = 5e-4  # Giving up the GIL and getting it back takes a tenth of this when it is free.
 
 
 @contextmanager
@@ -29,6 +30,25 @@ def runnable_clock() -> Iterator[Callable[[], float]]:
         yield lambda: int(os.pread(fd, 96, 0).split()[1]) / 1e9
     finally:
         os.close(fd)
+
+
+def core_seconds(thread: int) -> tuple[float, float]:
+    """How long the thread with this native id has run, and has waited for a core, or zeros."""
+    try:
+        with open(f"/proc/self/task/{thread}/schedstat", "rb") as file:
+            running, waiting = file.read().split()[:2]
+    except (OSError, ValueError):
+        return 0.0, 0.0
+    return int(running) / 1e9, int(waiting) / 1e9
+
+
+def must_queue_for_gil() -> bool:
+    """Whether other threads keep this one waiting for the GIL. To a worker, that looks like I/O."""
+    with runnable_clock() as runnable:
+        start, queued = perf_counter(), runnable()
+        sleep(0)
+        queued = runnable() - queued
+        return perf_counter() - start - queued > _GIL_DELAY
 
 
 class TaskClock:

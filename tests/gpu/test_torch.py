@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 import torch
@@ -112,3 +113,27 @@ def test_the_drop_in_delivers_to_the_gpu(workers, options):
 
 def extremes(tensors):
     return torch.stack([torch.stack(torch.aminmax(x)) for x in tensors]).tolist()
+
+
+class SlowStorage:
+    def __init__(self, seconds):
+        self.seconds = seconds
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return index
+
+
+@pytest.mark.parametrize(("seconds", "bottleneck"), [(0.003, "step"), (0.06, "storage")])
+def test_waiting_counts_only_while_the_gpu_is_idle(seconds, bottleneck):
+    with DataLoader(
+        SlowStorage(seconds), num_workers=1, framework="torch", device="cuda"
+    ) as loader:
+        for number, _ in enumerate(loader):
+            torch.cuda._sleep(20_000_000)  # about 10 ms
+            if number % 20 == 19:
+                torch.cuda.synchronize()
+        assert loader.report().bottleneck == bottleneck

@@ -11,8 +11,8 @@ CASES = {
     "fed": ({}, task(), loop(0.1, 0.001), "step", "needs no change"),
     "decoding": ({}, COMPUTING, STARVED, "cpu", "cheaper decoding"),
     "storage": ({}, READING, STARVED, "storage", "faster storage"),
-    "threads": ({"kind": "thread"}, READING, STARVED, "storage", "or the GIL"),
-    "collating": ({}, task(0.04, read=0.01, collate=0.03), STARVED, "collate", "collate_fn"),
+    "threads": ({"kind": "thread"}, READING, STARVED, "storage", "faster storage"),
+    "collating": ({}, task(0.04, read=0.01, collate=0.03), STARVED, "collate", "fewer fields"),
     "fixed count": ({"workers": 2}, READING, STARVED, "storage", 'try num_workers="auto"'),
     "no core left": (
         {"workers": 2},
@@ -40,8 +40,9 @@ CASES = {
     "lanes to spare": ({"lanes": 8}, READING, STARVED, "storage", "faster storage"),
     "device": ({}, task(), IN_TRAINER._replace(device=0.008), "device", "8 ms a batch"),
     "hand-over": ({}, task(), IN_TRAINER._replace(handover=0.008), "handover", "unpacking"),
-    "sampler": ({}, task(), IN_TRAINER, "sampler", "cheaper sampler"),
+    "sampler": ({}, task(), IN_TRAINER, "sampler", "larger batches"),
     "shallow": ({"prefetch_factor": 1}, task(), STARVED, "prefetch", "larger prefetch_factor"),
+    "idle for no clear reason": ({}, task(), STARVED, "unknown", "cause is unclear"),
 }
 
 
@@ -106,4 +107,28 @@ def test_it_points_at_memory_that_grows_as_workers_read(readings, batch, growing
     script = Script()
     for reading in readings:
         script.play(10, task(nbytes=batch * MIB), loop()).review(reading * MIB).review(None)
-    assert ("feedline.datasets.SharedList" in str(script.report())) == growing
+    assert ("private memory grew" in str(script.report())) == growing
+
+
+def test_a_workers_imports_are_not_taken_for_growth():
+    script = Script()
+    for reading in (20, 60, 100, 140, 180):
+        script.review(reading * MIB)
+    script.play(10, task(), loop()).review(182 * MIB)
+    assert not script.report().to_dict()["notes"]
+
+
+@pytest.mark.parametrize(
+    ("context", "work", "turn", "name", "words"),
+    [
+        ({"cores": 2}, COMPUTING, STARVED, "cpu", "only more cores"),
+        ({"core_wait": 0.9}, task(), loop(0.1, 0.02, blocked=0), "step", "waits for a core"),
+        ({"core_wait": 0.9}, READING, STARVED, "storage", "faster storage"),
+        ({"unreadable_device": "the TPU"}, READING, STARVED, "unknown", "whether the TPU sat idle"),
+    ],
+)
+def test_the_machine_changes_what_the_timings_mean(context, work, turn, name, words):
+    script = Script(workers=2).play(100, work, turn)
+    vars(script.recorder.context).update(context)
+    assert script.report().bottleneck == name
+    assert words in script.report().advice

@@ -5,6 +5,7 @@ import time
 import pytest
 
 import feedline
+from bench.loops import ON_A_DEVICE, ON_THE_HOST
 from tests.support import output_of
 
 
@@ -15,13 +16,6 @@ class Storage:
     def __getitem__(self, index):
         time.sleep(0.5 if index == 17 else 0.02)
         return index
-
-
-class Lines:
-    def __iter__(self):
-        for number in range(40):
-            time.sleep(0.02)
-            yield number
 
 
 def report_on(dataset, **options):
@@ -38,10 +32,27 @@ def test_slow_storage_and_its_slowest_sample_are_found(workers, mode):
     assert facts["loading"]["waiting"] > facts["loading"]["cpu"]
 
 
-def test_a_streams_single_lane_is_named_and_so_are_the_idle_workers():
-    report = report_on(Lines(), num_workers=3)
-    assert report.bottleneck == "lanes"
-    assert "2 of the 3 requested workers idle" in report.to_dict()["notes"][0]
+@pytest.mark.parametrize("loop", ON_THE_HOST.values(), ids=ON_THE_HOST)
+def test_a_loop_with_a_known_bottleneck_has_it_named(loop):
+    check(loop)
+
+
+def test_a_loop_that_runs_ahead_of_its_device_is_judged_by_the_device():
+    source = f"""
+        from {__name__} import ON_A_DEVICE, check
+        for loop in ON_A_DEVICE.values():
+            check(loop)
+            print("passed")
+    """
+    assert output_of(source) == "passed\n" * len(ON_A_DEVICE)
+
+
+def check(loop):
+    report = loop.run()
+    assert report.bottleneck == loop.bottleneck, report
+    assert loop.advice in report.advice, report
+    if loop.most_workers:
+        assert report.num_workers <= loop.most_workers, report
 
 
 class Hoarding(Storage):

@@ -29,6 +29,7 @@ def test_figures_are_the_sums_of_what_was_measured():
     assert report.wait_fraction == pytest.approx(0.25)
     assert report.samples_per_second == pytest.approx(800)
     facts = report.to_dict()
+    assert facts["loop"].pop("overlapped") == 0
     assert facts["loop"] == pytest.approx(
         {"step": 3, "wait": 1, "startup": 0.01, "blocked": 0.7, "handover": 0.2, "device": 0.1}
     )

@@ -17,6 +17,14 @@ def is_running() -> bool:
         return True
 
 
+def has_backend() -> bool:
+    """Whether JAX has started its devices. If there is no telling, it is assumed that it hasn't."""
+    try:
+        return bool(_bridge()._backends)
+    except (KeyError, AttributeError):
+        return False
+
+
 def rank_and_world() -> tuple[int, int] | None:
     """Return this process's index and the number of processes, or None outside a JAX cluster."""
     if (jax := sys.modules.get("jax")) is None:

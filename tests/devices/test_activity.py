@@ -1,0 +1,69 @@
+"""The CUDA path on a stand-in for `torch.cuda`. tests/report runs the JAX path for real."""
+
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+
+import feedline
+from tests.support import Calls
+
+
+class Stream:
+    """Runs each launch after the last one, on the wall clock."""
+
+    def __init__(self):
+        self.done_at = 0.0
+
+    def launch(self, seconds):
+        self.done_at = max(self.done_at, time.perf_counter()) + seconds
+
+    def synchronize(self):
+        time.sleep(max(0, self.done_at - time.perf_counter()))
+
+    def query(self):
+        return time.perf_counter() >= self.done_at
+
+    def record_event(self):
+        done_at = self.done_at
+        return SimpleNamespace(query=lambda: time.perf_counter() >= done_at)
+
+
+@pytest.fixture
+def stream(monkeypatch):
+    stream = Stream()
+    device = SimpleNamespace(
+        is_initialized=lambda: True,
+        device_count=lambda: 2,
+        memory_reserved=lambda index: index,
+        current_stream=lambda index: {1: stream}[index],  # Device 0 is unused, and is left alone.
+    )
+    monkeypatch.setitem(sys.modules, "torch.xpu", device)
+    return stream
+
+
+def train(stream, latency, step, batches, **options):
+    dataset = Calls(batches, lambda index: time.sleep(latency) or index)
+    with feedline.DataLoader(dataset, worker_mode="thread", **options) as loader:
+        for number, _ in enumerate(loader):
+            stream.launch(step)
+            if number % 25 == 24:
+                stream.synchronize()
+        return loader.report()
+
+
+def test_a_wait_counts_only_from_when_the_device_has_finished(stream):
+    facts = train(stream, 0.06, 0.03, 10, num_workers=1).to_dict()
+    assert facts["bottleneck"] == "storage"
+    assert facts["loop"]["overlapped"] > 0.1
+    assert facts["loop"]["blocked"] > 0.1
+
+
+def test_the_tuner_adds_no_worker_while_the_device_is_busy(stream):
+    facts = train(stream, 0.005, 0.02, 50).to_dict()
+    assert max(each["num_workers"] for each in facts["decisions"]) <= 2
+
+
+def test_the_tuner_adds_about_as_many_workers_as_a_starved_device_needs(stream):
+    assert 8 <= train(stream, 0.1, 0.01, 400).num_workers <= 24
