@@ -78,7 +78,7 @@ def slow_start(worker: int) -> None:
 Step = Callable[[int, Any], None]  # takes the batch's number and the batch
 
 
-def blocking(seconds: float) -> Step:
+def blocking(seconds: float = 0.002) -> Step:
     return lambda number, batch: time.sleep(seconds)
 
 
@@ -113,7 +113,7 @@ class Loop:
     options: Mapping[str, Any]
     advice: str = ""
     remedy: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # options, or "dataset"
-    step: Callable[[], Step] = functools.partial(blocking, 0.002)
+    step: Callable[[], Step] = blocking
     seconds: float = 0.6  # The loop runs for at least this long, and for this many batches.
     batches: int = 20
     most_workers: int | None = None  # that the tuner may settle on

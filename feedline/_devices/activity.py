@@ -86,10 +86,9 @@ def _torch_probes() -> list[Callable[[], IsRunning | None]]:
 
 def _paddle_probes() -> list[Callable[[], IsRunning | None]]:
     device: Any = sys.modules.get("paddle.device")
-    if device and device.is_compiled_with_cuda() and (name := device.get_device())[:3] == "gpu":
-        if device.cuda.memory_reserved(name):
-            return [functools.partial(_unfinished_stream, device.current_stream, name)]
-    return []
+    name = device.get_device() if device and device.is_compiled_with_cuda() else "cpu"
+    is_in_use = name.startswith("gpu") and device.cuda.memory_reserved(name)
+    return [functools.partial(_unfinished_stream, device.current_stream, name)] if is_in_use else []
 
 
 def _unfinished_stream(current_stream: Callable[[Any], Any], device: Any) -> IsRunning | None:
