@@ -48,23 +48,23 @@ def _run_epoch(loader: feedline.DataLoader) -> None:
 
 
 @contextmanager
-def cached(photos: Photos, on_disk: bool) -> Iterator[Batches]:
-    with tempfile.TemporaryDirectory(dir=corpus.DATA) as folder:
-        decoded = CachedDataset(
-            ImageFolder(photos.root / "files"), path=folder if on_disk else None
-        )
-        with _loader(decoded) as loader:
-            _run_epoch(loader)
-            if on_disk:
-                os.sync()  # Otherwise the disk would be written while the next loader is timed.
-            yield (images for _ in itertools.count() for images, _ in loader)
-            if loader.report().to_dict()["caches"][0]["latest_hit_rate"] < 1:
-                raise RuntimeError("The images didn't all fit in the cache")
+def from_cache(decoded: CachedDataset, _: Photos) -> Iterator[Batches]:
+    with _loader(decoded) as loader:
+        yield (images for _ in itertools.count() for images, _ in loader)
+        if loader.report().to_dict()["caches"][0]["misses"] > len(decoded):
+            raise RuntimeError("The images didn't all fit in the cache")
 
 
 def rates(on_disk: bool, rounds: int, seconds: float) -> str:
-    peers = dict.fromkeys(["DALI", "TurboLoader"], TIMES_THE_BEST_PEER)
-    best = race(Case(SMALL, partial(cached, on_disk=on_disk), peers), rounds, seconds)
+    images = ImageFolder(SMALL.root / "files")
+    with tempfile.TemporaryDirectory(dir=corpus.DATA) as folder:
+        decoded = CachedDataset(images, path=folder if on_disk else None)
+        with _loader(decoded) as loader:
+            _run_epoch(loader)
+        if on_disk:
+            os.sync()  # Otherwise the disk would be written while the loaders are timed.
+        peers = dict.fromkeys(["DALI", "TurboLoader"], TIMES_THE_BEST_PEER)
+        best = race(Case(SMALL, partial(from_cache, decoded), peers), rounds, seconds)
     rows = []
     for name, (rate, setting) in best.items():
         ratio = best["feedline"][0] / rate
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("-m", "--measure", nargs="+", choices=["rate", "memory"])
     parser.add_argument("--disk", action="store_true", help="time a cache under path= instead")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=4, help="the length of each trial")
+    parser.add_argument("--seconds", type=float, default=3, help="the length of each trial")
     options = parser.parse_args()
     wanted = options.measure or ["rate", "memory"]
     # The memory comes first, since the peers leave some of theirs behind.

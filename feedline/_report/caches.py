@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 from feedline._report.history import Run, ratio
@@ -16,6 +17,7 @@ from feedline.datasets._traits import length_of, traits
 
 # Reading a sample has to cost this much for a cache to be clearly quicker.
 _SECONDS_PER_SAMPLE, _SECONDS_PER_BYTE = 50e-6, 0.5e-9
+_MOST_OPENED = 8  # folders, and images in each, to estimate the size of decoded images
 
 
 class CacheMeter:
@@ -59,11 +61,15 @@ def cache_notes(cache: CacheFigures) -> list[str]:
 
 def _caches_in(dataset: Any) -> list[Any]:
     """The search also finds a cache inside one of the user's own datasets."""
-    if (module := sys.modules.get("feedline.datasets._cache.dataset")) is None:
-        return []
-    kind = getattr(module, "CachedDataset", ())  # Another thread may be importing it.
-    held = (part for _, part in reachable(dataset) if issubclass(type(part), kind))
+    held = _instances(dataset, "feedline.datasets._cache.dataset", "CachedDataset")
     return list({id(cache): cache for cache in (*traits(dataset).caches, *held)}.values())
+
+
+def _instances(dataset: Any, module: str, name: str) -> list[Any]:
+    """The dataset's parts of this class. There can be none if its module hasn't been imported."""
+    if (kind := getattr(sys.modules.get(module), name, None)) is None:
+        return []
+    return [part for _, part in reachable(dataset) if issubclass(type(part), kind)]
 
 
 def _figures(now: CacheStatus, start: CacheStatus) -> CacheFigures:
@@ -84,12 +90,34 @@ def _figures(now: CacheStatus, start: CacheStatus) -> CacheFigures:
 
 
 def _bytes_to_cache(dataset: Any, run: Run) -> int:
-    """The dataset's size, judging by its batches. It is 0 unless a cache would fit and help."""
+    """An estimate of the size of a cache. It is 0 unless one would fit in memory and help."""
     totals = run.totals
     loaded = totals.loaded * ratio(totals.samples, totals.batches)
     is_slow = totals.read > loaded * _SECONDS_PER_SAMPLE + totals.nbytes * _SECONDS_PER_BYTE
     if not is_slow or run.choices.remote or traits(dataset).kind != "indexed":
         return 0
-    nbytes = round(ratio(totals.nbytes, loaded) * (length_of(dataset) or 0))
+    each = max(ratio(totals.nbytes, loaded), _decoded_image_bytes(dataset))
+    nbytes = round(each * (length_of(dataset) or 0))
     fits = nbytes <= machine.available_memory() // 2
     return nbytes if fits and not epoch_dependent_part(dataset) else 0
+
+
+def _decoded_image_bytes(dataset: Any) -> float:
+    """The mean size of an `ImageFolder`'s images, from a few headers, or 0 if there is none.
+
+    A cache has to hold the whole images, which may be far larger than the crops in a batch.
+    """
+    sizes = []
+    for folder in _instances(dataset, "feedline.datasets._images", "ImageFolder")[:_MOST_OPENED]:
+        import PIL.Image
+
+        from feedline.images import CenterCrop
+
+        if isinstance(folder.transform, CenterCrop):  # It draws nothing, so its crops can be kept.
+            continue
+        step = -(-len(folder.paths) // _MOST_OPENED)
+        for path in folder.paths[::step]:
+            # A bad file is the loader's to report. Pillow raises many types of error for one.
+            with suppress(Exception), PIL.Image.open(path) as image:
+                sizes.append(3 * image.width * image.height)
+    return ratio(sum(sizes), len(sizes))

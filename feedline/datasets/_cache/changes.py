@@ -7,13 +7,14 @@ import random
 import threading
 import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 from feedline._batches.tensors import as_array, framework_of
 from feedline._random.context import current
-from feedline._random.generators import HeldGenerators, get_state
+from feedline._random.generators import HeldGenerators, generator_types, get_state
 from feedline._random.seeding import global_generators
-from feedline._system.attributes import own_attribute, reachable
+from feedline._system.attributes import own_attribute, reachable, search
 from feedline.datasets._traits import traits
 
 T = TypeVar("T")
@@ -35,19 +36,36 @@ class _Watched:
     def __init__(self, dataset: Any) -> None:
         known = traits(dataset)
         self.held = HeldGenerators(dataset=dataset) if known.draws else None
+        self.in_modules = _module_generators(dataset) if known.draws else []
         self.is_thread_safe = known.thread_safe
 
     def generators(self) -> list[Any]:
         assert self.held is not None
         found = [each.generator for each in self.held.found]
-        # Beside a thread-safe dataset, it is the trainer that draws from the global generators.
-        if not self.is_thread_safe or threading.current_thread() is threading.main_thread():
-            found += global_generators()
+        # In our worker threads, a thread-safe dataset has promised to use only `feedline.rng()`.
+        # It is then the trainer that draws from the global generators.
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main or current.entropy is None or not self.is_thread_safe:
+            found += [*global_generators(), *self.in_modules]
         return found if current.generator is None else [*found, current.generator]
 
 
+def _module_generators(dataset: Any) -> list[Any]:
+    """The generators among the globals of the dataset's methods and functions."""
+    functions = (part for _, part in search(dataset=dataset) if type(part) is FunctionType)
+    modules = {id(function.__globals__): function.__globals__ for function in functions}
+    values = [value for module in modules.values() for value in list(module.values())]
+    kinds = generator_types()
+    found = (value for value in values if issubclass(type(value), kinds))
+    return [each for each in found if not isinstance(each, random.SystemRandom)]  # It has no state.
+
+
 class _PerThread(threading.local):
-    """If a dataset held these, the loader's search would find its generators in another order."""
+    """Holds each detector's `_Watched` outside the dataset.
+
+    The loader numbers the generators that it finds in a dataset, and seeds them by their numbers.
+    A reference to them from the cache could change that order, and so change the batches.
+    """
 
     def __init__(self) -> None:
         self.watched: weakref.WeakKeyDictionary[DrawDetector, _Watched]
@@ -58,7 +76,7 @@ _per_thread = _PerThread()
 
 
 class DrawDetector:
-    """Watches the global generators, `feedline.rng()`, and those that one dataset holds."""
+    """Watches the global generators, `feedline.rng()`, and those of a dataset or its modules."""
 
     def watch(self, dataset: Any, read: Callable[[], T]) -> tuple[T, bool]:
         """Return what `read` returns, and whether it drew random numbers."""

@@ -44,9 +44,25 @@ _UNSUPPORTED = (
 class CachedDataset(Wrapper):
     """Reads each sample of an indexed dataset once, and keeps it for all workers and epochs.
 
-    Every read gives a copy of its own, which a transform may write into. A sample isn't kept if
-    reading it drew random numbers, so put the augmentation outside the cache. Don't change the
-    dataset once it is wrapped.
+    Every read gives a copy of its own, which a transform may write into. Don't change the dataset
+    once it is wrapped, because the cache goes on giving the samples that it has kept.
+
+    A sample may hold arrays, CPU tensors of torch or Paddle, PIL images, bytes, text, numbers and
+    None, in lists, tuples, dicts, namedtuples and dataclasses. Nothing is pickled. These samples
+    are read again each time, with a warning:
+
+    - those that hold anything else, such as a set, or the file object that `Image.open` returns;
+    - those whose keys aren't integers from 0 to `len(dataset) - 1`;
+    - all those of a dataset or transform that has a `set_epoch`;
+    - those that draw random numbers. The cache watches the global generators, `feedline.rng()`,
+      and the generators that the dataset or its modules hold. It can't see one that is made for a
+      single sample, such as `np.random.default_rng()` inside `__getitem__`.
+
+    With `path`, it first reads eight samples, and raises a ValueError if the folder was filled
+    from other data. It compares those samples, the length, and each list, dict or array that has an
+    item for each sample. It also compares the size and date of the files that those name, of memory
+    maps, and of the files of feedline's own datasets. It doesn't compare your code or its settings,
+    so use a new folder when you change them.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`.
@@ -56,8 +72,8 @@ class CachedDataset(Wrapper):
             Without it they are kept in shared memory, until the dataset is dropped.
 
     Example:
-        decoded = CachedDataset(ImageFolder("train"))
-        loader = DataLoader(MappedDataset(decoded, augment), batch_size=64, shuffle=True)
+        >>> decoded = CachedDataset(ImageFolder("train"))
+        >>> loader = DataLoader(MappedDataset(decoded, augment), batch_size=64, shuffle=True)
     """
 
     def __init__(
@@ -89,6 +105,7 @@ class CachedDataset(Wrapper):
 
     @property
     def dataset(self) -> Any:
+        """The dataset inside, through which its attributes can be reached."""
         return self.datasets[0]
 
     def __len__(self) -> int:
@@ -199,11 +216,11 @@ class CachedDataset(Wrapper):
 
     def _open_folder(self, folder: str) -> None:
         """Check that the folder is new, or was filled from this dataset."""
-        present = identity.of_dataset(self.dataset)
         if not (records := self._read_compared_samples()):
             self._disable(f"none of the samples that would identify it in {folder} can be kept")
             return
-        present |= identity.of_records(records)
+        # By now, a dataset that sets itself up on its first read has done so.
+        present = identity.of_dataset(self.dataset) | identity.of_records(records)
         try:
             store = Store(self._length, self._max_bytes, folder, present)
         except OSError as error:

@@ -11,14 +11,15 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feedline.datasets import ArrayDataset, CachedDataset, MappedDataset, Subset
+from feedline.datasets import ArrayDataset, CachedDataset, ImageFolder, MappedDataset, Subset
 from feedline.datasets._cache import store
 from feedline.datasets._cache.shared_file import SharedFile
-from tests.datasets.cache.counted import Counted, of_every_kind, picture, read_all
+from tests.datasets.cache.counted import Counted, Pair, Record, of_every_kind, picture, read_all
 from tests.support import Calls, epochs, first_time, output_of, script
 
 pytestmark = pytest.mark.filterwarnings("error:CachedDataset")
@@ -73,6 +74,10 @@ RELABELLED = [*LABELS[:50], 0, *LABELS[51:]]  # Sample 50 isn't among those that
         (lambda labels: ArrayDataset(np.array(labels)), RELABELLED, "arrays[0] differs"),
         (lambda labels: MappedDataset(list(labels), str), RELABELLED, "datasets[0] differs"),
         (lambda labels: Subset(Labelled(labels), range(40, 60)), RELABELLED, "labels differs"),
+        (lambda labels: dict(enumerate(labels)), RELABELLED, "dataset differs"),
+        (lambda labels: [Pair(label, 0) for label in labels], RELABELLED, "dataset differs"),
+        (lambda labels: list(map(Record, labels)), RELABELLED, "dataset differs"),
+        (lambda labels: Labelled(labels or range(100)), None, "labels is in only one of"),
         (lambda labels: Subset(range(100), labels), RELABELLED, "choice of samples differs"),
     ],
 )
@@ -83,6 +88,53 @@ def test_a_folder_filled_from_other_data_is_refused_by_name(folder, make, other,
     with pytest.raises(ValueError, match=f"{re.escape(str(folder))} .*{re.escape(named)}"):
         CachedDataset(make(other), path=folder)
     assert (folder / FILE).read_bytes() == before
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (root := tmp_path / "photos" / "cat").mkdir(parents=True)
+    for number in range(24):
+        PIL.Image.new("RGB", (2, 2), number).save(root / f"{number:02}.bmp")
+    return sorted(root.iterdir())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda files: ImageFolder(files[0].parents[1]),
+        lambda files: MappedDataset(files, Path.read_bytes),
+        lambda files: MappedDataset(np.array(files, str), lambda name: Path(name).read_bytes()),
+        lambda files: MappedDataset([(0, f) for f in files], lambda row: row[1].read_bytes()),
+        lambda files: ArrayDataset(np.memmap(files[1], mode="r", shape=24)),
+    ],
+    ids=["ImageFolder", "paths", "array of paths", "records", "memory map"],
+)
+def test_a_file_that_was_replaced_under_its_name_is_noticed(folder, photos, make):
+    CachedDataset(make(photos), path=folder)
+    CachedDataset(make(photos), path=folder)
+    data = photos[1].read_bytes()  # It isn't among the samples that are compared.
+    photos[1].write_bytes(data + b"more")
+    with pytest.raises(ValueError, match="size or date of a file"):
+        CachedDataset(make(photos), path=folder)
+
+
+def test_an_image_folders_samples_may_be_looked_at_but_not_changed(folder, photos):
+    CachedDataset(images := ImageFolder(photos[0].parents[1]), path=folder)
+    assert "samples" not in vars(images)
+    path, label = images.samples[1]
+    CachedDataset(images, path=folder)
+    images.samples[1] = path, label + 1
+    with pytest.raises(ValueError, match=r"dataset\.samples differs"):
+        CachedDataset(images, path=folder)
+
+
+def test_a_dataset_that_sets_itself_up_on_its_first_read_can_be_wrapped_again(folder):
+    class Lazy(Labelled):
+        def __getitem__(self, index):
+            return vars(self).setdefault("squares", np.square(self.labels))[index]
+
+    CachedDataset(dataset := Lazy(LABELS), path=folder)
+    assert CachedDataset(dataset, path=folder)._status().samples == 8
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@
 
 import json
 
+import PIL.Image
 import pytest
 
 from feedline import DataLoader
 from feedline._report.caches import CacheMeter
 from feedline._system import machine
-from feedline.datasets import CachedDataset, ConcatDataset
+from feedline.datasets import CachedDataset, ConcatDataset, ImageFolder
+from feedline.images import CenterCrop, RandomResizedCrop
 from tests.datasets.cache.counted import picture
 from tests.report.runs import MIB, Script, loop, task
 from tests.support import Calls, Stream
@@ -58,6 +60,13 @@ class Told(Calls):
 DECODING = task(0.08, nbytes=32 * MIB)
 
 
+def advice_on(dataset, timing=DECODING, wait=0.03):
+    script = Script()
+    script.recorder._caches = CacheMeter(dataset)
+    script.recorder.begin_epoch(script.now, 1)
+    return script.play(50, timing, loop(0.01, wait)).report().advice
+
+
 @pytest.mark.parametrize(
     ("dataset", "timing", "wait", "recommended"),
     [
@@ -76,9 +85,17 @@ def test_a_cache_is_recommended_only_if_it_would_fit_and_help(
     dataset, timing, wait, recommended, monkeypatch
 ):
     monkeypatch.setattr(machine, "available_memory", lambda: 1000 * MIB)
-    script = Script()
-    script.recorder._caches = CacheMeter(dataset)
-    script.recorder.begin_epoch(script.now, 1)
-    advice = script.play(50, timing, loop(0.01, wait)).report().advice
+    advice = advice_on(dataset, timing, wait)
     assert ("(about 400 MiB), so a CachedDataset" in advice) == recommended
     assert ("CachedDataset" in advice) == recommended
+
+
+def test_images_count_at_their_decoded_size_and_not_at_their_crops(tmp_path, monkeypatch):
+    (tmp_path / "cat").mkdir()
+    PIL.Image.new("1", (2048, 2048)).save(tmp_path / "cat/large.png")
+    (tmp_path / "cat/broken.png").write_bytes(b"not an image")
+    images = ImageFolder(tmp_path, RandomResizedCrop(224))
+    assert "(about 24 MiB)" in advice_on(images)
+    monkeypatch.setattr(machine, "available_memory", lambda: 40 * MIB)
+    assert "CachedDataset" not in advice_on(images)
+    assert "(about 2 MiB)" in advice_on(ImageFolder(tmp_path, CenterCrop(224)))

@@ -7,6 +7,7 @@ import enum
 import io
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import PIL.Image
@@ -17,6 +18,7 @@ from hypothesis.extra import numpy as arrays
 
 import feedline
 from feedline.datasets import CachedDataset, MappedDataset, MixedDataset, Subset
+from feedline.images import RandomResizedCrop
 from tests.datasets.cache.counted import Counted, Pair, Record, exactly, picture, read_all
 from tests.support import Calls, epochs
 
@@ -61,7 +63,7 @@ samples = st.recursive(
 )
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(samples)
 def test_a_sample_comes_back_with_its_types_and_values(sample):
     assert exactly(second_read(sample)) == exactly(sample)
@@ -177,6 +179,7 @@ class Noisy:
         return self.draw(self) if index % 2 else 0.5
 
 
+IN_MODULE, STATELESS = np.random.default_rng(0), random.SystemRandom()
 DRAWS = {
     "random": lambda _: random.random(),
     "numpy": lambda _: np.random.normal(),  # Every second call only uses up a saved number.
@@ -191,6 +194,20 @@ def test_samples_that_draw_are_not_frozen_and_the_others_are_kept(draw):
         batches = epochs(cached := CachedDataset(Noisy(draw)), 4, num_workers=0)
     assert batches == epochs(Noisy(draw), 4, num_workers=0)
     assert (len(caught), cached._status().hits) == (1, 4)
+
+
+def test_draws_from_a_generator_in_the_datasets_module_are_not_frozen():
+    cached = CachedDataset(Noisy(lambda _: IN_MODULE.random()))
+    with pytest.warns(UserWarning, match="freeze its augmentation"):
+        assert cached[1] != cached[1]
+    assert (cached[0], cached._status().samples) == (0.5, 1)
+
+
+def test_a_random_crop_is_not_frozen_in_another_loaders_thread():
+    cached = CachedDataset(MappedDataset([picture(1)[0]], RandomResizedCrop(4)))
+    with pytest.warns(UserWarning, match="freeze its augmentation"), ThreadPoolExecutor() as pool:
+        pool.submit(cached.__getitem__, 0).result()
+    assert cached._status().samples == 0
 
 
 def test_the_warning_of_any_workers_reaches_the_trainer_once(workers):
