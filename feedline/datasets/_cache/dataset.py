@@ -167,9 +167,9 @@ class CachedDataset(Wrapper):
             if (record := self._store.get(number)) is None:
                 return _MISSING
             sample = self._codec.decode(record)
-        except Unsupported:  # Reading one sample from the dataset shows this process the class.
+        except Unsupported:  # This process doesn't know a class yet. It learns it from this read.
             return _MISSING
-        except Exception:  # It is `Damaged`, or has a good checksum and makes no sense.
+        except Exception:  # The record is `Damaged`, or can't be decoded despite its checksum.
             self._counters.add(Event.DAMAGED)
             return _MISSING
         self._counters.add(Event.HIT)
@@ -239,7 +239,7 @@ class CachedDataset(Wrapper):
             self._keep(number, record)
 
     def _read_compared_samples(self) -> dict[int, bytes]:
-        """The records of those that have one. A bad sample's error is left to the loader."""
+        """Encode the samples that identify the dataset. It raises only if none can be read."""
         numbers, records, errors = identity.compared_samples(self._length), {}, []
         for number in numbers:
             try:
@@ -268,11 +268,12 @@ class CachedDataset(Wrapper):
         self._explain(event, reason)
 
     def _explain(self, event: Event, reason: str) -> None:
-        """Give the report the reason, and warn once. Filling up is expected, and is no warning."""
+        """Give the report the reason, and warn once. Reaching the limit needs no warning."""
         if event in self._explained:
             return
         self._explained.add(event)
-        # A loader sees to it that its workers' warning appears once. Other workers ask each other.
+        # Our loader merges its workers' warnings. Under another loader, a worker warns only if no
+        # other has recorded the reason yet.
         is_news = worker_warnings.is_collecting() or not self._counters.reason(event)
         self._counters.set_reason(event, reason)
         if is_news and event is not Event.FULL:
