@@ -65,6 +65,11 @@ class Tuner:
         return "num_workers" if self._budget.choices.workers is not None else self._policy.limit
 
     @property
+    def is_starved(self) -> bool:
+        """Whether the loop was waiting for its workers when it was last measured."""
+        return self._starved
+
+    @property
     def worker_bytes(self) -> int | None:
         """The private memory of one worker process, as last measured."""
         return self._budget.worker_bytes

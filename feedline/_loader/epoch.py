@@ -200,9 +200,11 @@ class Epoch:
         return True
 
     def _stage_burst(self) -> None:
-        """Decode more of the task now: after a step, the cold caches would make it far slower."""
+        """Decode more batches now: after a step, the cold caches would make it far slower."""
         for _ in range(self._monitor.burst - 1):
-            if self._failed or (pending := self.queue.ready()) is None or not pending.taken:
+            if self._failed or (pending := self.queue.ready()) is None:
+                return
+            if not (pending.taken or self._monitor.burst_spans_tasks):
                 return
             self._stage(pending)
 
