@@ -23,8 +23,8 @@ from bench import corpus
 from bench.consumer import memory
 from bench.images import BATCH, CROP, SMALL, Batches, Case, Photos, race
 from bench.race import rounded, table
+from bench.ratios import verdict
 from bench.search import machine
-from bench.targets import verdict
 from feedline.datasets import CachedDataset, ImageFolder, MappedDataset
 
 TIMES_THE_BEST_PEER = 5

@@ -19,7 +19,6 @@ import numpy as np
 def feedline_loader(dataset: Any, batch_size: int, **options: Any) -> Iterable[Any]:
     import feedline
 
-    options.setdefault("framework", "torch")
     loader: Iterable[Any] = feedline.DataLoader(dataset, batch_size, shuffle=True, **options)
     return loader
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from bench.consumer import Result
 from bench.race import rounded, table
+from bench.ratios import Ratio, verdict
 from bench.search import machine
-from bench.targets import EQUAL, verdict
-from bench.trial import ROOT, Trial, interleave, medians
+from bench.targets import rates
+from bench.trial import ROOT, Trial, interleave
 from bench.workloads import Tiny, Workload
 
 RUNS = 3
@@ -50,44 +52,47 @@ def in_memory() -> Iterator[list[str]]:
     tensors = "bench.costs:TENSORS"
     trials = {
         "torch": Trial(tensors, "torch", {}, BRIEF),  # Workers only slow it down here.
-        "`ArrayDataset`": Trial("bench.costs:ARRAYS", "feedline", {}, BRIEF),
-        "`TensorDataset` through the facade": Trial(tensors, "bench.costs:facade", {}, BRIEF),
+        "`ArrayDataset`": Trial("bench.costs:ARRAYS", "feedline", {"framework": "torch"}, BRIEF),
+        "`TensorDataset` through the drop-in": Trial(tensors, "bench.costs:facade", {}, BRIEF),
     }
-    results = medians(interleave(trials, 3 * RUNS))
-    theirs = results.pop("torch").rate
-    for name, result in results.items():
-        ratio, figures = result.rate / theirs, map(rounded, (result.rate, theirs))
-        met = verdict(ratio >= 20 * (1 - EQUAL))
-        yield [f"{name}, samples a second", *figures, f"{ratio:.1f}", "20 or more", met]
+    results = interleave(trials, 3 * RUNS)
+    theirs = rates(results.pop("torch"))
+    for name, runs in results.items():
+        figures = (rounded(statistics.median(each)) for each in (rates(runs), theirs))
+        ratio = Ratio.of(rates(runs), theirs)
+        yield [
+            f"{name}, samples a second",
+            *figures,
+            str(ratio),
+            "20 or more",
+            verdict(ratio.value >= 20),
+        ]
 
 
-def at_most(name: str, ours: float, theirs: float, share: float) -> list[str]:
-    met = verdict(ours <= share * theirs * (1 + EQUAL))
-    return [
-        name,
-        f"{ours:,.1f}",
-        f"{theirs:,.1f}",
-        f"{ours / theirs:.2f}",
-        f"{share:.2g} or less",
-        met,
-    ]
+def at_most(name: str, ours: Sequence[float], theirs: Sequence[float], share: float) -> list[str]:
+    figures, ratio = (
+        (f"{statistics.median(each):,.1f}" for each in (ours, theirs)),
+        Ratio.of(ours, theirs),
+    )
+    return [name, *figures, str(ratio), f"{share:.2g} or less", verdict(ratio.value <= share)]
 
 
-def against_torch(workload: str, ours: int | str, theirs: int) -> list[Any]:
+def against_torch(workload: str, ours: int | str, theirs: int) -> list[list[Result]]:
+    """Both give torch's tensors, so that both processes have imported it."""
     trials = {
-        name: Trial(workload, name, {"num_workers": workers, "persistent_workers": True}, BRIEF)
-        for name, workers in (("feedline", ours), ("torch", theirs))
+        "feedline": Trial(workload, "feedline", {"num_workers": ours, "framework": "torch"}, BRIEF),
+        "torch": Trial(workload, "torch", {"num_workers": theirs}, BRIEF),
     }
-    return list(medians(interleave(trials, RUNS)).values())
+    return list(interleave(trials, RUNS).values())
 
 
 def with_workers() -> Iterator[list[str]]:
-    cpu = [result.trainer_cpu * 1e3 for result in against_torch("large", "auto", 2)]
+    cpu = [[run.trainer_cpu * 1e3 for run in runs] for runs in against_torch("large", "auto", 2)]
     yield at_most("Trainer's CPU on large (torch: 2 workers), ms a batch", *cpu, 0.2)
     for workload in ("jpeg", "text"):
-        first = [result.first_batch * 1e3 for result in against_torch(workload, 2, 2)]
+        first = [[run.first_batch * 1e3 for run in runs] for runs in against_torch(workload, 2, 2)]
         yield at_most(f"First batch of {workload} with 2 workers, ms", *first, 1)
-        memory = [result.memory / 1e6 for result in against_torch(workload, 8, 8)]
+        memory = [[run.memory / 1e6 for run in runs] for runs in against_torch(workload, 8, 8)]
         yield at_most(f"Memory (PSS) on {workload} with 8 workers, MB", *memory, 1)
 
 
@@ -98,14 +103,12 @@ def import_time(statement: str) -> list[str]:
     )
     command = [sys.executable, "-c", program]
     runs = [subprocess.check_output(command, cwd=ROOT).split() for _ in range(9)]
-    ours, numpys = (statistics.median(map(float, run)) * 1e3 for run in zip(*runs, strict=True))
+    ours, numpys = ([float(each) * 1e3 for each in run] for run in zip(*runs, strict=True))
     return at_most(f"`{statement}` after NumPy, against NumPy's own, ms", ours, numpys, 1 / 3)
 
 
 def main() -> None:
-    rows = [*in_memory(), *with_workers(), import_time("import feedline")]
-    # The package loads its parts on first use, so show that cost too.
-    rows.append([*import_time("from feedline import DataLoader")[:-2], "none", ""])
+    rows = [*in_memory(), *with_workers(), import_time("from feedline import DataLoader")]
     print(f"Median of {RUNS}, or of {3 * RUNS} for rates; {machine()}.\n")
     print(table(["Measure", "feedline", "Peer", "Ratio", "Target", "Verdict"], rows))
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from bench.ceiling import cores
 from bench.loops import LOOPS
 from bench.race import table
+from bench.ratios import verdict
 from bench.search import machine
-from bench.targets import verdict
 
 STRETCH = 2  # The loops' own lengths are the least that the tests need.
 HELPS = 1.1  # Following the advice has to make the loop at least this much faster.

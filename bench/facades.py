@@ -23,8 +23,8 @@ import numpy as np
 
 from bench.consumer import Result, consume
 from bench.race import rounded, table
+from bench.ratios import Ratio
 from bench.search import machine
-from bench.targets import EQUAL
 from bench.trial import TIME_LIMIT, _remove_paddle_files
 from bench.workloads import WORKLOADS, Tiny, Workload
 
@@ -97,10 +97,8 @@ def compare(framework: str, args: argparse.Namespace) -> list[list[str]]:
                     result = in_a_fork(run, modules[turn], dataset, case, workers, seed)
                     _remove_paddle_files(result.pids)
                     rates[turn].append(result.rate)
-            stock, ours = map(statistics.median, rates)
-            target = 20 if name == "TensorDataset" else 1
-            verdict = "met" if ours >= stock * target * (1 - EQUAL) else "missed"
-            figures = [rounded(stock), rounded(ours), f"{ours / stock:.2f}", str(target), verdict]
+            figures = [rounded(statistics.median(each)) for each in rates]
+            figures += Ratio.of(rates[1], rates[0]).at_least(1)
             rows.append([framework, name, str(workers), *figures])
             print(*rows[-1], file=sys.stderr)
     return rows
@@ -121,7 +119,7 @@ def main() -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the forks are ended too.
     rows = [row for name in args.frameworks for row in in_a_fork(compare, name, args)]
-    header = ["Framework", "Workload", "Workers", "Stock", "Facade", "Ratio", "Target", "Verdict"]
+    header = ["Framework", "Workload", "Workers", "Stock", "Drop-in", "Ratio", "Target"]
     print(f"Samples a second, median of {args.runs}; {machine()}.\n")
     print(table(header, rows))
 

@@ -28,8 +28,8 @@ from bench import corpus, pillow_crops
 from bench.consumer import batch_rate
 from bench.pillow_crops import MEAN, STD
 from bench.race import rounded, table
+from bench.ratios import verdict
 from bench.search import cores, machine
-from bench.targets import verdict
 from feedline.datasets import ImageFolder, TarDataset
 from feedline.images import RandomResizedCrop
 

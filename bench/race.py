@@ -10,29 +10,31 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.chart import draw
 from bench.consumer import Result
 from bench.search import PEERS, Settings, enters, machine
-from bench.targets import RIVALS, TARGETS, THREADS
+from bench.targets import RIVALS, TARGETS, THREADS, Row
 from bench.trial import Trial, interleave, medians
 from bench.workloads import WORKLOADS
 
-NAMES = ["feedline", "feedline-default", "feedline-overlap", THREADS, *PEERS, "ceiling"]
+# "feedline" is `DataLoader(dataset, batch_size, shuffle=True)`. Every other setting has a name.
+VARIANTS = {
+    "feedline-torch": {"framework": "torch"},
+    "feedline-persistent": {"persistent_workers": True},
+    "feedline-overlap": {"persistent_workers": True, "overlap_epochs": True},
+}
+NAMES = ["feedline", *VARIANTS, THREADS, *PEERS, "ceiling"]
 CLOSE = 0.8  # of the best peer's rate
-FINAL = 3  # times as many runs, for the finalists on a workload that computes
 
-Standings = Mapping[str, Mapping[str, Result]]  # by workload, then by contender
+Standings = Mapping[str, Row]  # by workload
 
 
 def line_up(workload: str, names: Sequence[str], settings: Settings) -> dict[str, Trial]:
-    persistent, load = {"persistent_workers": True}, WORKLOADS[workload]
-    trials = {"feedline": Trial(workload, "feedline", persistent)}
-    if workload == "short":  # Elsewhere an epoch outlasts the run, so persistence changes nothing.
-        trials["feedline-default"] = Trial(workload, "feedline")
-        overlap = {**persistent, "overlap_epochs": True}
-        trials["feedline-overlap"] = Trial(workload, "feedline", overlap)
+    trials, load = {"feedline": Trial(workload, "feedline")}, WORKLOADS[workload]
+    # Only short has several epochs in a run, and only there and on tiny does torch cost much.
+    for name in {"short": list(VARIANTS), "tiny": ["feedline-torch"]}.get(workload, []):
+        trials[name] = Trial(workload, "feedline", VARIANTS[name])
     if workload == "remote":
-        trials[THREADS] = Trial("remote-threads", "feedline", persistent)
+        trials[THREADS] = Trial("remote-threads", "feedline")
     for peer in PEERS:
         if peer in names and enters(peer, workload):
             trials[peer] = Trial(workload, peer, settings.best(workload, peer))
@@ -54,16 +56,15 @@ def rounded(rate: float) -> str:
 
 def rates_table(standings: Standings) -> str:
     names = [name for name in NAMES if any(name in row for row in standings.values())]
+    columns = [medians(row) for row in standings.values()]
 
     def cell(name: str, result: Result | None) -> str:
         if result is None:
             return ""
         return rounded(result.rate) + ("" if name == "ceiling" else f" ({result.workers})")
 
-    return table(
-        ["Workload", *names],
-        ([key, *(cell(name, row.get(name)) for name in names)] for key, row in standings.items()),
-    )
+    rows = ([name, *(cell(name, column.get(name)) for column in columns)] for name in names)
+    return table(["Loader", *standings], rows)
 
 
 def targets_table(standings: Standings) -> str:
@@ -85,7 +86,9 @@ def finalists(results: Mapping[str, Sequence[Result]]) -> list[str]:
     return [name for name in rates if name in ("feedline", "ceiling", *close)]
 
 
-def race(workload: str, names: Sequence[str], runs: int, kept: Mapping[str, Any]) -> dict[str, Any]:
+def race(
+    workload: str, names: Sequence[str], runs: int, final_runs: int, kept: Mapping[str, Any]
+) -> dict[str, Any]:
     """Each contender's runs as JSON, going on from those that were `kept`."""
     trials = line_up(workload, names, Settings())
     results = {name: [Result(**run) for run in kept[name]["runs"]] for name in kept}
@@ -93,7 +96,7 @@ def race(workload: str, names: Sequence[str], runs: int, kept: Mapping[str, Any]
     # A shared machine's speed swings from second to second, which a few runs don't average out.
     if WORKLOADS[workload].cpu_bound and max(map(len, results.values())) == runs:
         final = {name: trials[name] for name in finalists(results) if name in trials}
-        for name, more in interleave(final, (FINAL - 1) * runs).items():
+        for name, more in interleave(final, final_runs - runs).items():
             results[name] += more
     for name, each in results.items():
         rates = " ".join(rounded(run.rate) for run in each)
@@ -105,30 +108,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Race feedline against its peers.")
     parser.add_argument("-w", "--workloads", nargs="+", choices=TARGETS, default=TARGETS)
     parser.add_argument("-c", "--contenders", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--runs", type=int, default=5, help="of each contender (default: 5)")
+    parser.add_argument("--runs", type=int, default=2, help="of each contender (default: 2)")
+    finals = "in all, of those that decide a verdict on a workload that computes (default: 6)"
+    parser.add_argument("--final-runs", type=int, default=6, help=finals)
     parser.add_argument(
         "--json", type=Path, help="keep every run here, and race only what it lacks"
     )
-    parser.add_argument("--chart", type=Path, help="draw the results in this image file")
     args = parser.parse_args()
-    if args.runs < 1:
-        parser.error("--runs must be at least 1")
+    if not 1 <= args.runs <= args.final_runs:
+        parser.error("--runs must be at least 1, and at most --final-runs")
 
     kept = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
     standings = {}
     for workload in args.workloads:
-        kept[workload] = race(workload, args.contenders, args.runs, kept.get(workload, {}))
+        earlier = kept.get(workload, {})
+        kept[workload] = race(workload, args.contenders, args.runs, args.final_runs, earlier)
         if args.json:
             args.json.write_text(json.dumps(kept))
-        standings[workload] = medians(
-            {name: [Result(**run) for run in each["runs"]] for name, each in kept[workload].items()}
-        )
+        standings[workload] = {
+            name: [Result(**run) for run in each["runs"]] for name, each in kept[workload].items()
+        }
 
-    runs = f"median of {args.runs}, or of {FINAL * args.runs} for finalists"
+    runs = f"median of {args.runs}, or of {args.final_runs} for finalists"
     print(f"Samples a second (workers), {runs}; {machine()}.\n")
     print(rates_table(standings), targets_table(standings), sep="\n\n")
-    if args.chart:
-        draw(standings, args.chart)
 
 
 if __name__ == "__main__":

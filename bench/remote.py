@@ -26,9 +26,9 @@ import feedline
 from bench import loopback
 from bench.consumer import Result, consume
 from bench.race import rounded, table
+from bench.ratios import verdict
 from bench.ray_cluster import local_cluster
 from bench.search import machine
-from bench.targets import verdict
 from bench.workloads import WORKLOADS, Tiny, Workload
 from feedline.remote import RayExecutor
 

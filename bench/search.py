@@ -1,7 +1,7 @@
 """Find each peer's best setting: `python -m bench.search`.
 
 Every timing is stored in settings.json, so a search carries on where it stopped and a finished
-one costs nothing. Timings from another kind of machine are discarded.
+one costs nothing. Timings from a machine with another number of cores are discarded.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ Options = dict[str, Any]
 Timer = Callable[[Options, int], float]
 
 SETTINGS = Path(__file__).parent / "settings.json"
-MOST_WORKERS = 64
+MOST_PROCESSES, MOST_THREADS = 128, 256  # as many as feedline's tuner may use
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def enters(peer: str, workload: str) -> bool:
 
 
 def climb(
-    rate: Callable[[int], float], most: int = MOST_WORKERS, patience: int = 2, start: int = 2
+    rate: Callable[[int], float], most: int = MOST_PROCESSES, patience: int = 2, start: int = 2
 ) -> int:
     """The best worker count: double until past the peak, then try either side of it.
 
@@ -93,9 +93,8 @@ def search(space: Space, timer: Timer, patience: int = 2, start: int = 2) -> Opt
 
     def best_count(pool: Options) -> Options:
         pool = {**pool, "persistent_workers": True}
-        peak = climb(
-            lambda count: rate({"num_workers": count, **pool}), patience=patience, start=start
-        )
+        most = MOST_THREADS if pool.get("threads") else MOST_PROCESSES
+        peak = climb(lambda count: rate({"num_workers": count, **pool}), most, patience, start)
         return {"num_workers": peak, **pool}
 
     for options in space.inline:
@@ -132,7 +131,7 @@ class Settings:
         self._deadline = time.monotonic() + budget
         stored = json.loads(path.read_text()) if path.exists() else {}
         self._rates: dict[str, list[int]] = (
-            stored["rates"] if stored.get("machine") == machine() else {}
+            stored["rates"] if stored.get("cores") == cores() else {}
         )
 
     def best(self, workload: str, peer: str) -> Options:
@@ -163,7 +162,7 @@ class Settings:
         print(f"{key}: {rate:,}", file=sys.stderr)
         self._rates.setdefault(key, []).append(rate)
         lines = ",\n".join(f"  {json.dumps(k)}: {v}" for k, v in sorted(self._rates.items()))
-        self._path.write_text(f'{{"machine": {json.dumps(machine())}, "rates": {{\n{lines}\n}}}}\n')
+        self._path.write_text(f'{{"cores": {cores()}, "rates": {{\n{lines}\n}}}}\n')
 
 
 def _brief(workload: str) -> dict[str, float]:

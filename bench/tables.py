@@ -25,8 +25,8 @@ import pyarrow.parquet as pq
 import feedline
 from bench.corpus import cached
 from bench.race import rounded, table
+from bench.ratios import Ratio, verdict
 from bench.search import machine
-from bench.targets import verdict
 from feedline.datasets import ParquetDataset
 
 FILES, FILE_ROWS, GROUP_ROWS, BATCH = 10, 1_000_000, 100_000, 1024
@@ -155,20 +155,25 @@ def main() -> None:
     quick = ("pyarrow", "feedline", "feedline-2")
     turns = [{name: rate(name) for name in quick} for _ in range(options.runs)]
     rates = {name: statistics.median(turn[name] for turn in turns) for name in quick}
-    peers = {name: rate(name) for name in ("datasets", "datasets-streaming")}
+    peers = {name: rate(name) for name in ("datasets", "datasets-streaming")}  # They are slow.
     small, large = peak_megabytes("feedline-2"), peak_megabytes("feedline-2-tenfold")
     print(table(["Reader", "Rows a second"], ([k, rounded(v)] for k, v in (rates | peers).items())))
     print(f"\nPeak memory: {small:,.0f} MB, and {large:,.0f} MB at ten times the rows.\n")
 
-    share, times = rates["feedline"] / rates["pyarrow"], rates["feedline"] / max(peers.values())
-    growth = large / small
-    targets = [
-        ("Share of the scan", share, f"at least {SCAN_SHARE}", share >= SCAN_SHARE),
-        ("Times datasets", times, f"at least {TIMES_HUGGING_FACE}", times >= TIMES_HUGGING_FACE),
-        ("Growth of memory", growth, f"at most {MEMORY_GROWTH}", growth <= MEMORY_GROWTH),
+    ours, scans = ([turn[name] for turn in turns] for name in ("feedline", "pyarrow"))
+    rows = [
+        ["Share of the scan", *Ratio.of(ours, scans).at_least(SCAN_SHARE)],
+        [
+            "Times datasets",
+            *Ratio.of(ours, [max(peers.values())] * len(ours)).at_least(TIMES_HUGGING_FACE),
+        ],
+        [
+            "Growth of memory",
+            f"{large / small:.2f}",
+            f"at most {MEMORY_GROWTH}: {verdict(large <= MEMORY_GROWTH * small)}",
+        ],
     ]
-    rows = ([name, f"{x:.2f}", aim, verdict(met)] for name, x, aim, met in targets)
-    print(table(["Ratio", "Measured", "Target", "Verdict"], rows))
+    print(table(["Ratio", "Measured", "Target"], rows))
     print(f"\n{machine()}.")
 
 

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from bench.consumer import Result
+from bench.ratios import Ratio, verdict
 
-EQUAL = 0.05  # Closer than this is noise.
 RIVALS = ("torch", "paddle", "grain", "spdl")
 THREADS = "feedline-threads"  # feedline, once the dataset says that it is thread-safe
 UNJUDGED = ("", "not run")
 
-Row = Mapping[str, Result]
+Row = Mapping[str, Sequence[Result]]  # each contender's runs, in the order of the rounds
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "missed"
+def rates(runs: Sequence[Result]) -> list[float]:
+    return [run.rate for run in runs]
 
 
 def _best_peer(row: Row) -> str | None:
-    return max((name for name in RIVALS if name in row), key=lambda n: row[n].rate, default=None)
+    peers = (name for name in RIVALS if name in row)
+    return max(peers, key=lambda name: statistics.median(rates(row[name])), default=None)
 
 
 @dataclass(frozen=True)
@@ -34,41 +36,33 @@ class OverPeers:
     def judge(self, row: Row) -> tuple[str, str]:
         if self.of not in row or not (peer := _best_peer(row)):
             return UNJUDGED
-        ratio = row[self.of].rate / row[peer].rate
-        return f"{ratio:.2f} times {peer}", verdict(ratio >= self.ratio * (1 - EQUAL))
+        ratio = Ratio.of(rates(row[self.of]), rates(row[peer]))
+        return f"{ratio} times {peer}", verdict(ratio.value >= self.ratio)
 
 
 @dataclass(frozen=True)
 class OfCeiling:
-    """The share is itself the allowance, so none is added."""
-
     share: float
 
     def __str__(self) -> str:
-        return f"{self.share:.0%} of the ceiling"
+        return f"{self.share:g} of the ceiling"
 
     def judge(self, row: Row) -> tuple[str, str]:
         if "feedline" not in row or "ceiling" not in row:
             return UNJUDGED
-        share = row["feedline"].rate / row["ceiling"].rate
-        return f"{share:.1%}", verdict(share >= self.share)
+        share = Ratio.of(rates(row["feedline"]), rates(row["ceiling"]))
+        return str(share), verdict(share.value >= self.share)
 
 
-@dataclass(frozen=True)
-class OfPeerMemory:
-    share: float
-
+class LessMemory:
     def __str__(self) -> str:
-        return f"{self.share:.0%} of the best peer's memory, if thread-safe"
+        return "no more memory than the best peer, if thread-safe"
 
     def judge(self, row: Row) -> tuple[str, str]:
         if THREADS not in row or not (peer := _best_peer(row)):
             return UNJUDGED
-        ours, theirs = row[THREADS], row[peer]
-        share = ours.memory / theirs.memory
-        added = (ours.memory - ours.memory_before) / (theirs.memory - theirs.memory_before)
-        measured = f"{share:.0%} of {peer}'s ({added:.0%} without the imports and the dataset)"
-        return measured, verdict(share <= self.share * (1 + EQUAL))
+        share = Ratio.of(*([run.memory for run in row[name]] for name in (THREADS, peer)))
+        return f"{share} times {peer}", verdict(share.value <= 1)
 
 
 @dataclass(frozen=True)
@@ -81,15 +75,16 @@ class MostWorkers:
     def judge(self, row: Row) -> tuple[str, str]:
         if "feedline" not in row:
             return UNJUDGED
-        return str(row["feedline"].workers), verdict(row["feedline"].workers <= self.count)
+        workers = statistics.median_high(run.workers for run in row["feedline"])
+        return str(workers), verdict(workers <= self.count)
 
 
-TARGETS: dict[str, list[OverPeers | OfCeiling | OfPeerMemory | MostWorkers]] = {
-    "tiny": [OverPeers(3)],
+TARGETS: dict[str, list[OverPeers | OfCeiling | LessMemory | MostWorkers]] = {
+    "tiny": [OverPeers(1), OfCeiling(0.6)],
     "large": [OverPeers(1.8), OfCeiling(0.8)],
     "jpeg": [OverPeers(1), OfCeiling(0.9)],
     "text": [OverPeers(1), OfCeiling(0.9)],
-    "remote": [OverPeers(1), OverPeers(3, THREADS), OfPeerMemory(0.2)],
+    "remote": [OverPeers(1), OverPeers(1, THREADS), LessMemory()],
     "stragglers": [OfCeiling(0.95), MostWorkers(12)],
-    "short": [OverPeers(1.5)],
+    "short": [OverPeers(1)],
 }

@@ -14,8 +14,8 @@ import psutil
 from bench.consumer import memory
 from bench.contenders import CONTENDERS
 from bench.race import table
+from bench.ratios import verdict
 from bench.search import machine
-from bench.targets import verdict
 from bench.trial import ROOT
 from bench.workloads import Jpeg, Text
 

@@ -1,6 +1,6 @@
 """Check the online tuner against fixed settings: `python -m bench.tuning [grid] [fed] [change]`.
 
-grid    throughput beside a grid search's winner, timed again, and beside Paddle's tuner
+grid    throughput beside a grid search's winner, timed again
 fed     waiting and workers under a slow step, beside the fewest fixed workers that feed it
 change  the same, ten seconds after sample latency has changed tenfold
 """
@@ -8,6 +8,7 @@ change  the same, ten seconds after sample latency has changed tenfold
 from __future__ import annotations
 
 import argparse
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -15,32 +16,32 @@ import mmap
 import statistics
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import feedline
-from bench.consumer import Result, consume
-from bench.race import table
+from bench.ceiling import cores
+from bench.consumer import Result, batch_rate, consume
+from bench.race import rounded, table
+from bench.ratios import Ratio, verdict
 from bench.search import Options, describe, machine
-from bench.targets import verdict
-from bench.trial import Trial
-from bench.workloads import WORKLOADS, Labelled, Tiny, Workload
+from bench.workloads import WORKLOADS, Labelled, Remote, Tiny, Workload
+from feedline.datasets import ImageFolder
 
-GRID = (1, 2, 3, 4, 8, 16, 32, 64)
+WAITING_GRID = (8, 16, 32, 64, 128)
 SETTLE_SECONDS, SETTLE_BATCHES = 3, 50
 FOLLOW_SECONDS = 10
 SHARE_OF_BEST = 0.95
-FED = 0.02
-FED_CASES = (("remote", 0.05), ("remote-threads", 0.05), ("text", 0.02), ("jpeg", 0.15))
+FED = 0.015
+FED_STEP, FED_WORKERS = 0.02, (2, 4, 7, 13)
 
 Row = list[str]
 
 
 def _loader(dataset: Any, batch_size: int, **options: Any) -> feedline.DataLoader:
-    return feedline.DataLoader(dataset, batch_size, True, persistent_workers=True, **options)
+    return feedline.DataLoader(dataset, batch_size, True, **options)
 
 
 def grid(name: str, runs: int) -> Row:
@@ -70,40 +71,72 @@ def grid(name: str, runs: int) -> Row:
         return max(settings, key=lambda options: rate(tuple(options.items())))
 
     modes = ("process", "thread") if getattr(dataset, "thread_safe", False) else ("process",)
-    pools = [{"num_workers": n, "worker_mode": mode} for mode in modes for n in GRID]
-    best = winner([{"num_workers": 0}, *pools])
+    counts = _computing_grid() if workload.cpu_bound else WAITING_GRID
+    pools = [{"num_workers": n, "worker_mode": mode} for mode in modes for n in counts]
+    pools += [{"num_workers": 256, "worker_mode": "thread"}] * ("thread" in modes)
+    best = winner([{"num_workers": 0}] * workload.cpu_bound + pools)
     # A fixed count still has its prefetch tuned, so fixed depths get a turn at the best count.
     if best["num_workers"]:
         best = winner([best, *({**best, "prefetch_factor": factor} for factor in (2, 8))])
 
     pairs = [(timed(again, best), timed(settled, {})) for _ in range(runs)]
-    fixed, auto = (statistics.median(r.rate for r in side) for side in zip(*pairs, strict=True))
-    paddle = Trial(name, "bench.tuning:PaddleTuned", {}, {"warmup": 0.3, "seconds": 1}).run()
+    return _grid_row(name, best, pairs)
+
+
+def _computing_grid() -> list[int]:
+    return sorted({1, cores(), cores() + 1, 2 * cores()})
+
+
+def _grid_row(name: str, best: Options, pairs: list[tuple[Result, Result]]) -> Row:
+    fixed, tuned = ([result.rate for result in side] for side in zip(*pairs, strict=True))
+    workers = statistics.median_high(result.workers for _, result in pairs)
     return [
         name,
-        f"{fixed:,.0f} ({describe(best)})",
-        f"{auto:,.0f} ({statistics.median_high(tuned.workers for _, tuned in pairs)})",
-        f"{auto / fixed:.0%}",
-        f"{paddle.rate:,.0f} ({paddle.workers})",
-        verdict(auto >= SHARE_OF_BEST * fixed),
+        f"{rounded(statistics.median(fixed))} ({describe(best)})",
+        f"{rounded(statistics.median(tuned))} ({workers})",
+        *Ratio.of(tuned, fixed).at_least(SHARE_OF_BEST),
     ]
 
 
-class PaddleTuned:
-    """Paddle's loader, on the worker count that its own tuner picks."""
+def _image_recipe() -> tuple[Any, int]:
+    from bench import images
 
-    def __init__(self, dataset: Any, batch_size: int) -> None:
-        import paddle
+    return ImageFolder(images.SMALL.root / "files", images.CROP), images.BATCH
 
-        # Its default of 500 batches would block for minutes on a dataset that waits.
-        paddle.incubate.autotune.set_config({"dataloader": {"enable": True, "tuning_steps": 8}})
-        self.loader = paddle.io.DataLoader(dataset, batch_size=batch_size, shuffle=True)
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
+def _text_recipe() -> tuple[Any, int]:
+    from bench import packing
 
-    def report(self) -> SimpleNamespace:
-        return SimpleNamespace(num_workers=self.loader.num_workers, to_dict=dict)
+    return packing.packed_dataset(), packing.BATCH
+
+
+RECIPES: dict[str, Callable[[], tuple[Any, int]]] = {
+    "image-recipe": _image_recipe,
+    "text-recipe": _text_recipe,
+}
+
+
+def recipe(name: str, runs: int) -> Row:
+    """Like `grid`, for samples that are random or packed, and so can't be checked by index."""
+    dataset, batch_size = RECIPES[name]()
+
+    def timed(warmup: float, seconds: float, options: Options) -> Result:
+        with _loader(dataset, batch_size, **options) as loader:
+            arrivals: list[float] = []
+            for _ in itertools.chain.from_iterable(itertools.repeat(loader)):
+                arrivals.append(time.perf_counter())
+                if arrivals[-1] > arrivals[0] + warmup + seconds:
+                    break
+            warm = bisect.bisect(arrivals, arrivals[0] + warmup)
+            rate = batch_size * batch_rate(arrivals, warm)
+            return Result(rate, workers=loader.report().num_workers)
+
+    modes = ("process", "thread") if name == "image-recipe" else ("process",)
+    pools = [{"num_workers": n, "worker_mode": mode} for mode in modes for n in _computing_grid()]
+    best = max(pools, key=lambda options: timed(0.6, 1, options).rate)
+    return _grid_row(
+        name, best, [(timed(1, 2, best), timed(SETTLE_SECONDS, 2, {})) for _ in range(runs)]
+    )
 
 
 class Stretch(NamedTuple):
@@ -130,7 +163,7 @@ class Loop:
 
 
 def fewest(dataset: Any, batch_size: int, step: float) -> int | None:
-    """The smallest fixed count that keeps the loop fed, counting up from one that can't."""
+    """The smallest fixed count that keeps up, counting up from one that can't."""
     start = time.perf_counter()
     for index in range(batch_size):
         dataset[index]
@@ -140,7 +173,7 @@ def fewest(dataset: Any, batch_size: int, step: float) -> int | None:
         with _loader(dataset, batch_size, num_workers=workers, worker_mode=mode) as loader:
             loop = Loop(loader, step)
             loop.run(1, 3 * workers)
-            if loop.run(2, 6 * workers).waiting < FED:
+            if loop.run(2, 6 * workers).waiting < 2 * FED:
                 return workers
     return None
 
@@ -153,14 +186,15 @@ def _fed_row(case: str, stretch: Stretch, least: int | None) -> Row:
 
 
 def fed() -> Iterator[Row]:
-    for name, step in FED_CASES:
-        dataset, batch_size = WORKLOADS[name].dataset(), WORKLOADS[name].batch_size
-        with _loader(dataset, batch_size) as loader:
-            loop = Loop(loader, step)
+    for workers in FED_WORKERS:
+        # This latency calls for about that many workers.
+        dataset = Remote(latency=(workers - 0.6) / 1.15 * FED_STEP / 32)
+        with _loader(dataset, 32) as loader:
+            loop = Loop(loader, FED_STEP)
             loop.run(SETTLE_SECONDS, SETTLE_BATCHES)
-            stretch = loop.run(3)
-        case = f"{name}, {step * 1e3:g} ms step"
-        yield _fed_row(case, stretch, fewest(dataset, batch_size, step))
+            stretch = loop.run(4)
+        case = f"{dataset.latency * 1e3:.1f} ms a sample, {FED_STEP * 1e3:g} ms step"
+        yield _fed_row(case, stretch, fewest(dataset, 32, FED_STEP))
 
 
 class Changing(Tiny):
@@ -194,15 +228,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    names = [*WORKLOADS, *RECIPES]
     parser.add_argument("checks", nargs="*", help="which to run (default: all)")
-    parser.add_argument("-w", "--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("-w", "--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--runs", type=int, default=3, help="of the winner and of the tuner")
     args = parser.parse_args()
 
-    racing = ["Workload", "Best fixed", "Tuned (workers)", "Share", "Paddle (workers)", "95%"]
+    racing = ["Workload", "Best fixed", "Tuned (workers)", "Share", "Target"]
     feeding = ["Fewest that feed it", "Tuned", "Waiting", "Target"]
     checks = {
-        "grid": (racing, (grid(name, args.runs) for name in args.workloads)),
+        "grid": (
+            racing,
+            ((recipe if name in RECIPES else grid)(name, args.runs) for name in args.workloads),
+        ),
         "fed": (["Fed loop", *feeding], fed()),
         "change": (["Ten seconds after a change", *feeding], change()),
     }

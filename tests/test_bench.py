@@ -74,7 +74,7 @@ def test_climbing_finds_the_peak_and_stops_soon_after(peak):
         return min(count / peak, (peak / count) ** 0.7)
 
     assert search.climb(rate) == peak
-    assert max(asked) <= min(4 * peak, 64)
+    assert max(asked) <= min(4 * peak, 128)
     assert search.climb(rate, start=16) == peak
 
 
@@ -88,14 +88,14 @@ def test_search_covers_kinds_of_worker_and_persistence():
     assert best == {"num_workers": 8, "threads": True, "persistent_workers": False}
 
 
-def test_a_stored_search_is_reused_only_on_its_own_machine(tmp_path, monkeypatch):
+def test_a_stored_search_is_reused_only_on_as_many_cores(tmp_path, monkeypatch):
     path = tmp_path / "settings.json"
     with monkeypatch.context() as patch:
         patch.setattr(Trial, "run", lambda trial: Result(100 / (1 + trial.options["num_workers"])))
         assert search.Settings(path).best("tiny", "torch") == {"num_workers": 0}
     assert search.Settings(path, budget=-1).best("tiny", "torch") == {"num_workers": 0}
 
-    path.write_text(json.dumps({**json.loads(path.read_text()), "machine": "another"}))
+    path.write_text(json.dumps({**json.loads(path.read_text()), "cores": 0}))
     with pytest.raises(search.OutOfTimeError):
         search.Settings(path, budget=-1).best("tiny", "torch")
 
@@ -113,12 +113,14 @@ def test_runs_take_turns_and_give_medians(monkeypatch):
     assert (results["a"].rate, results["b"].rate) == (2, 20)
 
 
-@pytest.mark.parametrize(("rate", "verdict"), [(960, "met"), (940, "missed")])
-def test_within_five_percent_of_the_best_peer_counts_as_equal(rate, verdict):
-    row = {"feedline": Result(rate), "torch": Result(10), "grain": Result(1000.4, workers=3)}
-    assert f"| {rate / 1000:.2f} times grain | {verdict} |" in targets_table({"text": row})
-    assert "| 90% of the ceiling |  | not run |" in targets_table({"text": row})
-    assert f"| text | {rate} (0) | 10 (0) | 1,000 (3) |" in rates_table({"text": row})
+@pytest.mark.parametrize(("rate", "verdict"), [(1000, "met"), (990, "missed")])
+def test_a_target_is_met_only_in_full_and_shows_its_spread(rate, verdict):
+    ours = [Result(each) for each in (500, rate, 2000)]
+    row = {"feedline": ours, "torch": [Result(10)], "grain": [Result(1000, workers=3)] * 3}
+    measured = f"| {rate / 1000:.2f} (0.50 to 2.00) times grain | {verdict} |"
+    assert measured in targets_table({"text": row})
+    assert "| 0.9 of the ceiling |  | not run |" in targets_table({"text": row})
+    assert "| grain | 1,000 (3) |" in rates_table({"text": row})
 
 
 @pytest.mark.parametrize(

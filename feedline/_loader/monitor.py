@@ -214,7 +214,9 @@ class Monitor:
         # Small batches are unpacked several at a time, while the code for that is in the cache.
         # Slow batches come one to a task, so a fed loop takes several finished tasks at once.
         choices, (_, workers, _, group) = self.choices, tuner.settings
-        is_fixed = choices.prefetch_factor or choices.max_group or choices.lanes or choices.own_groups
+        is_fixed = (
+            choices.prefetch_factor or choices.max_group or choices.lanes or choices.own_groups
+        )
         tasks = 1 if is_fixed or tuner.is_starved else max(1, min(workers // 2, _MOST_TASKS))
         self.burst = min(tasks * group, _MOST_UNPACKED) if tuner.small_batches else 1
         self.burst_spans_tasks = self.burst > group
