@@ -80,6 +80,6 @@ def cache(run: Run) -> str:
     if not run.bytes_to_cache:
         return ""
     return (
-        f"; the samples seem to fit in memory (about {size(run.bytes_to_cache)}), so a CachedDataset"
-        " under the augmentation would speed up every epoch after its first"
+        f"; the samples seem to fit in memory (about {size(run.bytes_to_cache)}), so a"
+        " CachedDataset under the augmentation would speed up every epoch after its first"
     )
