@@ -8,7 +8,7 @@ export PYTHONPATH := $(CURDIR)
 # Only the modules in use get compiled, and once each.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test lint docs bench gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_torch.py $(ARGS)
@@ -29,6 +29,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# This writes the manual to build/site. A broken link fails it.
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m bench.publish $(ARGS)
@@ -60,6 +64,10 @@ $(VENV)/.dev: requirements-dev.txt | $(BIN)/pip
 	@$(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo "The tools need Python 3.11 or newer: remove $(VENV) and set PYTHON."; exit 1; }
 	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.docs: requirements-docs.txt | $(BIN)/pip
+	$(INSTALL) -r requirements-docs.txt
 	touch $@
 
 # Paimon needs an older pyarrow, so its tests put this folder first on their path.

@@ -65,3 +65,8 @@ def test_a_broken_block_fails_at_its_line_in_the_page(tmp_path):
     assert done.returncode == 1
     assert "line 9" in done.stderr
     assert "ZeroDivisionError" in done.stderr
+
+
+def test_the_examples_in_docstrings_run(tmp_path):
+    done = run("```python\nfrom tests.docstrings import main\nmain()\n```", tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr

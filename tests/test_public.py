@@ -16,8 +16,9 @@ from feedline._report import Report
 from feedline._tune.result import Candidate, Tuning
 from tests.support import ROOT
 
-PACKAGES = ["samplers", "datasets", "torch", "paddle", "jax", "remote"]
+PACKAGES = ["samplers", "datasets", "images", "torch", "paddle", "jax", "remote"]
 MODULES = ["feedline", *(f"feedline.{package}" for package in PACKAGES)]
+DROP_INS = ["feedline.torch.DataLoader", "feedline.paddle.DataLoader"]
 RETURNED = [Report, Tuning, Candidate, WorkerInfo]
 
 
@@ -42,9 +43,12 @@ def signature(function):
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 
+def public_names():
+    return {f"{m}.{name}": value for m in MODULES for name, value in exported(m).items()}
+
+
 def everything():
-    values = {f"{m}.{name}": value for m in MODULES for name, value in exported(m).items()}
-    for name, value in (values | {kind.__name__: kind for kind in RETURNED}).items():
+    for name, value in (public_names() | {kind.__name__: kind for kind in RETURNED}).items():
         yield name, value
         if not inspect.isfunction(value):
             kind = value if inspect.isclass(value) else type(value)
@@ -69,11 +73,25 @@ def test_every_class_function_and_method_has_a_docstring():
     assert not [name for name, it in everything() if callable(it) and not inspect.getdoc(it)]
 
 
-@pytest.mark.parametrize("module", MODULES)
-def test_the_reference_lists_exactly_the_public_names(module):
-    section = (ROOT / "docs/reference.md").read_text().split(f"## `{module}`\n")[1].split("##")[0]
-    first_cells = re.findall(r"^\|(.*?)\|", section, re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", "".join(first_cells))) == set(exported(module))
+def test_every_argument_is_described_and_every_name_has_an_example():
+    faults = []
+    for name, value in public_names().items():
+        described = inspect.getdoc(value)
+        if ">>>" not in described:
+            faults.append(f"{name} has no example")
+        is_made_by_users = value not in RETURNED
+        for argument in inspect.signature(value).parameters if is_made_by_users else ():
+            # The drop-ins leave the arguments of the other loaders to those loaders' own pages.
+            is_shared = name in DROP_INS and argument in inspect.signature(DataLoader).parameters
+            if not (is_shared or re.search(rf"^ +\**{argument}:", described, re.MULTILINE)):
+                faults.append(f"{name} doesn't describe {argument}")
+    assert not faults
+
+
+def test_the_reference_shows_exactly_the_public_names():
+    pages = "\n".join(page.read_text() for page in (ROOT / "docs/reference").glob("*.md"))
+    shown = [name for name in re.findall(r"^::: (\S+)", pages, re.MULTILINE) if "._" not in name]
+    assert sorted(shown) == sorted(public_names())
 
 
 @pytest.mark.parametrize(
