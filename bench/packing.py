@@ -2,8 +2,9 @@
 
 The corpus is Python's standard library as JSON Lines, and the tokenizer a byte-level BPE of 8,000
 that is trained on it. Each contender shuffles, tokenises, and packs batches of 16 by 1,024, in a
-fresh interpreter. The peers are tried both with transformers' tokenizer, as their docs show, and
-with the quicker `encode_batch_fast` that feedline's contender calls.
+process of its own. The peers are tried both with transformers' tokenizer, as their docs show, and
+with the quicker `encode_batch_fast` that feedline's contender calls. The first round tries every
+setting, and the later rounds only each contender's best.
 """
 
 from __future__ import annotations
@@ -216,8 +217,8 @@ def whole_pass(copies: int) -> tuple[int, float, int]:
     return tokens, time.perf_counter() - start, memory
 
 
-def in_new_interpreter(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _fork_workers) as executor:
+def in_new_process(function: Callable[..., Any], *arguments: Any, start: str = "fork") -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start), _fork_workers) as executor:
         return executor.submit(function, *arguments).result()
 
 
@@ -227,14 +228,21 @@ def _fork_workers() -> None:
 
 
 def race(rounds: int, seconds: float, only: str) -> str:
+    # Importing these in each trial would take longer than the trial.
+    import datasets  # noqa: F401
+    import torch  # noqa: F401
+    from transformers import PreTrainedTokenizerFast  # noqa: F401
+
     contenders = {key: each for key, each in line_up().items() if only in key[0] or each is ours}
     rates: dict[tuple[str, str], list[float]] = {key: [] for key in contenders}
-    for _, (key, contender) in itertools.product(range(rounds), contenders.items()):
-        rates[key].append(in_new_interpreter(rate, contender, seconds))
-        print(*key, rounded(rates[key][-1]), sep=", ", file=sys.stderr)
-    best: dict[str, tuple[float, str]] = {}
-    for (name, setting), figures in rates.items():
-        best[name] = max(best.get(name, (0, "")), (statistics.median(figures), setting))
+    for _ in range(rounds):
+        for key, figures in rates.items():
+            figures.append(in_new_process(rate, contenders[key], seconds))
+            print(*key, rounded(figures[-1]), sep=", ", file=sys.stderr)
+        best: dict[str, tuple[float, str]] = {}
+        for (name, setting), figures in rates.items():
+            best[name] = max(best.get(name, (0, "")), (statistics.median(figures), setting))
+        rates = {(name, setting): rates[name, setting] for name, (_, setting) in best.items()}
     rows = []
     for name, (figure, setting) in best.items():
         ratio, target = best["feedline"][0] / figure, 0.85 if "alone" in name else 1.5
@@ -270,7 +278,7 @@ def padding() -> str:
 def scaling() -> str:
     rows = []
     for copies in (1, 10):
-        tokens, seconds, memory = in_new_interpreter(whole_pass, copies)
+        tokens, seconds, memory = in_new_process(whole_pass, copies, start="spawn")
         size = f"{sum(map(os.path.getsize, corpus(copies))) / 1e6:.0f} MB"
         rows.append([size, f"{tokens:,}", f"{seconds / tokens * 1e9:.0f}", f"{memory / 1e6:.0f}"])
     return table(["Corpus", "Tokens", "Nanoseconds a token", "Peak memory, MB"], rows)
@@ -281,11 +289,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-p", "--parts", nargs="*", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=6, help="the length of each trial")
+    parser.add_argument("--seconds", type=float, default=3, help="the length of each trial")
     parser.add_argument("--only", default="", help="race only those with this in their name")
     options = parser.parse_args()
     loopback.enter("bench.packing")
-    tokenizer_file()
+    in_new_process(tokenizer_file)  # Training it here would switch its threads off after a fork.
     timed_race = partial(race, options.rounds, options.seconds, options.only)
     for part in options.parts:
         print({"race": timed_race, "padding": padding, "scaling": scaling}[part](), end="\n\n")
