@@ -81,7 +81,16 @@ class IndexedPackedSource(PackedSource):
         return _place(world, [Span(first, _ENDLESS, world)])
 
     def _lap_at(self, place: Any) -> int:
-        return _spans(place)[-1].start // _blocks_in_a_lap(len(self.dataset.documents))
+        spans = _spans(place)
+        latest = max((span.start for span in spans if span.offset), default=spans[0].start)
+        return latest // _blocks_in_a_lap(len(self.dataset.documents))
+
+    def _ending_with(self, lap: int, place: Any) -> Any:
+        end = (lap + 1) * _blocks_in_a_lap(len(self.dataset.documents))
+        if (spans := _spans(place))[-1].start <= end:
+            return place
+        before = [span._replace(stop=min(span.stop, end)) for span in spans if span.start < end]
+        return _place(place["first_world"], [*before, Span(end, _ENDLESS, 1)])
 
     def _share_of(self, places: list[Any]) -> Any:
         """The ranks first finish what comes before the furthest block that any had got to."""

@@ -20,7 +20,7 @@ from feedline.datasets._packing.tokens import NO_TOKENS
 
 _TASK_TOKENS = 1 << 17  # A task holds about this many, or one batch if that is more.
 _MOST_BLOCKS_IN_A_TASK = 256
-_MOST_EMPTY_LAPS = 16  # One rank's share of a tiny dataset may well be empty for a few.
+_MOST_EMPTY_LAPS = 16  # One rank's share of a tiny dataset may be empty for a few laps.
 
 
 class Loaded(NamedTuple):
@@ -52,17 +52,17 @@ class RowQueue(TaskQueue):
     def __init__(self, key: EpochKey, cursor: Cursor, given: RowOptions) -> None:
         super().__init__(key)
         self._given, self._packer = given, given.dataset._packer()
-        self._made = self._committed = cursor
+        self._made = self._committed = cursor  # after the last batch made, and the last delivered
         self._batch_size, steps = given.options.batch_size or 1, given.options.steps_per_epoch
         self.steps = None if steps is None else max(0, steps - cursor.step)
         self._last_step = math.inf if steps is None else steps
-        self._outbox: deque[tuple[PendingTask, Cursor]] = deque()
-        self._is_dry = False  # No more blocks will be added.
-        self._is_over = False  # No more batches will be made.
+        self._batches: deque[tuple[PendingTask, Cursor]] = deque()  # batches for the loop to take
+        self._blocks_ended = False  # No more blocks will be added to the packer.
+        self._batches_ended = False  # No more batches will be made.
         self._error: BaseException | None = None  # It comes after the batches that are ready.
-        self._blocks = self._tokens = 0  # so far
-        self._uncounted = 0  # documents that the limit on skipping has yet to hear of
-        self._fruitful_lap: int | None = None  # the latest that had a token
+        self._blocks = self._tokens = 0  # These have come back so far, and say how to size a task.
+        self._uncounted = 0  # good documents, to be reported with the next ones that are skipped
+        self._empty_laps: set[int] = set()  # those that have given blocks since the last token
 
     @abstractmethod
     def _issue(self, blocks: int, workers: int) -> PendingTask | None:
@@ -81,14 +81,14 @@ class RowQueue(TaskQueue):
 
     @property
     def finished(self) -> bool:  # type: ignore[override]
-        return not self._outbox and (self._is_over or self._made.step >= self._last_step)
+        return not self._batches and (self._batches_ended or self._made.step >= self._last_step)
 
     @property
     def starved(self) -> bool:  # type: ignore[override]
-        return not self._outbox and self.awaited() is None
+        return not self._batches and self.awaited() is None
 
     def issue(self, group: int, workers: int) -> PendingTask | None:
-        if self._is_dry or self.finished:
+        if self._blocks_ended or self.finished:
             return None
         wanted = max(_TASK_TOKENS if workers else 0, self._batch_size * self._given.dataset.seq_len)
         blocks = math.ceil(wanted * self._blocks / max(1, self._tokens))
@@ -96,15 +96,15 @@ class RowQueue(TaskQueue):
         return self._issue(max(1, min(blocks, self._blocks, _MOST_BLOCKS_IN_A_TASK)), workers)
 
     def ready(self) -> PendingTask | None:
-        if not (self._outbox or self.finished):
+        if not (self._batches or self.finished):
             self._gather_blocks()
             self._make_batch()
-        return self._outbox[0][0] if self._outbox else None
+        return self._batches[0][0] if self._batches else None
 
     def take(self, pending: PendingTask) -> tuple[Item, int, Any]:
         assert pending.result is not None
         pending.taken = 1
-        return pending.result.items[0], 0, self._outbox.popleft()[1]
+        return pending.result.items[0], 0, self._batches.popleft()[1]
 
     def commit(self, mark: Cursor) -> None:
         self._committed = mark
@@ -115,62 +115,66 @@ class RowQueue(TaskQueue):
 
     def _gather_blocks(self) -> None:
         """Stay a window ahead, or the loop would wait while each new one is being tokenised."""
-        while not self._is_dry and self._packer.rows_before_latest_window < self._batch_size:
+        while not self._blocks_ended and self._packer.rows_before_latest_window < self._batch_size:
             if (loaded := self._next_block()) is not None:
                 self._add(loaded)
             elif self._has_more_blocks():
                 return
             else:
                 self._packer.finish()
-                self._is_dry = True
+                self._blocks_ended = True
 
     def _add(self, loaded: Loaded) -> None:
         block, metadata = loaded.block, loaded.metadata or BatchMetadata()
         self._blocks, self._tokens = self._blocks + 1, self._tokens + block.tokens.shape[1]
-        if self._fruitful_lap is None or block.tokens.size:
-            self._fruitful_lap = loaded.lap
+        if block.tokens.size:
+            self._empty_laps.clear()
+        else:
+            self._empty_laps.add(loaded.lap)
         self._error = metadata.error
-        if self._error is None and loaded.lap - self._fruitful_lap > _MOST_EMPTY_LAPS:
+        if self._error is None and len(self._empty_laps) > _MOST_EMPTY_LAPS:
             self._error = ValueError(
                 "Can't fill steps_per_epoch: the documents give no more tokens"
             )
         if self._error is not None:
-            self._is_dry = True
+            self._blocks_ended = True
             return
         self._packer.add(block)
         self._uncounted += loaded.documents
         if metadata.skipped:
-            self._send(BatchMetadata(skipped=metadata.skipped, loaded=self._uncounted))
+            self._hand_over(BatchMetadata(skipped=metadata.skipped, loaded=self._uncounted))
             self._uncounted = 0
 
     def _make_batch(self) -> None:
+        """Make the next batch if its rows are ready, or drop rows if the cursor says to skip."""
         made, ready = self._made, self._packer.rows
         rows = min(made.skip or self._batch_size, self._batch_size)
         if ready < rows:
-            if not self._is_dry:
+            if not self._blocks_ended:
                 return
             if self._error is not None:
-                self._send(BatchMetadata(self._error, last=True))
+                self._hand_over(BatchMetadata(self._error, last=True))
             if self._error is not None or not ready or self._given.options.drop_last:
-                self._is_over, self._error = True, None
+                self._batches_ended, self._error = True, None
                 return
             rows = ready
         batch, mark = self._packer.take(rows)
         if made.skip:
             self._made = made._replace(skip=made.skip - rows)
-            self._send(BatchMetadata())  # This shows the loader that it isn't stuck.
+            self._hand_over(BatchMetadata())  # This shows the loader that it isn't stuck.
             return
         total = None if made.rows is None else made.rows + rows
         self._made = made._replace(place=self._place_at(mark), step=made.step + 1, rows=total)
         try:
-            self._send(None, self._given.collate(batch, self.key.seed, made), rows)
+            self._hand_over(None, self._given.collate(batch, self.key.seed, made), rows)
         except user_errors() as error:
-            self._send(BatchMetadata(located(error, f"while making batch {made.step}")))
+            self._hand_over(BatchMetadata(located(error, f"while making batch {made.step}")))
 
-    def _send(self, metadata: BatchMetadata | None, batch: Any = None, rows: int = 0) -> None:
+    def _hand_over(self, metadata: BatchMetadata | None, batch: Any = None, rows: int = 0) -> None:
+        """Queue a batch for the loop, or without one, just an error or a count of skips."""
         task = Task(next(task_ids), *self.key, self._made.step - 1, 1)
         result = Result([(batch, rows, metadata)])
-        self._outbox.append((PendingTask(task, result=result), self._made))
+        self._batches.append((PendingTask(task, result=result), self._made))
 
 
 def tokens_of(pending: PendingTask, item: Item) -> Any:

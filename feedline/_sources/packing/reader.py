@@ -41,7 +41,8 @@ class BlockReader(Reader):
         packed, stream = job.dataset, job.stream
         documents = packed._checked_documents(shuffle_buffer)
         seeds_held = stream is None or stream.seed_held
-        self._untold = setter = EpochSetter(documents, False, stream is not None, seeds_held)
+        setter = EpochSetter(documents, False, stream is not None, seeds_held)
+        self._first_setter = setter  # Copies of the documents are made from this one's.
         job = replace(job, epoch_setter=setter, collate=None, batched=True, keep_step=False)
         super().__init__(job, kind, worker, statuses)
         self._takes_epochs = bool(setter.targets())
@@ -78,7 +79,7 @@ class BlockReader(Reader):
         # Threads may be on different laps, and a call of the user's can't be taken back.
         needs_copy = self._kind == "thread" or self._has_users_set_epoch
         if needs_copy and (self._lap is None or task.epoch <= self._lap):
-            self._job = replace(self._job, epoch_setter=self._untold.with_copy())
+            self._job = replace(self._job, epoch_setter=self._first_setter.with_copy())
             self._dataset = self._job.dataset
         self._lap, self._held, length = task.epoch, None, length_of(self._dataset)
         self._job.epoch_setter.catch_up(task.calls)

@@ -1,8 +1,8 @@
 """The trainer's side of a packed dataset: where each epoch starts, and how ranks resume.
 
-How many rows some documents make is known only once they have been tokenised. So with
-`steps_per_epoch`, each rank reads an endless series of laps over its share of the documents, at its
-own pace, and an epoch starts wherever the one before it ended.
+A lap is one pass over the documents. How many rows it makes is known only once they have been
+tokenised. So with `steps_per_epoch`, each rank reads its share of one lap after another, at its own
+pace, and an epoch starts wherever the one before it ended. Without that option, an epoch is a lap.
 """
 
 from __future__ import annotations
@@ -65,7 +65,12 @@ class PackedSource(Source):
     def _start_of_lap(self, lap: int) -> Any: ...
 
     @abstractmethod
-    def _lap_at(self, place: Any) -> int: ...
+    def _lap_at(self, place: Any) -> int:
+        """The latest lap of which some has been delivered, or else the one that comes first."""
+
+    def _ending_with(self, lap: int, place: Any) -> Any:
+        """The same place for a single rank, with all that is left of this lap before the next."""
+        return place
 
     @abstractmethod
     def _share_of(self, places: list[Any]) -> Any:
@@ -83,9 +88,9 @@ class PackedSource(Source):
                 "and pass the list of them to load_state_dict().",
                 stacklevel=5,
             )
-        self._note(start)
+        self._set_next_start(start)
         return self._queue(
-            key, start, RowOptions(self.dataset, self.options, self._collate, self._note)
+            key, start, RowOptions(self.dataset, self.options, self._collate, self._set_next_start)
         )
 
     def length(self) -> int | None:
@@ -102,12 +107,13 @@ class PackedSource(Source):
         if own is None:
             return None
         if own.step:
-            self._note(self._under_these_options(own))
+            self._set_next_start(self._under_these_options(own))
         else:
             self._starts, self._next_epoch = {own.epoch: own}, own.epoch
         return own.save()
 
     def _own_cursor(self, cursors: list[Cursor]) -> Cursor:
+        """This rank's saved cursor, or else one that is worked out from those of other ranks."""
         (rank, world), first = self.shard, cursors[0]
         by_rank = {cursor.rank: cursor for cursor in cursors}
         if len({(each.world, each.epoch, each.step, each.rows) for each in cursors}) > 1:
@@ -137,9 +143,10 @@ class PackedSource(Source):
         if self.options.steps_per_epoch is not None:
             return cursor._replace(last_lap=None)
         last_lap = self._lap_at(cursor.place) if cursor.last_lap is None else cursor.last_lap
-        return cursor._replace(last_lap=last_lap, rows=None)
+        place = self._ending_with(last_lap, cursor.place)
+        return cursor._replace(place=place, last_lap=last_lap, rows=None)
 
-    def _note(self, reached: Cursor) -> None:
+    def _set_next_start(self, reached: Cursor) -> None:
         """Record where the next epoch starts if this one ends here."""
         self._next_epoch = reached.epoch + 1
         if reached.last_lap is not None:

@@ -33,10 +33,15 @@ class PackedDataset(Builtin, IterableDataset[dict[str, Any]]):
     Args:
         documents: An indexed dataset, a mixture, a table or a stream. Each sample is a list or an
             array of token ids, or a dict with `input_ids` and perhaps `labels` of the same length.
-        seq_len: The number of tokens in a row.
+            Documents are read many at a time, so a stream must not yield one object again and
+            again with new contents.
+        seq_len: The number of tokens in a row, at most 2**24.
         split: If True, a document that doesn't fit runs on in the next row. If False, documents
             stay whole and rows are padded. Only a document that is longer than a row is cut.
-        eos: A token to add at the end of each document.
+            Each document goes into the row that it fits best, among those of a window of about
+            1,024 documents. A window ends sooner if it has 1,024 rows or 2**24 tokens.
+        eos: A token to add at the end of each document, even one that is empty or already ends
+            with it.
         pad: The token that padding is made of.
 
     Example:

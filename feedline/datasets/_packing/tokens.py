@@ -19,6 +19,11 @@ IDS, POSITIONS, LABELS = range(3)
 NO_TOKENS: Tokens = np.empty((3, 0), np.int32)
 IGNORED = -100  # the label that torch's cross entropy leaves out
 
+_ONE_DOCUMENT = (
+    "Each sample has to be one document, so call a tokenizer without return_tensors, and give a "
+    'table in a MixedDataset batch_format="row".'
+)
+
 
 class Document(NamedTuple):
     ids: NDArray[np.int32]
@@ -81,14 +86,18 @@ def _integers(name: str, value: Any) -> NDArray[np.int32]:
     if isinstance(value, (str, bytes)):
         raise TypeError(f"{name} is text. Tokenise it with MappedDataset before packing it.")
     if type(value) is list:  # For a tokenizer's lists, this takes a third of NumPy's time.
-        with suppress(struct.error):
+        with suppress(struct.error, TypeError):
             return np.frombuffer(struct.pack(f"{len(value)}i", *value), np.int32)
-    array = np.asarray(value)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        found = f"{array.dtype} values of shape {array.shape}" if array.ndim else f"{value!r:.80}"
-        raise TypeError(
-            f"{name} must be a list or a one-dimensional array of integers, not {found}"
-        )
+    wanted = f"{name} must be a list or a one-dimensional array of integers"
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        raise TypeError(f"{wanted}, not {value!r:.80}. {_ONE_DOCUMENT}") from None
+    if array.ndim > 1:
+        raise TypeError(f"{wanted}, not one of shape {array.shape}. {_ONE_DOCUMENT}")
+    if not array.ndim or (array.size and array.dtype.kind not in "iu"):
+        found = f"{array.dtype} values" if array.ndim else f"{value!r:.80}"
+        raise TypeError(f"{wanted}, not {found}")
     narrow = array.astype(np.int32)
     if not np.can_cast(array.dtype, np.int32) and (lost := array[narrow != array]).size:
         raise ValueError(f"{name} holds {lost[0]}, which doesn't fit in a 32-bit integer")

@@ -43,6 +43,7 @@ def small_windows(monkeypatch):
     """Gives a small dataset many windows, of several blocks with several documents in each."""
     for name, value in {"_LARGEST_BLOCK": 4, "_FEWEST_BLOCKS": 8, "_WINDOW_DOCUMENTS": 12}.items():
         monkeypatch.setattr(packer, name, value)
+    monkeypatch.setattr(packer, "_WINDOW_TOKENS", 170)  # About half of the windows end by this.
 
 
 class ReshuffledStream:
@@ -217,8 +218,7 @@ def test_one_rank_finishes_the_pass_over_compressed_files_that_three_began(split
     packed = PackedDataset(JsonLinesDataset(tmp_path), 48, split=split)
     begun, states = job(packed, 3, steps=2)
     (alone := loader(packed, 5, shuffle=True)).load_state_dict(states)
-    found = counts([*begun, *alone])
-    assert sorted(found) == flat(DOCS)
+    assert sorted(tokens([*begun, *alone])) == flat(DOCS)
     assert sorted(tokens(alone)) == flat(DOCS)
 
 

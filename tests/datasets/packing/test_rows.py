@@ -21,6 +21,7 @@ from feedline.datasets import (
     ParquetDataset,
     TableDataset,
 )
+from feedline.datasets._packing import packer
 from tests.datasets.packing.corpus import (
     EOS,
     PAD,
@@ -78,6 +79,19 @@ def test_whole_documents_of_log_normal_lengths_need_under_one_percent_of_padding
     )
     assert (ids == 7).sum() == lengths.sum()
     assert (ids == PAD).mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("seq_len", "length", "window"),
+    [(64, 2, 1024), (4, 8, 512), (4096, 1000, 66)],
+    ids=["documents", "rows", "tokens"],
+)
+def test_a_window_of_whole_documents_ends_at_its_first_limit(seq_len, length, window, monkeypatch):
+    monkeypatch.setattr(packer, "_WINDOW_TOKENS", 1 << 16)
+    read = []
+    docs = Calls(2000, lambda index: read.append(index) or [7] * length)
+    next(iter(PackedDataset(docs, seq_len, split=False)))
+    assert len(read) == window
 
 
 def with_dropout(document):
@@ -138,6 +152,15 @@ def test_a_plain_loop_over_a_table_or_an_iterator_gives_the_loaders_rows(tmp_pat
     assert same(loader(PackedDataset(iter(DOCS), 32), None, num_workers="auto"), expected)
 
 
+def test_tables_in_a_mixture_are_packed_by_row_and_an_error_says_so(tmp_path):
+    def packed(**options):
+        return loader(PackedDataset(MixedDataset([parquet(tmp_path, **options)], [1]), 32))
+
+    assert tokens(packed(batch_format="row")) == flat(DOCS)
+    with pytest.raises(TypeError, match='batch_format="row"'):
+        list(packed())
+
+
 def test_drop_last_leaves_out_only_a_short_batch():
     packed = PackedDataset([range(2, 22)], 4)
     assert [len(batch["labels"]) for batch in loader(packed)] == [2, 2, 1]
@@ -189,6 +212,7 @@ def test_a_killed_worker_changes_no_row(make, tmp_path):
         ({"text": "some"}, r"no input_ids, only \['text'\]"),
         ([1.5], "integers, not float64"),
         ({"input_ids": [[1, 2]]}, r"input_ids must be .* shape \(1, 2\)"),
+        ([[1, 2], [3]], "has to be one document"),
         (None, "not None"),
         ([1 << 31], "2147483648, which doesn't fit"),
         ({"input_ids": [1, 2], "labels": [1]}, "2 input_ids but 1 labels"),
