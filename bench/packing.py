@@ -40,12 +40,13 @@ from feedline.datasets import JsonLinesDataset, MappedDataset, PackedDataset
 
 BATCH, SEQ_LEN, EOS = 16, 1024, 0
 CORPUS_BYTES, FILES = 8_000_000, 8
+SCALING_FILES, SCALING_STEPS = (4, 40), 670  # That is about one pass over the larger corpus.
 
 Contender = Callable[[], Iterator[int]]  # yields the number of tokens in each batch, without end
 
 
-def corpus(copies: int = 10) -> list[str]:
-    """The files, which hold this many copies of the documents."""
+def corpus(files: int = 10 * FILES) -> list[str]:
+    """The first `FILES` files hold the documents, and the later ones are copies of those."""
 
     def write(folder: Path) -> None:
         library = Path(sysconfig.get_path("stdlib"))
@@ -60,7 +61,7 @@ def corpus(copies: int = 10) -> list[str]:
         for number in range(FILES, 10 * FILES):
             shutil.copy(folder / f"{number % FILES:03}.jsonl", folder / f"{number:03}.jsonl")
 
-    return sorted(map(str, cached("library-text", write).glob("*.jsonl")))[: copies * FILES]
+    return sorted(map(str, cached("library-text", write).glob("*.jsonl")))[:files]
 
 
 def tokenizer_file() -> str:
@@ -73,7 +74,7 @@ def tokenizer_file() -> str:
 
 
 def _texts() -> list[str]:
-    lines = (line for path in corpus(1) for line in Path(path).read_text().splitlines())
+    lines = (line for path in corpus(FILES) for line in Path(path).read_text().splitlines())
     return [json.loads(line)["text"] for line in lines]
 
 
@@ -117,14 +118,15 @@ def _count_tokens(tokenizer: FastTokenizer, texts: list[str]) -> int:
     return sum(len(ids) + 1 for ids in tokenizer(texts)["input_ids"])
 
 
-def packed_loader(copies: int = 10) -> feedline.DataLoader:
+def packed_loader(files: int = 10 * FILES, **options: Any) -> feedline.DataLoader:
     tokenizer = FastTokenizer()
 
     def tokenise(lines: list[dict[str, str]]) -> list[list[int]]:
         return tokenizer([line["text"] for line in lines])["input_ids"]
 
-    documents = MappedDataset(JsonLinesDataset(corpus(copies)), tokenise, batched=True)
-    return feedline.DataLoader(PackedDataset(documents, SEQ_LEN, eos=EOS), BATCH, shuffle=True)
+    documents = MappedDataset(JsonLinesDataset(corpus(files)), tokenise, batched=True)
+    rows = PackedDataset(documents, SEQ_LEN, eos=EOS)
+    return feedline.DataLoader(rows, BATCH, shuffle=True, **options)
 
 
 def ours() -> Iterator[int]:
@@ -204,11 +206,14 @@ def rate(contender: Contender, seconds: float) -> float:
     return tokens / elapsed
 
 
-def whole_pass(copies: int) -> tuple[int, float, int]:
-    """An epoch's tokens and seconds, and the most memory that its processes held together."""
+def fixed_run(files: int) -> tuple[int, float, int]:
+    """A run's tokens and seconds, and the most memory that its processes held together.
+
+    The runs are equally long, since caches and buffers take a while to reach their full size.
+    """
     start, me = time.perf_counter(), psutil.Process()
     tokens = memory = 0
-    with packed_loader(copies) as loader:
+    with packed_loader(files, steps_per_epoch=SCALING_STEPS) as loader:
         for step, batch in enumerate(loader):
             tokens += batch["input_ids"].size
             if step % 32 == 0:
@@ -262,6 +267,7 @@ def padding() -> str:
         (500, 1.5, 4096),
         (500, 1.0, 1024),
         (500, 0.5, 2048),
+        (500, 0.5, 1024),  # Few documents are short enough to fill a gap.
     ]
     for median, sigma, seq_len in cases:
         lengths = np.random.default_rng(0).lognormal(np.log(median), sigma, 20_000).astype(int) + 1
@@ -277,9 +283,9 @@ def padding() -> str:
 
 def scaling() -> str:
     rows = []
-    for copies in (1, 10):
-        tokens, seconds, memory = in_new_process(whole_pass, copies, start="spawn")
-        size = f"{sum(map(os.path.getsize, corpus(copies))) / 1e6:.0f} MB"
+    for files in SCALING_FILES:
+        tokens, seconds, memory = in_new_process(fixed_run, files, start="spawn")
+        size = f"{sum(map(os.path.getsize, corpus(files))) / 1e6:.0f} MB"
         rows.append([size, f"{tokens:,}", f"{seconds / tokens * 1e9:.0f}", f"{memory / 1e6:.0f}"])
     return table(["Corpus", "Tokens", "Nanoseconds a token", "Peak memory, MB"], rows)
 
@@ -289,7 +295,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-p", "--parts", nargs="*", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=3, help="the length of each trial")
+    parser.add_argument("--seconds", type=float, default=2.5, help="the length of each trial")
     parser.add_argument("--only", default="", help="race only those with this in their name")
     options = parser.parse_args()
     loopback.enter("bench.packing")
