@@ -43,8 +43,7 @@ class Crop(ABC):
         if self._normalisation is None:
             return planes
         gain, offset = self._normalisation
-        normalised = planes.astype(np.float32)
-        normalised *= gain
+        normalised: NDArray[np.float32] = planes * gain
         normalised += offset
         return normalised
 

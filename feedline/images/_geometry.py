@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Pixels = NDArray[np.uint8]  # of shape (height, width, 3)
+Pixels = NDArray[np.uint8]  # of shape (height, width, channels)
 
 
 class Size(NamedTuple):

@@ -62,9 +62,11 @@ class Jpeg:
         if stops_early:  # The decoder has no option for this, so its copy claims fewer rows.
             height = rows
             data = b"".join([data[:at], rows.to_bytes(2, "big"), memoryview(data)[at + 2 :]])
-        pixels = np.empty((math.ceil(height / divisor), math.ceil(width / divisor), 3), np.uint8)
+        pixels = np.empty((math.ceil(height / divisor), math.ceil(width / divisor), 4), np.uint8)
         try:
-            simplejpeg.decode_jpeg(data, min_width=pixels.shape[1], min_height=1, buffer=pixels)
+            simplejpeg.decode_jpeg(
+                data, colorspace="RGBX", min_width=pixels.shape[1], min_height=1, buffer=pixels
+            )
         except ValueError as error:
             # A truncated file gets another message, wherever it is cut.
             if not (stops_early and str(error).endswith(_UNREAD_ROWS)):

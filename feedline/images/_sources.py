@@ -52,7 +52,7 @@ def open_source(image: Any) -> Source:
     array = np.asarray(image)
     if array.dtype != np.uint8:
         raise TypeError(f"An image array must have the dtype uint8, got {array.dtype}")
-    return _encoded(array.tobytes(), "data") if array.ndim == 1 else Decoded(_three_channels(array))
+    return _encoded(array.tobytes(), "data") if array.ndim == 1 else Decoded(_in_colour(array))
 
 
 def _encoded(data: bytes, name: str) -> Source:
@@ -61,8 +61,8 @@ def _encoded(data: bytes, name: str) -> Source:
     return Decoded(_pillow.decode_rgb(io.BytesIO(data), name))
 
 
-def _three_channels(array: Pixels) -> Pixels:
-    """A view in which grey is repeated, and alpha is dropped."""
+def _in_colour(array: Pixels) -> Pixels:
+    """A view in which grey is repeated. A colour image keeps its alpha until it is resized."""
     pixels = array[..., None] if array.ndim == 2 else array
     if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4:
         raise ValueError(
@@ -70,5 +70,5 @@ def _three_channels(array: Pixels) -> Pixels:
             f"with 1 to 4 channels, got {array.shape}"
         )
     if pixels.shape[2] >= 3:
-        return pixels[..., :3]
+        return pixels
     return np.broadcast_to(pixels[..., :1], (*pixels.shape[:2], 3))
