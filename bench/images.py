@@ -12,6 +12,7 @@ import statistics
 import sys
 import tarfile
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -34,6 +35,7 @@ from feedline.datasets import ImageFolder, TarDataset
 from feedline.images import RandomResizedCrop
 
 BATCH, SIZE, SHARDS = 64, 224, 12
+WARM_UP_SECONDS = 1.5
 CROP = RandomResizedCrop(SIZE, flip=0.5, mean=MEAN, std=STD)
 
 Batches = Iterator[Any]  # of images, without end
@@ -187,12 +189,13 @@ class Case(NamedTuple):
 CASES = {
     "files": Case(SMALL, from_files, {"DALI": 1.6, "TurboLoader": 1.6, "torch with Pillow": 3}),
     "shards": Case(SMALL, from_shards, {"webdataset": 2.5}),
-    "large": Case(LARGE, from_files, {"DALI": 1.2, "TurboLoader": 1.2, "torch with Pillow": 1.2}),
+    # torch with Pillow is left out. It is by far the slowest here, and its trials take too long.
+    "large": Case(LARGE, from_files, {"DALI": 1.2, "TurboLoader": 1.2}),
 }
 
 
 def rate(batches: Batches, seconds: float) -> float:
-    """Images a second, after a third as long to warm up."""
+    """Images a second, once the workers have started and have touched their memory."""
     first = np.asarray(next(batches))
     is_normalised = first.min() < -1 and 1 < first.max() < 3
     if first.shape != (BATCH, 3, SIZE, SIZE) or first.dtype != np.float32 or not is_normalised:
@@ -205,14 +208,17 @@ def rate(batches: Batches, seconds: float) -> float:
             next(batches)
             arrivals.append(time.perf_counter())
 
-    take(seconds / 3, count=3)
+    take(WARM_UP_SECONDS, count=4)
     warm = len(arrivals)
     take(seconds, count=6)
     return BATCH * batch_rate(arrivals, warm)
 
 
 def race(case: Case, rounds: int, seconds: float) -> dict[str, tuple[float, str]]:
-    """Each loader's best median, and the setting that gave it. The loaders take turns."""
+    """Each loader's median, and its setting. The loaders take turns.
+
+    The first round tries every setting. The later ones keep each loader's best.
+    """
     contenders = {("feedline", "auto"): partial(case.ours, case.photos)}
     for name, workers in itertools.product(case.targets, (cores(), cores() + 1)):
         contenders[name, f"{workers} workers"] = partial(PEERS[name], case.photos, workers)
@@ -224,10 +230,9 @@ def race(case: Case, rounds: int, seconds: float) -> dict[str, tuple[float, str]
                 rates[key].append(rate(batches, seconds))
             del batches  # which ends torch's workers
             print(*key, f"{rates[key][-1]:,.0f}", file=sys.stderr)
-    best: dict[str, tuple[float, str]] = {}
-    for (name, setting), figures in rates.items():
-        best[name] = max(best.get(name, (0, "")), (statistics.median(figures), setting))
-    return best
+        best = {key[0]: key for key in sorted(contenders, key=lambda key: rates[key][0])}
+        contenders = {key: start for key, start in contenders.items() if key in best.values()}
+    return {key[0]: (statistics.median(rates[key]), key[1]) for key in contenders}
 
 
 def _cache_pages(root: Path) -> None:
@@ -240,9 +245,10 @@ def _cache_pages(root: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-c", "--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=4, help="the length of each trial")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=2.5, help="the length of each trial")
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # more workers than cores
     rows = []
     for title in options.cases:
         case = CASES[title]

@@ -67,8 +67,15 @@ class RandomResizedCrop(Crop):
     It takes encoded bytes, a path, a PIL image or an array, and returns an array of shape
     (3, height, width). That is uint8, or float32 if `mean` and `std` are given.
 
+    Encoded bytes may be `bytes`, a `bytearray`, a `memoryview` or a flat uint8 array. They and
+    files are turned upright by their EXIF tag, but a PIL image isn't. An array must be uint8, of
+    shape (height, width) or (height, width, channels). Grey is repeated, and alpha is dropped.
+
+    A truncated or unknown file raises an OSError. So does an image of more than twice
+    `PIL.Image.MAX_IMAGE_PIXELS`, before it is decoded.
+
     Args:
-        size: The result's side, or its (height, width).
+        size: The result's side, or its (height, width). A side is at most 16,384.
         scale: The least and the greatest share of the image's area that the part may have.
         ratio: The least and the greatest width of the part, divided by its height.
         flip: The probability of mirroring the result from left to right.
@@ -129,7 +136,7 @@ class CenterCrop(Crop):
     the result is black around it.
 
     Args:
-        size: The result's side, or its (height, width).
+        size: The result's side, or its (height, width). A side is at most 16,384.
         resize: The length to which the image's shorter side is resized before the crop. With None,
             the image isn't resized.
         mean: As for `RandomResizedCrop`.

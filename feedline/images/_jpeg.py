@@ -16,8 +16,9 @@ from feedline.images._resize import resize
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# Along each side, a reduced crop keeps this many times the result's pixels. Reducing only averages
-# squares, so the filter needs some left to work on. At 1.1, fine detail is 4 levels from Pillow's.
+# Each side of a crop is decoded with at least this many times the result's pixels. Decoding at a
+# reduced scale only averages squares of pixels, so the resizing filter has to do the last part.
+# At 1.1, a detailed photograph differs from Pillow's result by 4 levels.
 _HEADROOM = 1.5
 _BLOCK = 8  # pixels along each side of a JPEG block
 
@@ -38,8 +39,9 @@ class Jpeg:
 
     @staticmethod
     def accepts(header: Header) -> bool:
-        # The decoders are asked for a scale by the size that it gives, which is ambiguous for less
-        # than a block. An image past Pillow's limit is left to Pillow, to warn of or to refuse.
+        # The decoders work out the scale from the size that we ask for, and in an image smaller
+        # than a block several scales give the same size. An image past Pillow's limit goes to
+        # Pillow, which warns of it or refuses it.
         return min(header.size) >= _BLOCK and math.prod(header.size) <= _pillow.most_pixels()
 
     def resized(self, box: Box, size: Size) -> Pixels:
@@ -53,13 +55,17 @@ class Jpeg:
         return self._orientation.upright(resize(decoded, box.divided(divisor), size))
 
     def _decode_with_simplejpeg(self, divisor: int, rows: int) -> Pixels | None:
-        """At least the first `rows`. None if the file has any flaw, which Pillow is to judge."""
+        """Decode at least the first `rows`. Return None if Pillow has to decode the file instead.
+
+        Pillow gets any file with a flaw, so that the same files are readable as in `ImageFolder`.
+        """
         if (simplejpeg := _wheels.load("simplejpeg")) is None:
             return None
         data, at, (width, height) = self._data, self._header.height_at, self._header.size
         rows += 2 * divisor  # A row's colour is interpolated from the rows around it.
         stops_early = rows < height and self._header.is_one_run
-        if stops_early:  # The decoder has no option for this, so its copy claims fewer rows.
+        if stops_early:
+            # The decoder has no option to stop, so it gets a copy whose header claims fewer rows.
             height = rows
             data = b"".join([data[:at], rows.to_bytes(2, "big"), memoryview(data)[at + 2 :]])
         pixels = np.empty((math.ceil(height / divisor), math.ceil(width / divisor), 4), np.uint8)

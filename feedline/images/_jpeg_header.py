@@ -1,4 +1,4 @@
-"""Reads the header of an ordinary JPEG. Pillow's own reader would add a twentieth to each crop."""
+"""Reads the header of an ordinary JPEG. Pillow's own reader would make a crop 5% slower."""
 
 from __future__ import annotations
 

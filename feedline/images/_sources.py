@@ -19,12 +19,14 @@ if TYPE_CHECKING:
 
 
 class Decoded:
-    """An upright RGB image."""
+    """An upright RGB image. An array may have a fourth channel."""
 
     def __init__(self, image: Pixels | Image) -> None:
         self._image, self.size = image, size_of(image)
         if 0 in self.size:
-            raise ValueError(f"The image has no pixels: its {self.size}")
+            raise ValueError(
+                f"The image has no pixels: it is {self.size.width} by {self.size.height}"
+            )
 
     def resized(self, box: Box, size: Size) -> Pixels:
         return resize(self._image, box, size)
@@ -34,6 +36,7 @@ Source = Jpeg | Decoded
 
 
 def open_source(image: Any) -> Source:
+    """The image's size, and a way to resize any box of it."""
     import PIL.Image
 
     if isinstance(image, (str, os.PathLike)):
@@ -67,7 +70,7 @@ def _in_colour(array: Pixels) -> Pixels:
     if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4:
         raise ValueError(
             "An image array must have the shape (height, width) or (height, width, channels), "
-            f"with 1 to 4 channels, got {array.shape}"
+            f"with 1 to 4 channels, got {array.shape}. If its channels come first, move them last."
         )
     if pixels.shape[2] >= 3:
         return pixels

@@ -11,9 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
-from feedline.datasets import ImageFolder
+from feedline.datasets import ImageFolder, TarDataset
 from feedline.images import CenterCrop, RandomResizedCrop, _pillow, _wheels
 from feedline.images._geometry import Size
+from tests.datasets.tar.shards import write
 from tests.images.photos import difference, encoded, photo, planes
 
 BILINEAR = Image.Resampling.BILINEAR
@@ -53,13 +54,16 @@ def test_no_scale_of_decoding_takes_a_photograph_3_levels_from_pillows(libraries
     assert difference(CenterCrop(side, resize=resize)(data), expected) < 3
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG"])
-@pytest.mark.parametrize("size", [20, 45, 100, 170])
-def test_stripes_too_fine_for_the_result_turn_grey(libraries, format, size):
-    stripes = np.tile(np.array([0, 255], np.uint8), (400, 200))
-    for pattern in (stripes, stripes.T):
-        result = CenterCrop(size, resize=size)(encoded(Image.fromarray(pattern), format))
-        assert result[:, 1:-1, 1:-1].std() < 4  # Without antialiasing, it is over 60.
+@pytest.mark.parametrize(("format", "most"), [("JPEG", 0.25), ("PNG", 0.1)])
+@pytest.mark.parametrize("size", [16, 33, 66, 85])
+def test_stripes_too_fine_for_the_result_lose_most_of_their_contrast(libraries, format, most, size):
+    # Averaging squares removes a period of 2 pixels wholly, so the other periods are the hard ones.
+    for period in (2, 2.2, 2.5):
+        wave = 127.5 + 127 * np.cos(2 * np.pi * np.arange(200) / period)
+        stripes = np.tile(wave.astype(np.uint8), (200, 1))
+        for pattern in (stripes, stripes.T):
+            result = CenterCrop(size, resize=size)(encoded(Image.fromarray(pattern), format))
+            assert result[:, 1:-1, 1:-1].std() < most * stripes.std()
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
@@ -148,7 +152,8 @@ def test_every_kind_of_input_gives_the_same_crop_and_is_left_as_it_was(libraries
     image = Image.open(io.BytesIO(data))
     pixels = np.asarray(image)
     inputs = [data, bytearray(data), memoryview(data), np.frombuffer(data, np.uint8), path]
-    inputs += [str(path), image, image.convert("RGBA"), np.asarray(image.convert("RGBA"))]
+    translucent = np.dstack([pixels, pixels[..., 0] // 8])
+    inputs += [str(path), image, Image.fromarray(translucent), translucent]
     inputs += [pixels, np.asfortranarray(pixels)]
     crop = CenterCrop(120, resize=130)
     for each in inputs:
@@ -213,9 +218,12 @@ def test_an_image_past_the_pixel_limit_is_refused_from_its_header(libraries, mon
     assert CenterCrop(8)(data).shape == (3, 8, 8)
 
 
-def test_postscript_is_never_run():
-    with pytest.raises(OSError, match="PostScript program"):
-        CenterCrop(8)(encoded(SMALL, "EPS"))
+@pytest.mark.parametrize("decoder", [CenterCrop(8), "rgb", "pil", "pixels"])
+def test_postscript_is_never_run(tmp_path, monkeypatch, decoder):
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path))
+    shard = write(tmp_path / "shard.tar", {"0.jpg": encoded(SMALL, "EPS")})
+    with pytest.raises(ValueError, match="PostScript program"):
+        TarDataset(shard, decode={"jpg": decoder})[0]
 
 
 def test_threads_can_share_a_crop():

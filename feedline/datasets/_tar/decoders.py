@@ -13,7 +13,7 @@ import numpy as np
 from feedline._batches.tensors import is_numeric
 from feedline._system.checks import require
 from feedline.datasets._tar.fields import Kind, extension_of
-from feedline.images._pillow import decode_rgb
+from feedline.images._pillow import decode_rgb, open_image
 
 Decoder = Callable[[bytes], Any]
 
@@ -27,9 +27,7 @@ def _rgb(data: bytes) -> Any:
 
 
 def _pixels(data: bytes) -> Any:
-    import PIL.Image
-
-    return np.array(PIL.Image.open(io.BytesIO(data)))
+    return np.array(open_image(io.BytesIO(data)))
 
 
 def _npy(data: bytes) -> Any:
