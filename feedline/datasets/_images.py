@@ -85,6 +85,11 @@ class ImageFolder(Builtin):
         """
         return list(zip(self.paths, self.targets.tolist(), strict=True))
 
+    @functools.cached_property
+    def imgs(self) -> list[tuple[str, int]]:
+        """torchvision's older name for `samples`."""
+        return self.samples
+
     def __len__(self) -> int:
         return len(vars(self).get("samples", self.paths))
 

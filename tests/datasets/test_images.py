@@ -190,6 +190,7 @@ def test_changing_samples_changes_the_dataset_as_in_torchvision(tmp_path):
     paths = [str(save(tmp_path / name)) for name in ("a/1.png", "b/2.png", "b/3.png")]
     folder = ImageFolder(tmp_path, loader=str)
     assert folder.samples == list(zip(paths, [0, 1, 1], strict=True))
+    assert folder.imgs is folder.samples
     folder.samples[0] = (paths[0], 7)
     assert folder[0] == (paths[0], 7)
     folder.samples = folder.samples[1:]
