@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import os
+import statistics
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +24,7 @@ from bench import corpus
 from bench.consumer import memory
 from bench.images import BATCH, CROP, SMALL, Batches, Case, Photos, race
 from bench.race import rounded, table
-from bench.ratios import verdict
+from bench.ratios import Ratio, verdict
 from bench.search import machine
 from feedline.datasets import CachedDataset, ImageFolder, MappedDataset
 
@@ -37,9 +38,7 @@ def _crop(sample: tuple[Any, int]) -> tuple[Any, int]:
 
 def _loader(decoded: Any, **options: Any) -> feedline.DataLoader:
     dataset = MappedDataset(decoded, _crop)
-    return feedline.DataLoader(
-        dataset, BATCH, shuffle=True, persistent_workers=True, framework="torch", **options
-    )
+    return feedline.DataLoader(dataset, BATCH, shuffle=True, **options)
 
 
 def _run_epoch(loader: feedline.DataLoader) -> None:
@@ -66,18 +65,18 @@ def rates(on_disk: bool, rounds: int, seconds: float) -> str:
         peers = dict.fromkeys(["DALI", "TurboLoader"], TIMES_THE_BEST_PEER)
         best = race(Case(SMALL, partial(from_cache, decoded), peers), rounds, seconds)
     rows = []
-    for name, (rate, setting) in best.items():
-        ratio = best["feedline"][0] / rate
-        judged = [f"{ratio:.2f}", f"{TIMES_THE_BEST_PEER}: {verdict(ratio >= TIMES_THE_BEST_PEER)}"]
+    for name, (runs, setting) in best.items():
+        judged = Ratio.of(best["feedline"][0], runs).at_least(TIMES_THE_BEST_PEER)
         if name == "feedline":
             setting, judged = f"cached {'on disk' if on_disk else 'in memory'}", ["", ""]
-        rows.append([f"{name}, {setting}", rounded(rate), *judged])
+        rows.append([f"{name}, {setting}", rounded(statistics.median(runs)), *judged])
     return table(["Loader", "Images/s", "feedline's ratio", "Target"], rows)
 
 
 def _memory_after_two_epochs(decoded: Any) -> int:
     """The processes' PSS, which leaves out memory files that aren't mapped, plus the caches'."""
-    with _loader(decoded, num_workers=WORKERS, worker_mode="process", prefetch_factor=2) as loader:
+    options = {"num_workers": WORKERS, "worker_mode": "process", "prefetch_factor": 2}
+    with _loader(decoded, persistent_workers=True, **options) as loader:
         _run_epoch(loader)
         _run_epoch(loader)
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -99,7 +98,7 @@ def copies() -> str:
     sizes = [rounded(size / 1e6) for size in (pixels, uncached, with_cache)]
     return table(
         ["Decoded images, MB", f"{WORKERS} workers, MB", "With the cache, MB", "Copies", "Target"],
-        [[*sizes, f"{ratio:.2f}", f"1: {verdict(ratio <= MOST_COPIES)}"]],
+        [[*sizes, f"{ratio:.2f}", f"at most {MOST_COPIES}: {verdict(ratio <= MOST_COPIES)}"]],
     )
 
 
@@ -107,7 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", "--measure", nargs="+", choices=["rate", "memory"])
     parser.add_argument("--disk", action="store_true", help="time a cache under path= instead")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=3, help="the length of each trial")
     options = parser.parse_args()
     wanted = options.measure or ["rate", "memory"]

@@ -29,7 +29,7 @@ from bench import corpus, pillow_crops
 from bench.consumer import batch_rate
 from bench.pillow_crops import MEAN, STD
 from bench.race import rounded, table
-from bench.ratios import verdict
+from bench.ratios import Ratio
 from bench.search import cores, machine
 from feedline.datasets import ImageFolder, TarDataset
 from feedline.images import RandomResizedCrop
@@ -92,9 +92,7 @@ def _for_ever(loader: Iterable[Any], field: int | str = 0) -> Batches:
 
 
 def _feedline(dataset: Any) -> feedline.DataLoader:
-    return feedline.DataLoader(
-        dataset, BATCH, shuffle=True, persistent_workers=True, framework="torch"
-    )
+    return feedline.DataLoader(dataset, BATCH, shuffle=True)
 
 
 @contextmanager
@@ -214,8 +212,8 @@ def rate(batches: Batches, seconds: float) -> float:
     return BATCH * batch_rate(arrivals, warm)
 
 
-def race(case: Case, rounds: int, seconds: float) -> dict[str, tuple[float, str]]:
-    """Each loader's median, and its setting. The loaders take turns.
+def race(case: Case, rounds: int, seconds: float) -> dict[str, tuple[list[float], str]]:
+    """Each loader's rates, and its setting. The loaders take turns.
 
     The first round tries every setting. The later ones keep each loader's best.
     """
@@ -232,7 +230,7 @@ def race(case: Case, rounds: int, seconds: float) -> dict[str, tuple[float, str]
             print(*key, f"{rates[key][-1]:,.0f}", file=sys.stderr)
         best = {key[0]: key for key in sorted(contenders, key=lambda key: rates[key][0])}
         contenders = {key: start for key, start in contenders.items() if key in best.values()}
-    return {key[0]: (statistics.median(rates[key]), key[1]) for key in contenders}
+    return {key[0]: (rates[key], key[1]) for key in contenders}
 
 
 def _cache_pages(root: Path) -> None:
@@ -253,12 +251,10 @@ def main() -> None:
     for title in options.cases:
         case = CASES[title]
         best = race(case, options.rounds, options.seconds)
-        for name, (figure, setting) in best.items():
-            ratio, target = best["feedline"][0] / figure, case.targets.get(name)
-            judged = (
-                [f"{ratio:.2f}", f"{target}: {verdict(ratio >= target)}"] if target else [""] * 2
-            )
-            rows.append([title, f"{name}, {setting}", rounded(figure), *judged])
+        for name, (rates, setting) in best.items():
+            ratio, target = Ratio.of(best["feedline"][0], rates), case.targets.get(name)
+            judged = ratio.at_least(target) if target else ["", ""]
+            rows.append([title, f"{name}, {setting}", rounded(statistics.median(rates)), *judged])
     print(table(["Case", "Loader", "Images/s", "feedline's ratio", "Target"], rows))
     print(f"\nThe median of {options.rounds} runs; {machine()}.")
 

@@ -35,6 +35,7 @@ import feedline
 from bench import loopback
 from bench.corpus import cached
 from bench.race import rounded, table
+from bench.ratios import Ratio
 from bench.search import cores, machine
 from feedline.datasets import JsonLinesDataset, MappedDataset, PackedDataset
 
@@ -118,15 +119,18 @@ def _count_tokens(tokenizer: FastTokenizer, texts: list[str]) -> int:
     return sum(len(ids) + 1 for ids in tokenizer(texts)["input_ids"])
 
 
-def packed_loader(files: int = 10 * FILES, **options: Any) -> feedline.DataLoader:
+def packed_dataset(files: int = 10 * FILES) -> PackedDataset:
     tokenizer = FastTokenizer()
 
     def tokenise(lines: list[dict[str, str]]) -> list[list[int]]:
         return tokenizer([line["text"] for line in lines])["input_ids"]
 
     documents = MappedDataset(JsonLinesDataset(corpus(files)), tokenise, batched=True)
-    rows = PackedDataset(documents, SEQ_LEN, eos=EOS)
-    return feedline.DataLoader(rows, BATCH, shuffle=True, **options)
+    return PackedDataset(documents, SEQ_LEN, eos=EOS)
+
+
+def packed_loader(files: int = 10 * FILES, **options: Any) -> feedline.DataLoader:
+    return feedline.DataLoader(packed_dataset(files), BATCH, shuffle=True, **options)
 
 
 def ours() -> Iterator[int]:
@@ -250,11 +254,11 @@ def race(rounds: int, seconds: float, only: str) -> str:
         rates = {(name, setting): rates[name, setting] for name, (_, setting) in best.items()}
     rows = []
     for name, (figure, setting) in best.items():
-        ratio, target = best["feedline"][0] / figure, 0.85 if "alone" in name else 1.5
-        verdict = [f"{ratio:.2f}", f"{target}: {'met' if ratio >= target else 'missed'}"]
-        rows.append(
-            [name, setting, rounded(figure), *(["", ""] if name == "feedline" else verdict)]
+        ratio = Ratio.of(rates["feedline", "auto"], rates[name, setting])
+        judged = (
+            ["", ""] if name == "feedline" else ratio.at_least(0.85 if "alone" in name else 1.5)
         )
+        rows.append([name, setting, rounded(figure), *judged])
     return table(["Loader", "Best setting", "Tokens/s", "feedline's ratio", "Target"], rows)
 
 

@@ -1,7 +1,7 @@
 """Rerun benchmarks and put their tables in the docs: `python -m bench.publish [NAME ...]`.
 
-A page asks for one with a line `<!-- bench.NAME ARGUMENTS -->`. What that command prints replaces
-all up to the next `<!-- end -->`.
+docs/benchmarks.md asks for one with a line `<!-- bench.NAME ARGUMENTS -->`. What that command
+prints replaces all up to the next `<!-- end -->`.
 """
 
 from __future__ import annotations
@@ -12,8 +12,10 @@ import subprocess
 import sys
 from collections.abc import Callable
 
+from bench import chart
 from bench.trial import ROOT
 
+PAGE = ROOT / "docs/benchmarks.md"
 SPOT = re.compile(r"^(<!-- (bench\.(\w+).*?) -->\n)(?s:.*?)^(<!-- end -->)", re.MULTILINE)
 
 
@@ -31,15 +33,15 @@ def output_of(command: str) -> str:
 
 
 def main() -> None:
-    pages = sorted((ROOT / "docs").glob("*.md"))
-    known = {spot[3] for page in pages for spot in SPOT.finditer(page.read_text())}
+    known = {spot[3] for spot in SPOT.finditer(PAGE.read_text())}
     parser = argparse.ArgumentParser(description="Rerun benchmarks and update the docs.")
     parser.add_argument("names", nargs="*", help=f"{', '.join(sorted(known))} (default: all)")
     names = set(parser.parse_args().names) or known
     if names - known:
-        parser.error(f"no page shows {', '.join(sorted(names - known))}")
-    for page in pages:
-        page.write_text(fill(page.read_text(), names, output_of))
+        parser.error(f"the page doesn't show {', '.join(sorted(names - known))}")
+    for name in sorted(names):  # Saving after each one keeps it, even if a later one fails.
+        PAGE.write_text(fill(PAGE.read_text(), {name}, output_of))
+    chart.draw()
 
 
 if __name__ == "__main__":

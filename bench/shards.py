@@ -71,7 +71,7 @@ def _unchanged(batch: Any) -> Any:
 @contextmanager
 def ours(paths: Any, **options: Any) -> Iterator[Iterator[Batch]]:
     dataset = TarDataset(paths, ["jpg", "cls"], **options)
-    with feedline.DataLoader(dataset, BATCH, shuffle=True, persistent_workers=True) as loader:
+    with feedline.DataLoader(dataset, BATCH, shuffle=True) as loader:
         yield ((batch["jpg"], batch["cls"]) for _ in itertools.count() for batch in loader)
 
 
@@ -112,8 +112,8 @@ def race(
     rounds: int,
     seconds: float,
     use: Callable[[Any], Any] = len,
-) -> dict[str, tuple[float, str]]:
-    """Contenders are keyed by name and setting. Gives each name's best median, and its setting."""
+) -> dict[str, tuple[list[float], str]]:
+    """Contenders are keyed by name and setting. Gives each name's best rates, and their setting."""
     rates: dict[tuple[str, str], list[float]] = {key: [] for key in contenders}
     for _ in range(rounds):
         for key, contender in contenders.items():
@@ -124,10 +124,9 @@ def race(
                 rates[key].append(_rate(batches, seconds, use))
             del batches  # which ends torch's workers
             print(*key, f"{rates[key][-1]:,.0f}", file=sys.stderr)
-    best: dict[str, tuple[float, str]] = {}
-    for (name, setting), figures in rates.items():
-        best[name] = max(best.get(name, (0, "")), (statistics.median(figures), setting))
-    return best
+    ranked = sorted(rates, key=lambda key: statistics.median(rates[key]))
+    best = {name: (rates[name, setting], setting) for name, setting in ranked}
+    return {name: best[name] for name, _ in rates}
 
 
 def _rate(batches: Iterator[Batch], seconds: float, use: Callable[[Any], Any]) -> float:

@@ -7,6 +7,7 @@ DALI's indexes and ours, are compared.
 from __future__ import annotations
 
 import argparse
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from bench.race import rounded, table
+from bench.ratios import Ratio
 from bench.search import cores, machine
 from bench.shards import BATCH, SAMPLES, Batch, Contender, ours, race, resized, shards, webdataset
 
@@ -128,11 +130,12 @@ def main() -> None:
         results[workload] = race(line_up(workload), options.rounds, seconds * options.scale, use)
     rows = []
     for workload, best in results.items():
-        for name, (rate, setting) in best.items():
-            ratio, target = best["feedline"][0] / rate, TARGETS.get((workload, name))
-            verdict = f"{target}: {'met' if ratio >= target else 'missed'}" if target else ""
-            times = "" if name == "feedline" else f"{ratio:.2f}"
-            rows.append([workload, f"{name}, {setting}", rounded(rate), times, verdict])
+        for name, (rates, setting) in best.items():
+            ratio, target = Ratio.of(best["feedline"][0], rates), TARGETS.get((workload, name))
+            judged = ratio.at_least(target) if target else [str(ratio) * (name != "feedline"), ""]
+            rows.append(
+                [workload, f"{name}, {setting}", rounded(statistics.median(rates)), *judged]
+            )
     print(table(["Workload", "Reader", "Samples/s", "feedline's ratio", "Target"], rows))
     size = sum(shard.stat().st_size for shard in shards())
     print(f"\n{machine()}; {size / 1e9:.2f} GB in {len(shards())} shards.")
