@@ -74,8 +74,10 @@ class MixedDataset(Wrapper):
 
     def _locate_each(self, indices: Indices) -> tuple[Indices, Indices]:
         # The arithmetic of turns overflows int64, so NumPy can't do it.
-        located = np.array([self._locate(index) for index in indices.tolist()], np.int64)
-        parts, keys = located.reshape(-1, 2).T
+        first, sizes = self.epoch * len(self), list(map(len, self.datasets))
+        turns = [whose_turn(self._shares, first + index) for index in indices.tolist()]
+        parts = np.array([part for part, _ in turns], np.int64)
+        keys = np.array([spread(draw, sizes[part]) for part, draw in turns], np.int64)
         return parts, keys
 
     def _traits(self) -> Traits:

@@ -16,7 +16,9 @@ Chunk = tuple[bytes, Indices]  # some of a file's bytes, and the offset after ea
 
 _CHUNK = 1 << 21
 _THREADS = 2  # for one file
-_POSITION_OF_BIT = np.array([byte.bit_length() - 1 for byte in range(256)], np.int8)
+_STEP = 1 << 18  # Comparing this many bytes at a time keeps the result in the processor's cache.
+_NEWLINE = ord("\n")
+_BIT_LENGTHS = np.array([byte.bit_length() for byte in range(256)], np.int64)
 
 
 def chunks(file: File, module: str | None) -> Generator[Chunk, None, None]:
@@ -30,19 +32,26 @@ def chunks(file: File, module: str | None) -> Generator[Chunk, None, None]:
 
 
 def line_ends(data: bytes) -> Indices:
-    """NumPy searches a sparse array byte by byte, so this passes over 64 bytes at a time first."""
-    is_newline = np.frombuffer(data, np.uint8) == ord("\n")
-    if len(data) % 64 == 0:
-        words = np.packbits(is_newline, bitorder="little").view(np.uint64)
-        (word_numbers,) = (words != 0).nonzero()
-        flags = words.take(word_numbers).view(np.uint8)
-        (places,) = (flags != 0).nonzero()
-        flags = flags.take(places)
-        if not (flags & (flags - 1)).any():  # No eight bytes hold two newlines.
-            starts = word_numbers.take(places >> 3) * 64 + (places & 7) * 8
-            ends: Indices = starts + (_POSITION_OF_BIT.take(flags) + 1)
-            return ends
-    return np.flatnonzero(is_newline) + 1
+    """The offset after each newline. It equals `np.flatnonzero(values == _NEWLINE) + 1`.
+
+    That search goes byte by byte, and is several times slower. This one makes a bit for each byte,
+    finds the 64-bit words that have a bit set, and then looks only at the bytes of those words.
+    """
+    values = np.frombuffer(data, np.uint8)
+    bits = np.zeros(len(values) // 64 + 1, np.uint64).view(np.uint8)
+    for start in range(0, len(values), _STEP):
+        packed = np.packbits(values[start : start + _STEP] == _NEWLINE, bitorder="little")
+        bits[start // 8 :][: len(packed)] = packed
+    words = bits.view(np.uint64)
+    (word_numbers,) = (words != 0).nonzero()
+    groups = words.take(word_numbers).view(np.uint8)  # Each stands for eight bytes of the data.
+    (group_numbers,) = (groups != 0).nonzero()
+    groups = groups.take(group_numbers)
+    if (groups & (groups - 1)).any():  # Some group has several newlines.
+        return np.flatnonzero(values == _NEWLINE) + 1
+    starts = word_numbers.take(group_numbers >> 3) * 64 + (group_numbers & 7) * 8
+    ends: Indices = starts + _BIT_LENGTHS.take(groups)
+    return ends
 
 
 def _in_threads(file: File) -> Iterator[Chunk]:

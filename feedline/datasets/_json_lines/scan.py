@@ -23,7 +23,6 @@ LONGEST_LINE = 1 << 28  # bytes, with the line's ending
 _OPENING = 64  # bytes
 _BYTE_ORDER_MARK = "\ufeff".encode()
 _BLANK = re.compile(rb"(?:%b)?[ \t\r\n]*" % _BYTE_ORDER_MARK)
-_MAY_START_A_BLANK = np.isin(np.arange(256), list(b" \t\r\n" + _BYTE_ORDER_MARK[:1]))
 
 
 class FileIndex(NamedTuple):
@@ -87,7 +86,7 @@ def _whole_lines(source: Iterator[Chunk]) -> Iterator[tuple[bytes, Indices]]:
 
 def _blank_lines(text: bytes, bounds: Indices) -> list[int]:
     first_bytes = np.frombuffer(text, np.uint8).take(bounds[:-1])
-    (candidates,) = _MAY_START_A_BLANK.take(first_bytes).nonzero()
+    (candidates,) = ((first_bytes <= ord(" ")) | (first_bytes == _BYTE_ORDER_MARK[0])).nonzero()
     return [n for n in candidates.tolist() if _BLANK.fullmatch(text, bounds[n], bounds[n + 1])]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
@@ -18,8 +17,7 @@ from feedline.datasets._storage.mapped import map_file
 from feedline.datasets._tokens.formats import Layout
 
 Tokens = NDArray[Any]
-
-_SEVERAL_FILES = -1
+Piece = tuple[int, int, int]  # a file's number, and where the piece starts and ends, in its tokens
 
 # Linux keeps a page table of 4 kB for every 2 MB of a mapping that has been touched, which comes to
 # 4 GB in each process for a trillion tokens. So a large dataset drops its mappings now and then.
@@ -32,7 +30,6 @@ class WindowReader:
     def __init__(self, files: Sequence[File], layouts: Sequence[Layout], width: int) -> None:
         self._files, self._layouts, self._width = files, layouts, width
         self._firsts = [0, *accumulate(layout.tokens for layout in layouts)]
-        self._bounds = np.array(self._firsts, np.int64)
         dtypes = {layout.dtype for layout in layouts}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.int64)
         self._mapped: dict[int, Tokens | None] = {}
@@ -48,60 +45,56 @@ class WindowReader:
         self._windows_read += len(starts)
         if self._is_large and self._windows_read > _WINDOWS_BETWEEN_DROPS:
             self._mapped, self._windows_read = {}, 0
-        if len(self._files) == 1 and (windows := self._windows(0)) is not None:
+        if len(self._files) == 1 and (tokens := self._mapped_tokens(0)) is not None:
+            # Row n of this view is the window that starts at token n.
+            shape = len(tokens) - self._width + 1, self._width
+            windows: Tokens = np.ndarray(shape, tokens.dtype, tokens, strides=tokens.strides * 2)
             return windows[starts]
-        rows = np.empty((len(starts), self._width), self._dtype)
-        numbers = self._bounds.searchsorted(starts, "right") - 1
-        within = starts - self._bounds[numbers]
-        numbers[starts + self._width > self._bounds[numbers + 1]] = _SEVERAL_FILES
-        by_file: defaultdict[int, list[int]] = defaultdict(list)
-        for row, number in enumerate(numbers.tolist()):
-            by_file[number].append(row)
-        unmapped = by_file.pop(_SEVERAL_FILES, [])
-        for number, chosen in by_file.items():
-            if (windows := self._windows(number)) is None:
-                unmapped += chosen
-            elif len(chosen) == 1:  # This is usual with many files, and a plain copy is faster.
-                rows[chosen[0]] = windows[within[chosen[0]]]
-            else:
-                rows[chosen] = windows[within[chosen]]
-        if unmapped:
-            rows[unmapped] = self._fetch(starts[unmapped].tolist())
-        return rows
+        if not len(starts):
+            return np.empty((0, self._width), self._dtype)
+        pieces = self._pieces(starts)
+        mapped = {number: self._mapped_tokens(number) for number in {piece[0] for piece in pieces}}
+        fetched = self._fetch([piece for piece in pieces if mapped[piece[0]] is None])
+        arrays = [
+            next(fetched) if (tokens := mapped[number]) is None else tokens[first:end]
+            for number, first, end in pieces
+        ]
+        return np.concatenate(arrays, dtype=self._dtype).reshape(len(starts), self._width)
 
-    def _windows(self, number: int) -> Tokens | None:
-        """A view whose row n is the window at the file's token n. None if it can't be mapped."""
+    def _pieces(self, starts: Indices) -> list[Piece]:
+        """The parts of files that make up these windows, in order."""
+        pieces, firsts = [], self._firsts
+        for start in starts.tolist():
+            end = start + self._width
+            while start < end:
+                number = bisect_right(firsts, start) - 1
+                first, stop = firsts[number], firsts[number + 1]
+                pieces.append((number, start - first, (end if end < stop else stop) - first))
+                start = stop
+        return pieces
+
+    def _mapped_tokens(self, number: int) -> Tokens | None:
+        """All the tokens of the file with that number, or None if it can't be mapped."""
         file = self._files[number]
         if not isinstance(file, LocalFile):
             return None
-        known = self._mapped
+        known = self._mapped  # Another thread may replace the attribute.
         if number in known:
             file.check_unchanged()  # Reading a mapping past the file's end would kill the process.
         elif (mapped := map_file(file)) is None:
             known[number] = None
         else:
             offset, tokens, dtype, _ = self._layouts[number]
-            shape, strides = (tokens - self._width + 1, self._width), (dtype.itemsize,) * 2
-            known[number] = np.ndarray(shape, dtype, mapped.view, offset, strides)
+            known[number] = np.frombuffer(mapped.view, dtype, tokens, offset)
         return known[number]
 
-    def _fetch(self, starts: list[int]) -> Tokens:
-        """Reads the windows without a mapping. A store is asked for all of them at once."""
+    def _fetch(self, pieces: list[Piece]) -> Iterator[Tokens]:
+        """Reads the pieces without a mapping. A store is asked for all of them at once."""
         wanted, dtypes = [], []
-        for start in starts:
-            for number, first, count in self._pieces(start):
-                offset, _, dtype, _ = self._layouts[number]
-                size = dtype.itemsize
-                wanted.append((self._files[number], offset + first * size, count * size))
-                dtypes.append(dtype)
-        pieces = [np.frombuffer(*piece) for piece in zip(fetch(wanted), dtypes, strict=True)]
-        return np.concatenate(pieces, dtype=np.int64).reshape(len(starts), self._width)
-
-    def _pieces(self, start: int) -> Iterator[tuple[int, int, int]]:
-        """Each file that holds part of the window, with that part's first token and length."""
-        end = start + self._width
-        while start < end:
-            number = bisect_right(self._firsts, start) - 1
-            count = min(end, self._firsts[number + 1]) - start
-            yield number, start - self._firsts[number], count
-            start += count
+        for number, first, end in pieces:
+            offset, _, dtype, _ = self._layouts[number]
+            size = dtype.itemsize
+            wanted.append((self._files[number], offset + first * size, (end - first) * size))
+            dtypes.append(dtype)
+        for data, dtype in zip(fetch(wanted), dtypes, strict=True):
+            yield np.frombuffer(data, dtype)
