@@ -2,6 +2,7 @@
 
 - "windows" races TokenDataset against TurboLoader and nanoGPT's `get_batch`. All draw shuffled
   batches of 16 by 1,024 tokens with shifted labels, as int64, from 200 million cached uint16.
+  The peers read one file, also when feedline reads the same tokens from many.
 - "indexing" races the first use of a JsonLinesDataset, with an empty cache, against `wc -l`.
 - "start" times the way to a first batch from a trillion tokens, in sparse files.
 

@@ -35,6 +35,10 @@ def _tar(paths: list[str], options: argparse.Namespace) -> Any:
     return datasets.TarDataset(paths, decode=dict.fromkeys(_IMAGES_IN_SHARDS, decoder))
 
 
+def _parquet(paths: list[str], options: argparse.Namespace) -> Any:
+    return datasets.ParquetDataset(paths, mask_nulls=True)  # Nulls would otherwise be an error.
+
+
 def _tokens(paths: list[str], options: argparse.Namespace) -> Any:
     return datasets.TokenDataset(paths, options.seq_len, dtype=options.dtype)
 
@@ -46,9 +50,7 @@ _TOKENS = Format("token files", tokens.SUFFIXES, _tokens)
 # The samples of tar shards and JSON Lines may differ in their fields, so their batches are lists.
 _FORMATS = (
     Format("tar shards", catalogue.SUFFIXES, _tar, list),
-    Format(
-        "Parquet", (".parquet", ".parq", ".pq"), lambda paths, _: datasets.ParquetDataset(paths)
-    ),
+    Format("Parquet", (".parquet", ".parq", ".pq"), _parquet),
     _JSON_LINES,
     _TOKENS,
 )

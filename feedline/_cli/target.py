@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import difflib
 import functools
 import importlib
@@ -19,20 +18,14 @@ from typing import Any
 import cloudpickle
 
 from feedline._api.tune import is_loader
-from feedline._cli import files
 from feedline._cli.errors import CommandError
+from feedline._cli.files import KINDS
 
-FORMS = f"FILE.py:NAME, module:NAME or a folder of {files.KINDS}"
-
-
-def dataset(targets: list[str], options: argparse.Namespace) -> tuple[Any, Any]:
-    """The dataset that `targets` name, and the `collate_fn` that its samples need, if any."""
-    if len(targets) > 1 or _names_data(targets[0]):
-        return files.dataset(targets, options)
-    return _from_code(targets[0]), None
+FORMS = f"FILE.py:NAME, module:NAME or a folder of {KINDS}"
 
 
-def _names_data(target: str) -> bool:
+def names_data(target: str) -> bool:
+    """Whether it names data files, rather than a dataset in Python code."""
     if os.path.exists(target):
         return not (target.endswith(".py") and os.path.isfile(target))
     source, _, name = target.rpartition(":")
@@ -40,7 +33,7 @@ def _names_data(target: str) -> bool:
     return is_pattern and not (source and _is_dotted_name(name))
 
 
-def _from_code(target: str) -> Any:
+def dataset(target: str) -> Any:
     """A function or class is called, with no arguments, for its dataset."""
     found = _find(target, FORMS)
     if inspect.isgeneratorfunction(found):

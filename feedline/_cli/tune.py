@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline._api.tune import DEFAULT_BUDGET, NothingToTime, tune
-from feedline._cli import plot, target
+from feedline._cli import files, plot, target
 from feedline._cli.errors import CommandError
 from feedline._tune.config import DEFAULT_STEPS
 from feedline.datasets._base import is_stream
@@ -55,10 +55,18 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
 def run(options: argparse.Namespace) -> None:
     if options.plot:
         plot.check(options.plot)
+    is_data = len(options.dataset) > 1 or target.names_data(options.dataset[0])
+    # A bad data file gets one line, whereas an error in the user's code needs its traceback.
+    mistakes = (OSError, ValueError) if is_data and not options.collate else (NothingToTime,)
     with _stdout_to_stderr():
-        dataset, collate = target.dataset(options.dataset, options)
+        if is_data:
+            dataset, collate = files.dataset(options.dataset, options)
+        else:
+            dataset, collate = target.dataset(options.dataset[0]), None
         if options.lanes and not is_stream(dataset):
             raise CommandError("--lanes is for streams, and this dataset is read by index")
+        if is_data:  # The user should see what the files were taken for.
+            print(f"Timing {type(dataset).__name__}, of length {len(dataset):,}.")
         try:
             tuning = tune(
                 dataset,
@@ -72,7 +80,7 @@ def run(options: argparse.Namespace) -> None:
                 collate_fn=target.function(options.collate) if options.collate else collate,
                 worker_mode=options.worker_mode,
             )
-        except NothingToTime as error:
+        except mistakes as error:
             raise CommandError(str(error)) from None
     print(json.dumps(tuning.to_dict(), indent=2) if options.json else tuning)
     if options.plot:

@@ -33,7 +33,7 @@ def data(tmp_path, monkeypatch):
         (tmp_path / folder).mkdir(parents=True)
     for n in range(2):
         write(tmp_path / f"tar/{n}.tar", [(f"{n}-{i}.png", png(5 + i)) for i in range(6)])
-        pq.write_table(pa.table({"x": range(40)}), f"parquet/{n}.parquet")
+        pq.write_table(pa.table({"x": [1, None] * 20}), f"parquet/{n}.parquet")
     (tmp_path / "text/a.jsonl").write_text(LINES)
     (tmp_path / "text/b.json.gz").write_bytes(gzip.compress(LINES.encode()))
     (tmp_path / "text/c.json").write_text(LINES)
@@ -58,7 +58,9 @@ def timed(monkeypatch, capsys):
 
         monkeypatch.setattr(_cli.tune, "tune", tune)
         assert _cli.main(["tune", *arguments, *QUICK, "--json"]) == 0
-        assert all(row["batches"] for row in json.loads(capsys.readouterr().out)["table"])
+        out, err = capsys.readouterr()
+        assert all(row["batches"] for row in json.loads(out)["table"])
+        assert f"Timing {type(seen[0]).__name__}, of length {len(seen[0])}." in err
         return seen[0]
 
     return run
@@ -106,3 +108,9 @@ def test_a_mistake_gets_one_line(capsys, arguments, words):
     assert _cli.main(["tune", *arguments.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert words in line
+
+
+def test_a_bad_sample_is_named_without_a_traceback(tmp_path, capsys):
+    (tmp_path / "bad.jsonl").write_text("{\n")
+    assert _cli.main(["tune", "bad.jsonl", *QUICK]) == 2
+    assert "bad.jsonl, line 1, is not JSON" in capsys.readouterr().err.splitlines()[-1]

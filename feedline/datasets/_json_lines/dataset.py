@@ -30,11 +30,16 @@ _WINDOW_LINES, _WINDOW_BYTES, _WINDOW_FILES = 10_000, 1 << 25, 16
 class JsonLinesDataset(Builtin):
     """Files with one JSON value on each line. A sample is a line's value, which is usually a dict.
 
-    The first use finds where the lines start, and caches that. Blank lines are no samples. Files
-    may be compressed with gzip, zstd, bzip2 or xz.
+    The first use finds where the lines start, and caches that. Blank lines are skipped. Files may
+    be compressed with gzip, zstd, bzip2 or xz, and are then shuffled a few at a time.
+
+    A line that is not JSON raises a ValueError when it is read, which names the file and the line.
+    The constructor refuses a file that is not JSON Lines at all, such as one JSON array or UTF-16
+    text, and a line of more than 256 MiB.
 
     Args:
-        paths: A file, folder, glob, brace range or URL, or a list of those.
+        paths: A file, folder, glob, brace range or URL, or a list of those. In a folder, the .jsonl
+            and .ndjson files are read, and so are compressed .json files.
         transform: Is called with each sample, and returns what the dataset gives instead.
 
     Example:
@@ -95,7 +100,10 @@ class JsonLinesDataset(Builtin):
 
 
 def _window(table: LineTable) -> int:
-    """Each worker keeps a window's lines unpacked, in a temporary file for each of its files."""
+    """How many neighbouring lines a shuffle of compressed files mixes.
+
+    Each worker keeps those lines unpacked, in a temporary file for each file that they come from.
+    """
     by_bytes = _WINDOW_BYTES * table.samples // max(table.size, 1)
     by_files = _WINDOW_FILES * table.samples // max(int(np.count_nonzero(table.lengths)), 1)
     return max(1, min(_WINDOW_LINES, by_bytes, by_files))

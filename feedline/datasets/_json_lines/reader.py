@@ -13,7 +13,9 @@ from feedline.datasets._storage import File
 from feedline.datasets._storage.ranges import Data, RangeReader
 from feedline.datasets._storage.spools import Spools
 
-_LEAST_KEPT = 1 << 27  # bytes of a compressed file. A `Subset` spreads a window over more lines.
+# A worker keeps at least this many unpacked bytes of each compressed file that it is reading. That
+# is more than a window needs, because a `Subset` spreads its windows over more lines.
+_LEAST_KEPT = 1 << 27
 _REMEDY = (
     "A MixedDataset, a sampler, and the shuffles of torch and Paddle all read at random. Unpack "
     "the files, or use feedline.DataLoader with shuffle=True, which takes a few files at a time."

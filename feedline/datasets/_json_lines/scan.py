@@ -47,7 +47,7 @@ def scan(file: File) -> FileIndex:
     with closing(chunks(file, module)) as source:  # An error must not leave its threads behind.
         for text, bounds in _whole_lines(source):
             if not sizes:
-                _check_encoding(text, file.name)
+                _check_first_line(text, bounds[1], file.name)
             if len(text) > LONGEST_LINE:  # A piece that is longer than a chunk is a single line.
                 raise _too_long(text, file.name, len(sizes) + 1)
             opening = opening or _opening(text, bounds, file.name)
@@ -90,12 +90,17 @@ def _blank_lines(text: bytes, bounds: Indices) -> list[int]:
     return [n for n in candidates.tolist() if _BLANK.fullmatch(text, bounds[n], bounds[n + 1])]
 
 
-def _check_encoding(text: bytes, name: str) -> None:
+def _check_first_line(text: bytes, end: int, name: str) -> None:
     encoding = json.detect_encoding(text)
     if not encoding.startswith("utf-8") and any(text[:4]):  # Zeros would pass for UTF-32.
         raise ValueError(
             f"{name} is in {encoding.upper()}, but JSON Lines must be in UTF-8. Save it as UTF-8, "
             "for example with `iconv`."
+        )
+    if text.find(b"}\r{", 0, end) >= 0 or text.find(b"]\r[", 0, end) >= 0:  # No value holds these.
+        raise ValueError(
+            f"{name} ends its lines with carriage returns alone, but JSON Lines needs newlines. "
+            "Convert it, for example with `tr '\\r' '\\n'`."
         )
 
 

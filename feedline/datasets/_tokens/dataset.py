@@ -34,8 +34,12 @@ class TokenDataset(Builtin):
     .npy. The files are laid end to end and cut into consecutive windows, and only the tokens after
     the last whole window are left out. A sample is a dict with `input_ids`, as int64.
 
+    The constructor reads only the headers. It raises a ValueError if `dtype` contradicts a file, or
+    if a file's size is not what its header or index says.
+
     Args:
-        paths: A file, folder, glob, brace range or URL, or a list of those.
+        paths: A file, folder, glob, brace range or URL, or a list of those. In a folder, all the
+            .bin and .npy files are read, including any that are meant for validation.
         seq_len: The number of tokens in a window.
         dtype: The type of the stored tokens, such as "uint16". Only bare files need it.
         shift: Add `labels`, which holds the token that follows each of `input_ids`. Leave this off

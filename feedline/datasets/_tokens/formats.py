@@ -26,8 +26,10 @@ _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: 
 # Any bytes are valid tokens, so only its name can show that a bare file holds something else.
 _NOT_TOKENS = (
     *(".gz", ".zst", ".zstd", ".bz2", ".xz", ".zip", ".tar"),
-    *(".npz", ".pt", ".pkl", ".safetensors", ".parquet", ".arrow", ".json", ".jsonl", ".py", ".md"),
+    *(".npz", ".pt", ".pth", ".pkl", ".safetensors", ".parquet", ".arrow", ".h5", ".model"),
+    *(".txt", ".csv", ".json", ".jsonl", ".yaml", ".log", ".py", ".md", ".index", ".metadata"),
 )
+_GIT_LFS_POINTER = b"version https://git-lfs"
 
 
 class Layout(NamedTuple):
@@ -38,13 +40,15 @@ class Layout(NamedTuple):
 
 
 def layout_of(file: File, dtype: np.dtype[Any] | None) -> Layout:
-    """`dtype` is the user's, which a bare file needs and any other must agree with."""
+    """`dtype` is the user's argument. A bare file needs it, and any other must agree with it."""
     if file.name.lower().endswith(_NOT_TOKENS):
         raise ValueError(
             f"{file.name} is not a token file, going by its name. TokenDataset reads uncompressed "
             ".bin and .npy files."
         )
     start = file.read(0, min(_START, file.size))
+    if start.startswith(_GIT_LFS_POINTER):
+        raise ValueError(f"{file.name} is a Git LFS pointer. Fetch its tokens with `git lfs pull`.")
     if start.startswith(npy.MAGIC_PREFIX):
         layout, source = _npy(start, file.name), "its header"
     elif int.from_bytes(start[:4], "little") in _LLM_C:

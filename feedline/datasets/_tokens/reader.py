@@ -19,9 +19,9 @@ from feedline.datasets._tokens.formats import Layout
 Tokens = NDArray[Any]
 Piece = tuple[int, int, int]  # a file's number, and where the piece starts and ends, in its tokens
 
-# Linux keeps a page table of 4 kB for every 2 MB of a mapping that has been touched, which comes to
-# 4 GB in each process for a trillion tokens. So a large dataset drops its mappings now and then.
-_LARGE_BYTES, _WINDOWS_BETWEEN_DROPS = 1 << 35, 1 << 14
+# Larger datasets are not mapped, since they are seldom in memory. Linux answers each page fault by
+# reading up to megabytes around it, and a trillion tokens would take 4 GB of page tables a process.
+_MOST_MAPPED_BYTES = 1 << 35
 
 
 class WindowReader:
@@ -33,8 +33,7 @@ class WindowReader:
         dtypes = {layout.dtype for layout in layouts}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.int64)
         self._mapped: dict[int, Tokens | None] = {}
-        self._is_large = sum(file.size for file in files) > _LARGE_BYTES
-        self._windows_read = 0
+        self._may_map = sum(file.size for file in files) <= _MOST_MAPPED_BYTES
         self.tokens = self._firsts[-1]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -42,9 +41,6 @@ class WindowReader:
 
     def read(self, starts: Indices) -> Tokens:
         """A row for the window at each of these positions, in a type that holds its tokens."""
-        self._windows_read += len(starts)
-        if self._is_large and self._windows_read > _WINDOWS_BETWEEN_DROPS:
-            self._mapped, self._windows_read = {}, 0
         if len(self._files) == 1 and (tokens := self._mapped_tokens(0)) is not None:
             # Row n of this view is the window that starts at token n.
             shape = len(tokens) - self._width + 1, self._width
@@ -74,19 +70,18 @@ class WindowReader:
         return pieces
 
     def _mapped_tokens(self, number: int) -> Tokens | None:
-        """All the tokens of the file with that number, or None if it can't be mapped."""
+        """All the tokens of the file with that number, or None if it isn't mapped."""
         file = self._files[number]
-        if not isinstance(file, LocalFile):
+        if not (self._may_map and isinstance(file, LocalFile)):
             return None
-        known = self._mapped  # Another thread may replace the attribute.
-        if number in known:
+        if number in self._mapped:
             file.check_unchanged()  # Reading a mapping past the file's end would kill the process.
         elif (mapped := map_file(file)) is None:
-            known[number] = None
+            self._mapped[number] = None
         else:
             offset, tokens, dtype, _ = self._layouts[number]
-            known[number] = np.frombuffer(mapped.view, dtype, tokens, offset)
-        return known[number]
+            self._mapped[number] = np.frombuffer(mapped.view, dtype, tokens, offset)
+        return self._mapped[number]
 
     def _fetch(self, pieces: list[Piece]) -> Iterator[Tokens]:
         """Reads the pieces without a mapping. A store is asked for all of them at once."""
@@ -96,5 +91,7 @@ class WindowReader:
             size = dtype.itemsize
             wanted.append((self._files[number], offset + first * size, (end - first) * size))
             dtypes.append(dtype)
-        for data, dtype in zip(fetch(wanted), dtypes, strict=True):
+        is_remote = any(file.remote for file, _, _ in wanted)
+        contents = fetch(wanted) if is_remote else [file.read(*span) for file, *span in wanted]
+        for data, dtype in zip(contents, dtypes, strict=True):
             yield np.frombuffer(data, dtype)

@@ -88,9 +88,9 @@ def test_samples_and_line_numbers_are_right_wherever_chunks_end(tmp_path_factory
 @pytest.mark.parametrize("count", [0, 1, 10, 40, 4096])
 def test_the_fast_search_finds_the_newlines_that_a_plain_one_does(count):
     rng = random.Random(count)
-    for _ in range(20):
-        data = np.full(4096, ord("x"), np.uint8)
-        data[rng.sample(range(4096), count)] = ord("\n")
+    for size in [*range(4096, 4200, 5), 2 * newlines._STEP + 3]:
+        data = np.full(size, ord("x"), np.uint8)
+        data[rng.sample(range(size), count)] = ord("\n")
         assert np.array_equal(newlines.line_ends(data.tobytes()), np.flatnonzero(data == 10) + 1)
 
 
@@ -127,8 +127,10 @@ def test_a_bad_line_is_named_or_skipped_and_counted(tmp_path, line, words):
         (PLAIN.decode().encode("utf-16-le"), "is in UTF-16"),
         (PLAIN.decode().encode("utf-16-be"), "is in UTF-16"),
         (PLAIN.decode().encode("utf-32"), "is in UTF-32"),
+        (PLAIN.replace(b"\n", b"\r"), "ends its lines with carriage returns"),
+        (b"[1]\r[2]\r", "ends its lines with carriage returns"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_file_that_is_not_json_lines_gets_the_cause(tmp_path, compress, data, words):
     (tmp_path / "good.jsonl").write_bytes(PLAIN)

@@ -5,7 +5,6 @@ frozen/cache-1 was written by version 1 of the format, from `DATA`. Never write 
 
 import os
 import pickle
-import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -72,13 +71,7 @@ def test_the_first_version_of_the_cache_is_still_read():
 def test_a_line_costs_eight_bytes_in_one_array_that_workers_can_share(tmp_path):
     for number in range(20):
         (tmp_path / f"{number}.jsonl").write_bytes(b"{}\n" * 10_000)
-    tracemalloc.start()
-    try:
-        dataset = JsonLinesDataset(tmp_path)
-        held, _ = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert held < 9 * len(dataset)
-    buffers = []
+    dataset, buffers = JsonLinesDataset(tmp_path), []
     assert len(pickle.dumps(dataset, 5, buffer_callback=buffers.append)) < 10_000
-    assert max(buffer.raw().nbytes for buffer in buffers) >= 8 * len(dataset)
+    sizes = [buffer.raw().nbytes for buffer in buffers]
+    assert 8 * len(dataset) <= max(sizes) <= sum(sizes) < 8.1 * len(dataset)

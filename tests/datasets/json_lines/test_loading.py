@@ -75,6 +75,20 @@ def test_ranks_share_the_lines_in_equal_steps_and_resume_exactly(tmp_path, unpac
     assert np.array_equal(np.sort(np.ravel(seen)), np.arange(240))
 
 
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_three_ranks_resume_as_two_with_no_line_lost_or_repeated(tmp_path, unpackings, compress):
+    dataset, seen = JsonLinesDataset(write(tmp_path, [100, 0, 140], compress)), []
+    for rank in range(3):
+        first = loader(dataset, shard=(rank, 3))
+        batches = iter(first)
+        seen += numbers(islice(batches, 4))
+    for rank in range(2):
+        second = loader(dataset, shard=(rank, 2))
+        second.load_state_dict(first.state_dict())
+        seen += numbers(second)
+    assert sorted(seen) == list(range(240))
+
+
 def test_a_checkpoint_follows_moved_files_but_not_other_lines(tmp_path):
     def of(name, text):
         (tmp_path / name).write_text(text)
@@ -136,4 +150,4 @@ def test_a_spool_gives_the_right_bytes_in_any_order_and_on_any_thread(tmp_path, 
 def test_what_checkpoints_record_of_the_files_and_the_window_stays_as_released(tmp_path):
     state = loader(JsonLinesDataset(write(tmp_path, [20_000, 3], zstd.compress))).state_dict()
     expected = {"lines": "crc32 f14df791", "shuffle_window": 10_000}
-    assert state["fingerprint"].items() >= expected.items()
+    assert json.loads(state["position"])["fingerprint"].items() >= expected.items()

@@ -118,13 +118,20 @@ def test_an_unknown_version_is_refused(tmp_path, write, name, offset):
         TokenDataset(tmp_path, 1, dtype="uint16")
 
 
-@pytest.mark.parametrize("name", ["meta.pkl", "train.bin.gz"])
+@pytest.mark.parametrize("name", ["meta.pkl", "train.bin.gz", "input.txt", "0.ds.index"])
 def test_a_glob_does_not_turn_other_files_into_tokens(tmp_path, name):
     write_bare(tmp_path / "train.bin", [1, 2])
     (tmp_path / name).write_bytes(b"1234")
     assert tokens_of(tmp_path, dtype="uint16") == [1, 2]
     with pytest.raises(ValueError, match=f"{name} is not a token file"):
         TokenDataset(tmp_path / "*", 1, dtype="uint16")
+
+
+def test_a_file_that_git_lfs_has_not_fetched_is_refused(tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 400000\n"
+    (tmp_path / "a.bin").write_text(pointer)
+    with pytest.raises(ValueError, match=r"a\.bin is a Git LFS pointer"):
+        TokenDataset(tmp_path, 1, dtype="uint8")
 
 
 @pytest.mark.parametrize(

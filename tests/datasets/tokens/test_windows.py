@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from feedline import DataLoader
 from feedline.datasets import MixedDataset, TokenDataset
 from feedline.datasets._storage import mapped
-from feedline.datasets._tokens import reader
 from tests.datasets.tokens.files import WITH_A_TYPE, write_bare, write_llm_c, write_npy
 from tests.support import epochs
 
@@ -119,6 +118,10 @@ def test_samples_are_the_callers_own_and_a_pickle_holds_no_tokens(tmp_path):
     assert pickle.loads(pickled)[-1]["input_ids"][0] == dataset[-1]["input_ids"][0] == 49_992
 
 
+def test_no_indices_give_no_samples(shards):
+    assert TokenDataset(shards, 8).__getitems__([]) == []
+
+
 def test_a_subclass_reads_in_its_own_way(shards):
     class Firsts(TokenDataset):
         def __getitem__(self, index):
@@ -138,8 +141,7 @@ def test_a_file_that_is_cut_while_mapped_is_an_error_and_no_crash(tmp_path):
 
 
 @pytest.mark.linux
-def test_a_trillion_tokens_are_read_without_keeping_them_mapped(tmp_path, monkeypatch):
-    monkeypatch.setattr(reader, "_WINDOWS_BETWEEN_DROPS", 2)
+def test_a_trillion_tokens_are_read_without_being_mapped(tmp_path):
     for name in ("a.bin", "b.bin"):
         with (tmp_path / name).open("wb") as file:
             file.seek(10**12 - 4)
@@ -151,10 +153,11 @@ def test_a_trillion_tokens_are_read_without_keeping_them_mapped(tmp_path, monkey
     for sample in dataset.__getitems__([-1] * 3):
         assert sample["input_ids"][-3:].tolist() == [0, 5, 6]
     with open("/proc/self/maps") as maps:
-        assert [line[-6:] for line in maps if str(tmp_path) in line] == ["b.bin\n"]
+        assert str(tmp_path) not in maps.read()
 
 
 def test_what_checkpoints_record_of_the_files_stays_as_released(shards):
     (shards / "2.npy").unlink()  # NumPy may change how it pads a header.
     state = DataLoader(TokenDataset(shards, 8), 2).state_dict()
-    assert state["fingerprint"].items() >= {"tokens": "crc32 eeedef13", "seq_len": 8}.items()
+    fingerprint = json.loads(state["position"])["fingerprint"]
+    assert fingerprint.items() >= {"tokens": "crc32 eeedef13", "seq_len": 8}.items()
