@@ -7,14 +7,17 @@ import errno
 import functools
 import mmap
 import sys
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.datasets._storage.local import LocalFile, readers
 
 _MOST_MAPPED = 20_000  # Linux allows a process 65,530 mappings of all kinds.
-_MADV_POPULATE_READ = 22
+_MADV_POPULATE_READ, _PROT_NONE, _MREMAP_MAYMOVE_AND_FIXED = 22, 0, 3
 _PAGE = mmap.PAGESIZE
 _QUIET_BATCHES, _PROBE_EVERY = 4, 32
 
@@ -25,6 +28,8 @@ def _libc() -> Any:
     address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     libc.mmap.argtypes = [address, size, number, number, number, ctypes.c_int64]
     libc.mmap.restype = ctypes.c_ssize_t
+    libc.mremap.argtypes = [address, size, size, number, address]
+    libc.mremap.restype = ctypes.c_ssize_t
     libc.munmap.argtypes = [address, size]
     libc.madvise.argtypes = [address, size, number]
     return libc
@@ -35,14 +40,15 @@ class _Pages:
 
     count = 0
 
-    def __init__(self, address: int, size: int) -> None:
+    def __init__(self, address: int, size: int, mappings: int = 1) -> None:
+        self._mappings = mappings
         self._unmap = functools.partial(_libc().munmap, address, size)
         data = (address, True)
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": data}
-        type(self).count += 1
+        type(self).count += mappings
 
     def __del__(self) -> None:
-        type(self).count -= 1
+        type(self).count -= self._mappings
         self._unmap()
 
 
@@ -83,8 +89,47 @@ def map_file(file: LocalFile) -> Mapped | None:
     """Return None if the system, the file system or the number of mappings rules a mapping out."""
     if sys.platform != "linux" or _Pages.count >= _MOST_MAPPED:
         return None
+    address = _map(file)
+    return None if address == -1 else Mapped(file, address)
+
+
+def map_together(files: Sequence[LocalFile]) -> tuple[NDArray[np.uint8], list[int]] | None:
+    """One array that holds all the files, and where each starts in it. None is as for `map_file`.
+
+    Each file starts at a new page, so there may be zeros between them.
+    """
+    if sys.platform != "linux" or _Pages.count + len(files) > _MOST_MAPPED:
+        return None
+    *starts, size = 0, *accumulate(file.size + -file.size % _PAGE for file in files)
+    # This only reserves the addresses. The files' own mappings then replace it, piece by piece.
+    address = _libc().mmap(None, size, _PROT_NONE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if address == -1:
+        return None
+    pages = _Pages(address, size, len(files))
+    for file, start in zip(files, starts, strict=True):
+        if file.size and not _map_at(file, address + start):
+            return None
+    return np.asarray(pages), starts
+
+
+def _map_at(file: LocalFile, at: int) -> bool:
+    """Maps the file anywhere and then moves it, as a failed MAP_FIXED can free the reserved range.
+
+    Another thread could then take those addresses, and we would later unmap its memory.
+    """
+    if (address := _map(file)) == -1:
+        return False
+    if _libc().mremap(address, file.size, file.size, _MREMAP_MAYMOVE_AND_FIXED, at) == -1:
+        _libc().munmap(address, file.size)
+        return False
+    return True
+
+
+def _map(file: LocalFile) -> int:
+    """The address of a new mapping of the file, or -1."""
+    protection, flags = mmap.PROT_READ, mmap.MAP_SHARED
     with readers.semaphore:
         opened = file.descriptor()
-        address = _libc().mmap(None, file.size, mmap.PROT_READ, mmap.MAP_SHARED, opened.number, 0)
+        address: int = _libc().mmap(None, file.size, protection, flags, opened.number, 0)
         del opened  # It may close only now, and must before another thread takes our place.
-    return None if address == -1 else Mapped(file, address)
+    return address

@@ -141,6 +141,23 @@ def test_a_file_that_is_cut_while_mapped_is_an_error_and_no_crash(tmp_path):
 
 
 @pytest.mark.linux
+def test_files_that_end_near_a_page_are_mapped_together_and_unmapped_after_use(tmp_path):
+    def mappings():
+        with open("/proc/self/maps") as maps:
+            return maps.read().count(str(tmp_path))
+
+    ends = np.cumsum([2048, 0, 2047, 2049, 1, 4096])
+    for number, tokens in enumerate(np.split(np.arange(ends[-1]), ends[:-1])):
+        write_bare(tmp_path / f"{number}.bin", tokens)
+    dataset = TokenDataset(tmp_path, 5, dtype="uint16", shift=True)
+    labels = [sample["labels"] for sample in dataset.__getitems__(range(len(dataset)))]
+    assert np.array_equal(np.ravel(labels), np.arange(1, ends[-1]))
+    assert mappings() == 5
+    del dataset
+    assert mappings() == 0
+
+
+@pytest.mark.linux
 def test_a_trillion_tokens_are_read_without_being_mapped(tmp_path):
     for name in ("a.bin", "b.bin"):
         with (tmp_path / name).open("wb") as file:
