@@ -52,7 +52,7 @@ class WindowReader:
         for number in set(numbers.tolist()):
             files[number].check_unchanged()  # Reading past a file's end would kill the process.
         in_one_file = starts + self._width <= self._ends[numbers]
-        rows = starts + shifts[numbers]
+        rows: Indices = starts + shifts[numbers]
         if in_one_file.all():
             return windows[rows]
         tokens = np.empty((len(starts), self._width), windows.dtype)
