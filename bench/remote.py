@@ -26,7 +26,7 @@ import feedline
 from bench import loopback
 from bench.consumer import Result, consume
 from bench.race import rounded, table
-from bench.ratios import verdict
+from bench.ratios import Ratio, verdict
 from bench.ray_cluster import local_cluster
 from bench.search import machine
 from bench.workloads import WORKLOADS, Tiny, Workload
@@ -117,7 +117,8 @@ def race(name: str, setups: list[str], rounds: int, seconds: float) -> list[str]
         our_rates.append(rate(None))
     ours, theirs = statistics.median(our_rates), statistics.median(their_rates)
     rates = rounded(ours), f"{rounded(theirs)} ({best})"
-    return [name, *rates, f"{ours / theirs:.2f}", verdict(ours >= TARGET * theirs)]
+    ratio = Ratio.of(our_rates, their_rates)
+    return [name, *rates, str(ratio), verdict(ratio.value >= TARGET)]
 
 
 def task_cost(in_flight: int) -> list[str]:

@@ -11,6 +11,7 @@ import asyncio
 import multiprocessing
 import os
 import socket
+import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from typing import Any
 import feedline
 from bench import loopback
 from bench.race import rounded, table
+from bench.ratios import Ratio, verdict
 from bench.search import cores, machine
 from bench.shards import BATCH, SAMPLES, Contender, ours, race, shards, webdataset
 from feedline.datasets import TarDataset
@@ -91,13 +93,11 @@ def compare(endpoint: str, sent: Any, rounds: int, seconds: float) -> None:
     best = race(contenders, rounds, seconds)
 
     peer, setting = best["webdataset"]
-    rows = [[f"webdataset, {setting}", rounded(peer), "", "", "", ""]]
+    rows = [[f"webdataset, {setting}", rounded(statistics.median(peer)), "", "", "", ""]]
     for name, (scan, epoch) in traffic.items():
-        rate = best[name][0]
-        verdict = "met" if rate >= peer and epoch <= MOST_FETCHED else "missed"
-        rows.append(
-            [name, rounded(rate), *(f"{x:.2f}" for x in (rate / peer, epoch, scan)), verdict]
-        )
+        rate, ratio = statistics.median(best[name][0]), Ratio.of(best[name][0], peer)
+        met = verdict(ratio.value >= 1 and epoch <= MOST_FETCHED)
+        rows.append([name, rounded(rate), str(ratio), f"{epoch:.2f}", f"{scan:.2f}", met])
     columns = ["Times webdataset (target: 1)", "Fetched per epoch (target: about 1)"]
     print(table(["Reader", "Samples/s", *columns, "Fetched by the first scan", "Verdict"], rows))
     print(f"\n{machine()}.")

@@ -6,7 +6,7 @@
 - "indexing" races the first use of a JsonLinesDataset, with an empty cache, against `wc -l`.
 - "start" times the way to a first batch from a trillion tokens, in sparse files.
 
-Contenders take turns. A ratio is the median of the rounds' ratios, with their range.
+Contenders take turns.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ import numpy as np
 
 from bench import corpus
 from bench.race import rounded, table
+from bench.ratios import Ratio, verdict
 from bench.search import machine
 from feedline import DataLoader
 from feedline.datasets import JsonLinesDataset, MixedDataset, TokenDataset
@@ -124,10 +125,8 @@ def tokens_a_second(contender: Callable[[], Batches], seconds: float) -> float:
 
 
 def ratio(figures: Sequence[float], others: Sequence[float], target: float) -> str:
-    ratios = [figure / other for figure, other in zip(figures, others, strict=True)]
-    median = statistics.median(ratios)
-    verdict = "met" if median >= target else "missed"
-    return f"{median:.2f} ({min(ratios):.2f} to {max(ratios):.2f}), {verdict}"
+    measured = Ratio.of(figures, others)
+    return f"{measured}, {verdict(measured.value >= target)}"
 
 
 def windows(rounds: int) -> str:

@@ -14,7 +14,7 @@ import psutil
 from bench.consumer import memory
 from bench.contenders import CONTENDERS
 from bench.race import table
-from bench.ratios import verdict
+from bench.ratios import Ratio, verdict
 from bench.search import machine
 from bench.trial import ROOT
 from bench.workloads import Jpeg, Text
@@ -77,12 +77,13 @@ def compare(task: str) -> tuple[list[str], list[str]]:
         Run(*map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)
     )
     longer = run(task, 10 * samples, "feedline")
-    speed_up = min(default.seconds, tuned.seconds) / ours.seconds
+    torch_best = int(tuned.seconds < default.seconds)
+    speed_up = Ratio.of(*([runs[column].seconds for runs in rounds] for column in (torch_best, 2)))
     times = [f"{default.seconds:.2f}", f"{tuned.seconds:.2f} ({best})", f"{ours.seconds:.2f}"]
     each = f"{ours.seconds / samples * 1e3:.3f}, {longer.seconds / samples * 1e2:.3f}"
     flat = max(longer.seconds / (10 * ours.seconds), longer.memory / ours.memory) <= MOST_GROWTH
     return (
-        [task, f"{samples:,}", *times, f"{speed_up:.2f}"],
+        [task, f"{samples:,}", *times, str(speed_up)],
         [task, each, f"{ours.memory / 1e6:.0f}, {longer.memory / 1e6:.0f}", verdict(flat)],
     )
 
