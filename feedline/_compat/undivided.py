@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from feedline._compat.sampler_state import SamplerState
 from feedline._system.ranks import ALONE, Shard
 from feedline.samplers import BatchSampler, DistributedBatchSampler, InfiniteBatchSampler
-from feedline.samplers._foreign import keys_of
+from feedline.samplers._key_lists import keys_of
 from feedline.samplers._order import even_share
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import paddle
 from paddle import io
 
-from feedline._compat.plan import StockPlan, all_at_once, counting, cut
+from feedline._compat.batch_arrays import all_at_once, counting, cut
+from feedline._compat.plan import StockPlan
 from feedline._compat.rules import StockRules, seed_python_and_numpy
 from feedline._random.permutation import Indices
 

@@ -7,7 +7,8 @@ from typing import Any
 from feedline._system.ranks import ALONE, Shard
 from feedline.samplers._base import IndexSampler
 from feedline.samplers._batches import BatchSampler, PlannedSampler
-from feedline.samplers._foreign import ForeignPlan
+from feedline.samplers._foreign.plan import ForeignPlan
+from feedline.samplers._foreign.reader import SamplerReader
 from feedline.samplers._indexed import IndexedPlan
 from feedline.samplers._order import Plan
 
@@ -37,10 +38,14 @@ def make_plan(
         sampler = batch_sampler.sampler
     elif batch_sampler is not None:
         drop_last = getattr(batch_sampler, "drop_last", False) is True
-        return ForeignPlan(batch_sampler, None, drop_last, shard, steps_per_epoch, dataset)
+        return ForeignPlan(
+            SamplerReader(batch_sampler, None, drop_last, shard, steps_per_epoch, dataset)
+        )
     if _iterates_as(sampler, IndexSampler):
         return IndexedPlan(sampler, batch_size, bool(drop_last), shard, steps_per_epoch)
-    return ForeignPlan(sampler, batch_size, bool(drop_last), shard, steps_per_epoch, dataset)
+    return ForeignPlan(
+        SamplerReader(sampler, batch_size, bool(drop_last), shard, steps_per_epoch, dataset)
+    )
 
 
 def _iterates_as(sampler: Any, ours: Any) -> bool:

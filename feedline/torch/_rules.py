@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from feedline._compat.plan import StockPlan, all_at_once, counting, cut
+from feedline._compat.batch_arrays import all_at_once, counting, cut
+from feedline._compat.plan import StockPlan
 from feedline._compat.rules import StockRules, seed_python_and_numpy
 from feedline._loader.checkpoint import Position
 from feedline._loader.rules import SeedWorker

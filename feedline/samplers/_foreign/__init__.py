@@ -1,0 +1,1 @@
+"""Pulls batches from someone else's sampler, splits them over ranks, and resumes it."""
