@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from feedline._api import lightning
+from feedline._api import lightning, saved_generators
 from feedline._loader.checkpoint import Position
 from feedline._loader.engine import Engine
 from feedline._loader.epoch import BatchIterator, Epoch
@@ -69,13 +68,8 @@ class BaseLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as plain JSON values."""
-        try:
-            return self._feedline_engine.state_dict()
-        except TypeError as error:
-            if not lightning.is_saving():
-                raise
-            warnings.warn(f"The checkpoint leaves out the loader's position: {error}", stacklevel=2)
-            return {}
+        engine = self._feedline_engine
+        return _saved_by_lightning(engine) if lightning.is_saving() else engine.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Make the next pass go on from that position, with whatever workers this loader has.
@@ -87,9 +81,12 @@ class BaseLoader:
         engine = self._feedline_engine
         if (trainer := lightning.restoring_trainer()) is None:
             engine.load_state_dict(state)
-        else:
-            epoch_over = lightning.skips_rest_of_epoch(trainer, engine.source.stream is not None)
-            _resume_or_warn(engine, state, epoch_over)
+            return
+        # Lightning ends epochs by its own count, and never comes back for what is left of one.
+        if _resume_or_warn(engine, state, epoch_over=trainer.is_last_batch):
+            lightning.count_epoch_as_unfinished(trainer)
+        if trainer.is_last_batch and not lightning.reopens_finished_epoch():
+            lightning.count_steps_left(self, 0)
 
     def report(self) -> Report:
         """Whether the loop waits for data, why, and what the tuner has done about it."""
@@ -132,8 +129,10 @@ def iterate(
 ) -> Iterator[Any]:
     """Start the loader's next pass. `tuning_steps` asks for the worker count to be timed first."""
     if engine.rules.counts_epochs and lightning.will_drop_iterator():
-        # This starts no pass, and so uses up no epoch, unless a batch is asked for after all.
-        return itertools.chain.from_iterable([loader])  # type: ignore[list-item]
+        return _unless_dropped(loader)
+    if lightning.reopens_finished_epoch():  # Nothing is left of it, so no pass is used up.
+        _, engine.ignored_request = lightning.epochs_of_fit() or (0, None)
+        return iter(())
     is_first_with_fixed_count = not engine.passes and engine.options.fixed_workers is not None
     if is_first_with_fixed_count and (steps := tuning_steps or subset_steps()):
         from feedline._tune.subset import choose_workers
@@ -145,6 +144,12 @@ def iterate(
     batches = kind(_start_under_lightning(loader, engine), length)
     batches._next = functools.partial(_fetch, batches._next, engine, weakref.ref(fetcher))
     return batches
+
+
+def _unless_dropped(loader: Any) -> Iterator[Any]:
+    """This starts no pass, and so uses up no epoch, unless the loop asks for a batch after all."""
+    if not lightning.will_drop_iterator():  # Lightning reads ahead even in a pass that it drops.
+        yield from loader
 
 
 def _start_under_lightning(loader: BaseLoader, engine: Engine) -> Epoch:
@@ -160,8 +165,8 @@ def _start_under_lightning(loader: BaseLoader, engine: Engine) -> Epoch:
     is_resumed = engine.resumes_within_epoch
     try:
         epoch = engine.start(may_be_dropped=True)
-        if is_resumed and epoch.queue.steps is not None and (length := engine.source.length()):
-            lightning.count_steps_left(loader, epoch.queue.steps, length)
+        if is_resumed and (steps := engine.source.steps_left(epoch.queue)) is not None:
+            lightning.count_steps_left(loader, steps)
     except Unreplayable as error:
         _warn_of_fresh_start(error)
         engine.seek(Position(engine.seed, engine.epoch, cursor=None))
@@ -178,11 +183,26 @@ def _fetch(step: Callable[[], Any], engine: Engine, fetcher: weakref.ref[Any]) -
     return step()
 
 
-def _resume_or_warn(engine: Engine, state: Any, epoch_over: bool) -> None:
+def _saved_by_lightning(engine: Engine) -> dict[str, Any]:
+    try:
+        state = engine.state_dict()
+    except TypeError as error:
+        warnings.warn(f"The checkpoint leaves out the loader's position: {error}", stacklevel=3)
+        return {}
+    if not engine.rules.counts_epochs:  # Then the global generators decide the later epochs.
+        state["global_generators"] = saved_generators.save()
+    return state
+
+
+def _resume_or_warn(engine: Engine, state: Any, epoch_over: bool) -> bool:
     try:
         engine.load_state_dict(state, epoch_over)
     except ValueError as error:
         _warn_of_fresh_start(error if state else "The checkpoint has no position for it")
+        return False
+    if "global_generators" in state:
+        saved_generators.restore(state["global_generators"])
+    return True
 
 
 def _warn_of_fresh_start(reason: object) -> None:

@@ -9,8 +9,9 @@ If a function has been renamed, we find no such caller, and behave as in a plain
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
+
+from feedline._api.callers import local_of_caller
 
 _PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
@@ -21,15 +22,27 @@ def restoring_trainer() -> Any:
     return None if loop is None else loop.trainer
 
 
-def skips_rest_of_epoch(trainer: Any, stream: bool) -> bool:
-    """Whether a resumed Trainer's first pass is the epoch after its checkpoint's.
+def count_epoch_as_unfinished(trainer: Any) -> None:
+    """With `max_steps`, Lightning goes back into an epoch that it has already counted as over.
 
-    Lightning ends epochs by its own count, and never comes back for what is left of one. Unless it
-    saved within the last step, it first opens the old epoch again, and takes no batch from it.
+    It would count that epoch twice, and so give each later epoch's sampler the wrong number.
     """
-    steps = trainer.fit_loop.epoch_loop.batch_progress.total
-    # A stream might have to be read to its end for that.
-    return bool(trainer.is_last_batch and (stream or steps.completed < steps.processed))
+    progress = trainer.fit_loop.epoch_progress
+    if progress.total.ready == progress.total.processed > 0:
+        for counts in (progress.total, progress.current):
+            counts.processed = counts.completed = counts.ready - 1
+
+
+def reopens_finished_epoch() -> bool:
+    """Whether a resumed Trainer is opening the epoch whose last batch it has already trained on.
+
+    It does so unless it saved within that last step.
+    """
+    loop = _caller("fit_loop", "setup_data")
+    if loop is None or not (loop.restarting and loop.trainer.is_last_batch):
+        return False
+    steps = loop.epoch_loop.batch_progress.total
+    return bool(steps.completed == steps.processed)
 
 
 def withheld_state(loader: Any) -> Any:
@@ -51,7 +64,7 @@ def epochs_of_fit() -> tuple[int, int] | None:
     return loop.trainer.current_epoch, loop.epoch_progress.current.processed
 
 
-def count_steps_left(loader: Any, steps: int, length: int) -> None:
+def count_steps_left(loader: Any, steps: int) -> None:
     """Make Lightning's count of the resumed epoch's batches agree with the loader's.
 
     It ends an epoch by that count, which means something else once the job has changed its shape.
@@ -59,10 +72,13 @@ def count_steps_left(loader: Any, steps: int, length: int) -> None:
     loop = _caller("fit_loop", "setup_data")
     if loop is None or loop._combined_loader.flattened != [loader]:
         return
-    progress = loop.epoch_loop.batch_progress
-    shift = length - steps - progress.current.ready
-    for name in () if progress.is_last_batch else ("ready", "started", "processed", "completed"):
-        setattr(progress.current, name, getattr(progress.current, name) + shift)
+    counts = loop.epoch_loop.batch_progress.current
+    try:
+        shift = len(loader) - steps - counts.ready
+    except (TypeError, NotImplementedError):  # Without a length, the count ends no epoch.
+        return
+    for name in ("ready", "started", "processed", "completed"):
+        setattr(counts, name, getattr(counts, name) + shift)
 
 
 def is_saving() -> bool:
@@ -105,11 +121,4 @@ def tracks_indices(batch_sampler: Any) -> bool:
 
 def _caller(module: str, function: str, variable: str = "self") -> Any:
     """A local variable of that function of Lightning's, if it is among our callers."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == function:
-            name = frame.f_globals.get("__name__", "")
-            if name.startswith(_PACKAGES) and name.endswith(f".{module}"):
-                return frame.f_locals.get(variable)
-        frame = frame.f_back
-    return None
+    return local_of_caller(_PACKAGES, module, function, variable)

@@ -11,7 +11,8 @@ import numpy as np
 
 from feedline._compat.batch_arrays import BatchArrays
 from feedline._compat.reshaping import Earlier, rest_of_epoch
-from feedline._compat.sampler_state import SamplerState, States, recording_draws
+from feedline._compat.sampler_state import SamplerState, States
+from feedline._random.global_states import recording_draws
 from feedline._system.ranks import ALONE, detect
 from feedline.datasets._traits import traits
 from feedline.samplers._key_lists import checksum_of, keys_of

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from feedline._compat.order import Runs, StockOrder, StockSampling
 from feedline._compat.reshaping import in_this_shape, unreplayable
-from feedline._compat.sampler_state import SamplerState, States, recording_draws, replaying_draws
+from feedline._compat.sampler_state import SamplerState, States
+from feedline._random.global_states import recording_draws, replaying_draws
 from feedline._system.ranks import ALONE
 from feedline.samplers._order import Order, Plan
 from feedline.samplers._shapes import SHAPE_KEYS, shape_change

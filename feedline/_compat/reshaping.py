@@ -31,7 +31,8 @@ def in_this_shape(
     if not (step := cursor["step"]):
         return cursor
     earlier, world = cursor.get("earlier"), saved["world_size"]
-    if undivided(sampler, batched, world) is None:
+    has_batches_as_keys = not batched and saved["batch_size"] is not None
+    if has_batches_as_keys or undivided(sampler, batched, world) is None:
         raise ValueError(
             f"Can't resume within an epoch, because {change}, and only "
             f"{SamplerState(sampler).name} knows which samples that leaves. Resume from a "

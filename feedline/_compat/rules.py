@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import random
+import warnings
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,6 +22,12 @@ from feedline._sources.indexed.source import IndexSource
 from feedline._sources.streams.source import StreamSource
 from feedline._system.ranks import detect
 from feedline.datasets._traits import traits
+
+_REPEATS = (
+    "This epoch draws the same seed as the run's first, so its order or augmentation may repeat. "
+    "Save the global generator with the checkpoint, and restore it after load_state_dict(). That "
+    "is torch.get_rng_state() for torch's loader, and np.random.get_state() for Paddle's."
+)
 
 
 class StockRules(Rules):
@@ -44,6 +51,8 @@ class StockRules(Rules):
         self.dataset, self.plan, self.round_robin = dataset, plan, round_robin
         self._keeps_seed, self._has_seed = keeps_seed, False
         self._rank = detect().rank
+        self._first_seed: int | None = None  # the base seed that the run drew first
+        self._expects_new_seeds = False  # The run has been resumed, and hasn't drawn a seed since.
 
     def draw_seed(self) -> int | None:
         """Draw an epoch's base seed. Return None where the stock loader draws none."""
@@ -81,6 +90,7 @@ class StockRules(Rules):
                 self.plan.rewind()
             if not (self._keeps_seed and self._has_seed):
                 drawn = self.draw_seed()
+                self._check_seed(drawn)
         self._has_seed = True
         base = seed = position.seed if drawn is None else drawn
         if self._is_tuned and self.trainers_seed is not None:
@@ -110,6 +120,7 @@ class StockRules(Rules):
             "sampler": self.plan and SamplerState(self.plan.sampler).save(),
             "generator": self.generator and self.generator.get_state(),
             "origin": self.initial_seed(),
+            "first_seed": self._first_seed,
         }
         return position._replace(cursor=cursor)
 
@@ -124,7 +135,9 @@ class StockRules(Rules):
             state = SamplerState(self.plan.sampler)
             undo.callback(state.restore, state.save())
             state.restore(cursor["sampler"], epochs_later=epoch_over)
-        undo.callback(setattr, self, "_has_seed", self._has_seed)
+        for name in ("_has_seed", "_first_seed", "_expects_new_seeds"):
+            undo.callback(setattr, self, name, getattr(self, name))
+        self._first_seed, self._expects_new_seeds = cursor.get("first_seed"), True
         self._has_seed = saved.begun or saved.epoch > 0 or _is_within_epoch(cursor["place"])
         return saved._replace(cursor=cursor["place"])
 
@@ -135,6 +148,14 @@ class StockRules(Rules):
         self._has_seed = False
         if self.plan is not None:
             self.plan.turn = 0
+
+    def _check_seed(self, drawn: int | None) -> None:
+        """A resumed script that seeds itself, and restores no generator, starts over unawares."""
+        if self._first_seed is None:
+            self._first_seed = drawn
+        elif self._expects_new_seeds and drawn == self._first_seed:
+            warnings.warn(_REPEATS, stacklevel=6)
+        self._expects_new_seeds = False
 
     def _for_this_rank(self, saved: Position) -> Position:
         """Trainers give every rank the first one's checkpoint, not all of which applies to it."""

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-from feedline._random import global_states
 from feedline._system.ranks import Shard
 from feedline.samplers._changes import OurEpoch
 from feedline.samplers._inspector import SamplerInspector, state_of
@@ -67,25 +64,6 @@ class SamplerState(SamplerInspector):
             if state is not None:
                 sampler.load_state_dict(copy.deepcopy(state))
         self.restore_generators(saved["generators"])
-
-
-@contextmanager
-def recording_draws() -> Iterator[States]:
-    """Afterwards, the dict holds the earlier state of each global generator that was drawn from."""
-    before, drawn = global_states.get_all(), States()
-    yield drawn
-    drawn.update({name: before[name] for name in global_states.changed_since(before)})
-
-
-@contextmanager
-def replaying_draws(drawn: States) -> Iterator[None]:
-    """Repeat what was recorded, unnoticed by the trainer's generators."""
-    trainers = global_states.get_all()
-    global_states.set_all(drawn)
-    try:
-        yield
-    finally:
-        global_states.set_all(trainers)
 
 
 def _epoch_of(sampler: Any) -> int | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import pickle
 import random
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -40,3 +42,23 @@ def set_all(states: dict[str, Any]) -> None:
         torch.set_rng_state(torch.from_numpy(states["torch"]))
     if "paddle" in states:
         set_generator_state(states["paddle"])
+
+
+@contextmanager
+def recording_draws() -> Iterator[dict[str, Any]]:
+    """Afterwards, the dict holds the earlier state of each global generator that was drawn from."""
+    before = get_all()
+    drawn: dict[str, Any] = {}
+    yield drawn
+    drawn.update({name: before[name] for name in changed_since(before)})
+
+
+@contextmanager
+def replaying_draws(drawn: dict[str, Any]) -> Iterator[None]:
+    """Repeat what was recorded, unnoticed by the trainer's generators."""
+    trainers = get_all()
+    set_all(drawn)
+    try:
+        yield
+    finally:
+        set_all(trainers)

@@ -143,6 +143,10 @@ class Source(ABC):
         """Whether the ranks of a job may get different samples, as far as can be seen."""
         return self.shard.world > 1
 
+    def steps_left(self, queue: TaskQueue) -> int | None:
+        """How many batches a resumed epoch has, for a trainer that ends epochs by counting."""
+        return queue.steps
+
     def cursor_at(self, step: int) -> Any:
         """The cursor after this many batches of an epoch, or None if only reading them can tell."""
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,16 @@ def shape_change(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     """Describe how the shape in one fingerprint differs from that in another, if it does."""
     changed = (key for key in SHAPE_KEYS if saved.get(key) != now.get(key))
     return "; ".join(f"{key} was {saved.get(key)!r} and is now {now.get(key)!r}" for key in changed)
+
+
+def entries_before(step: int, strides: Sequence[Sequence[int]], stride: int) -> int:
+    """How many entries so many steps have taken.
+
+    `strides` has the last step and the entries per step of each earlier shape of the job.
+    """
+    bounds = [0, *(last for last, _ in strides), step]
+    sizes = [*(each for _, each in strides), stride]
+    return sum((stop - start) * n for (start, stop), n in zip(pairwise(bounds), sizes, strict=True))
 
 
 class Stretches(NamedTuple):

@@ -52,6 +52,9 @@ class WrapperHooks:
             self._base.set_epoch(epoch)
 
     def set_stock_epoch(self, epoch: int) -> None:
+        engine, later = self._base._feedline_engine, epoch - self._wrapper.iteration
+        if later > 0 and engine.resumes_within_epoch:  # The rest of that epoch isn't wanted.
+            engine.set_epoch(engine.epoch + later)
         type(self._wrapper).set_epoch(self._wrapper, epoch)
         if self._base._feedline_trainers_seed is not None:  # The epoch goes into its seeds.
             self._base._feedline_engine.set_epoch(epoch)

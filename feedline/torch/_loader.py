@@ -24,7 +24,12 @@ from feedline._system.ranks import ShardArgument
 from feedline.datasets._base import is_stream
 from feedline.datasets._traits import traits
 from feedline.torch._collate import collation, is_default
-from feedline.torch._rebuilding import NoSampler, batches_to_skip, settings_under_lightning
+from feedline.torch._rebuilding import (
+    NoSampler,
+    batches_to_skip,
+    leave_epoch_if_skipped,
+    settings_under_lightning,
+)
 from feedline.torch._rules import TorchRules, batch_arrays, is_datapipe
 
 if TYPE_CHECKING:
@@ -157,6 +162,17 @@ class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
             if name == "_iterator" and value is None and self.persistent_workers:
                 self.close()  # This is how trainers dismiss persistent workers.
             super().__setattr__(name, value)
+
+        @property
+        def timeout(self) -> float:
+            """torch's attribute. That it is read is the only sign that accelerate is copying us."""
+            if self._feedline_built is not None:
+                leave_epoch_if_skipped(self._feedline_built[1])
+            return vars(self).get("timeout", 0)
+
+        @timeout.setter
+        def timeout(self, seconds: float) -> None:
+            vars(self)["timeout"] = seconds
 
         def __getattr__(self, name: str) -> Any:
             if name == "_is_accelerate_prepared":  # It asks just before it replaces the loader.

@@ -13,7 +13,9 @@ from typing import Any
 from torch.utils import data
 
 from feedline._api import lightning
+from feedline._api.callers import local_of_caller
 from feedline._compat.base import Settings, is_readable_by_stock
+from feedline._loader.engine import Engine
 from feedline.datasets._base import is_stream
 from feedline.datasets._mapped import MappedDataset
 from feedline.datasets._traits import traits
@@ -21,6 +23,11 @@ from feedline.datasets._traits import traits
 _REPLACED = (
     "A feedline loader that follows feedline's rules has been replaced by torch's own, which gives "
     "other batches. Pass the new loader to feedline.torch.adopt()."
+)
+_SKIPPED_BY_TORCH = (
+    "accelerate.skip_first_batches() gives the rest of this epoch to torch's own loader, which "
+    "knows nothing of the checkpoint. To resume exactly, call accelerator.skip_first_batches() in "
+    "its place, or skip nothing."
 )
 
 
@@ -95,6 +102,19 @@ def batches_to_skip(loader: Any) -> int:
     settings, sampler = getattr(loader, "_feedline_settings", None), loader.batch_sampler
     is_ignored = settings and settings.data and settings.data["batch_sampler"] is not sampler
     return getattr(sampler, "skip_batches", 0) if is_ignored else 0
+
+
+def leave_epoch_if_skipped(engine: Engine) -> None:
+    """accelerate's function `skip_first_batches`, unlike the method, is out of `adopt`'s reach.
+
+    Its copy finishes the checkpoint's epoch, which our next pass would then finish a second time.
+    """
+    if not engine.resumes_within_epoch:
+        return
+    skipped = local_of_caller(("accelerate.",), "data_loader", "skip_first_batches", "dataloader")
+    if "base_dataloader" in getattr(skipped, "__dict__", ()):
+        warnings.warn(_SKIPPED_BY_TORCH, stacklevel=2)
+        engine.set_epoch(engine.epoch + 1)
 
 
 def _for_a_stream_that_torch_lacks(loader: Any, settings: Settings) -> Settings:

@@ -1,5 +1,6 @@
 """What scripts do before and after `load_state_dict`, and what a refusal leaves behind."""
 
+import os
 from itertools import islice
 
 import numpy as np
@@ -186,6 +187,48 @@ def test_what_cant_change_its_shape_says_why():
 
     assert "Use shard=" in refusal(DataLoader, build)
     assert "between two epochs" in refusal(feedline.torch.DataLoader, build)
+
+
+def test_a_batch_sampler_that_is_passed_as_the_sampler_cant_change_its_size():
+    def build(size):
+        sampler = data.BatchSampler(KEYS, size, drop_last=False)
+        return feedline.torch.DataLoader(np.array(KEYS), None, sampler=sampler)
+
+    with pytest.raises(ValueError, match="batch_size was 2 and is now 3"):
+        build(3).load_state_dict(after(2, build(2)))
+
+
+@pytest.mark.filterwarnings("ignore:.*nothing divides")
+@pytest.mark.parametrize("cls", [DataLoader, feedline.torch.DataLoader])
+def test_a_stream_that_may_divide_itself_changes_its_ranks_only_between_epochs(cls, monkeypatch):
+    class Share(data.IterableDataset):
+        def __iter__(self):
+            return iter(KEYS[:: int(os.environ["WORLD_SIZE"])])
+
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    within, between = (after(steps, cls(Share(), 2, num_workers=0)) for steps in (1, None))
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    resumed = cls(Share(), 2, num_workers=0)
+    with pytest.raises(ValueError, match="number of ranks was 2 and is now 4"):
+        resumed.load_state_dict(within)
+    resumed.load_state_dict(between)
+    assert lists(resumed) == [[0, 4], [8, 12]]
+
+
+def test_a_seeded_script_that_restores_no_generator_is_told_that_its_order_repeats():
+    def build():
+        torch.manual_seed(0)
+        return feedline.torch.DataLoader(KEYS, 2, shuffle=True)
+
+    first = lists(whole := build())
+    state, generator, second = saved(whole), torch.get_rng_state(), lists(whole)
+    (resumed := build()).load_state_dict(state)
+    with pytest.warns(UserWarning, match=r"torch.get_rng_state\(\)"):
+        assert lists(resumed) == first
+    (resumed := build()).load_state_dict(state)
+    torch.set_rng_state(generator)
+    assert lists(resumed) == second
 
 
 def test_a_list_of_checkpoints_gives_each_rank_its_own(monkeypatch):

@@ -1,6 +1,5 @@
 """Each loader, under each trainer and with each kind of dataset, resumes from every step."""
 
-import functools
 import random
 
 import paddle
@@ -127,20 +126,3 @@ def test_the_first_ranks_checkpoint_resumes_every_rank(sampler, tmp_path):
     (_, checkpoints), (whole, _) = run(0, None), run(1, None)
     for done, checkpoint in checkpoints:
         assert run(1, checkpoint)[0] == whole[done:]
-
-
-@pytest.mark.parametrize("size", [2, 7])
-@pytest.mark.parametrize("loader", ["native", "torch's rules", "list"])
-def test_lightning_finishes_the_epoch_with_another_batch_size(loader, size, tmp_path):
-    def build(size):
-        if loader == "torch's rules":
-            return feedline.torch.DataLoader(range(20), size, True)
-        order = {"shuffle": True} if loader == "native" else {"sampler": list(range(20))}
-        return feedline.DataLoader(range(20), size, seed=0, framework="torch", **order)
-
-    whole, checkpoints = trainers.under_lightning(functools.partial(build, 3), tmp_path, None)
-    path = dict(checkpoints)[4]
-    rest, _ = trainers.under_lightning(functools.partial(build, size), tmp_path, path)
-    samples = [sample for batch in rest for sample in batch]
-    assert samples[:8] == [sample for batch in whole[4:7] for sample in batch]
-    assert len(samples) == 8 + 2 * 20

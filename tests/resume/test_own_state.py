@@ -1,5 +1,7 @@
 """Datasets that keep a state of their own, as they are written for torchdata's loader."""
 
+import copy
+import functools
 import random
 from itertools import islice
 
@@ -87,10 +89,15 @@ class Shuffles(data.IterableDataset):
         return (key + int(torch.randint(10**6, ())) for key in share())
 
 
-def hugging_face():
+@functools.cache
+def hugging_faces_rows():
     import datasets
 
     return datasets.Dataset.from_dict({"id": range(6)}).to_iterable_dataset(num_shards=2)
+
+
+def hugging_face():
+    return copy.deepcopy(hugging_faces_rows())  # It takes far longer to make one than to copy it.
 
 
 STREAMS = [Resets, CountsEpochs, UsesAnOffsetOnce, HasAStatefulIterator, HoldsAGenerator]
@@ -137,6 +144,23 @@ def test_a_streams_state_carries_over_under_lightning(stream, limit, tmp_path):
         return trainers.under_lightning(*arguments, limit_train_batches=limit)
 
     check_every_step(train, seeded(stream, 1), tmp_path)
+
+
+def test_without_workers_a_stream_that_shuffles_from_a_global_generator_is_replayed_alike():
+    class Permuted(data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.randperm(12).tolist())
+
+    seen, state = [], None
+    for steps in (2, 1, None):
+        loader = DataLoader(Permuted(), 2)
+        if state:
+            loader.load_state_dict(state)
+        before = torch.get_rng_state()
+        seen += [key for batch in lists(islice(loader, steps)) for key in batch]
+        assert not state or torch.equal(torch.get_rng_state(), before)
+        state = saved(loader)
+    assert sorted(seen) == list(range(12))
 
 
 def test_workers_that_were_left_early_dont_repeat_their_first_epoch():

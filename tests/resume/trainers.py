@@ -44,6 +44,15 @@ def under_lightning(build, folder, checkpoint, **options):
             seen.append(plain(batch))
             return self.weight * 2
 
+        def validation_step(self, batch):
+            pass
+
+        def train_dataloader(self):
+            return loader
+
+        def val_dataloader(self):
+            return [0]
+
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 0.01)
 
@@ -58,11 +67,12 @@ def under_lightning(build, folder, checkpoint, **options):
         max_epochs=EPOCHS,
         enable_checkpointing=checkpoint is None,
         callbacks=None if checkpoint else savers,
+        limit_val_batches=int("val_check_interval" in options),
         **quiet,
         **options,
     )
     with build() as loader:
-        trainer.fit(Model(), loader, ckpt_path=checkpoint)
+        trainer.fit(Model(), ckpt_path=checkpoint)
     return seen, sorted((int(path.stem.split("=")[1]), path) for path in folder.glob("*.ckpt"))
 
 

@@ -120,10 +120,12 @@ def lightning_job(folder):
     for in_hook in (True, False):
         tuned = fit(loader(num_workers="auto"), f"auto {in_hook}", in_hook=in_hook)
         assert_fed_alike(tuned, theirs, columns=1)
-    assert fit(loader(num_workers="auto"), resume="auto True/step=4.ckpt")[:2] == tuned[4:6]
+    assert fit(loader(num_workers="auto"), resume="auto True/step=4.ckpt") == tuned[4:]
 
-    with pytest.warns(UserWarning, match="starts its epoch afresh"):
-        assert len(fit(loader(size=6), resume="limit None/epoch=1.ckpt")) == 2
+    rest = indices(fit(loader(size=2), resume="limit None/step=1.ckpt"))
+    assert [key for batch in rest for key in batch] == [
+        key for batch in indices(theirs)[1:] for key in batch
+    ]
     streamed = fit(loader(dataset=RowStream), "stream")
     assert_fed_alike(streamed, fit(loader(data.DataLoader, RowStream)))
     assert len(fit(loader(dataset=RowStream), resume="stream/epoch=1.ckpt")) == 6

@@ -20,52 +20,6 @@ def test_two_ranks_are_fed_by_feedline_as_by_torch_and_resume(trainer, tmp_path)
     assert printed.count("passed") == 2
 
 
-@pytest.mark.filterwarnings("ignore:::lightning")
-@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 12}])
-@pytest.mark.parametrize("validate_every", [2, 1.0], ids=["after validation", "at epoch end"])
-@pytest.mark.parametrize("native", [False, True], ids=["drop-in", "native"])
-def test_lightning_resumes_from_an_epochs_last_checkpoint(native, validate_every, limit, tmp_path):
-    import lightning
-
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
-
-        def training_step(self, batch):
-            self.seen.append(batch.tolist())
-            return self.weight * 2
-
-        def validation_step(self, batch):
-            pass
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.01)
-
-    def fit(folder, resume=None):
-        saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            logger=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            val_check_interval=validate_every,
-            callbacks=saver,
-            **limit,
-        )
-        loader = DataLoader(range(8), 2, True, generator=torch.Generator().manual_seed(1))
-        if native:
-            loader = feedline.DataLoader(range(8), 2, True, seed=1, framework="torch")
-        trainer.fit(model := Model(), loader, DataLoader(range(1)), ckpt_path=resume)
-        return model.seen
-
-    whole = fit(tmp_path / "whole")
-    if native:
-        plain = feedline.DataLoader(range(8), 2, True, seed=1)
-        assert whole == [batch.tolist() for _ in range(3) for batch in plain]
-    assert fit(tmp_path / "resumed", tmp_path / "whole/step=4.ckpt") == whole[4:]
-
-
 def batches_of_fit(make_loader, **options):
     """What three epochs under Lightning train on."""
     import lightning
@@ -184,6 +138,23 @@ def test_a_checkpoint_that_was_loaded_before_prepare_is_kept_or_warned_of(accele
     assert lists(resumed(seed=0)) == [[4, 5, 6, 7], [8, 9, 10, 11]]
     with pytest.warns(UserWarning, match=r"load_state_dict\(\) on the loader that accelerator"):
         resumed()
+
+
+@pytest.mark.filterwarnings("ignore:.*replaced by torch's own")
+@pytest.mark.parametrize("options", [{}, {"seed": 0}], ids=["torch's rules", "feedline's"])
+def test_the_next_epoch_is_whole_after_a_script_has_left_the_resumed_one(accelerator, options):
+    import accelerate
+
+    loader, resumed = accelerator.prepare(*(DataLoader(range(8), 2, **options) for _ in range(2)))
+    next(iter(loader))
+    resumed.load_state_dict(loader.state_dict())
+    resumed.set_epoch(1)
+    assert len(lists(resumed)) == 4
+
+    resumed.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match=r"call accelerator.skip_first_batches\(\)"):
+        rest = accelerate.skip_first_batches(resumed, 1)
+    assert [len(lists(rest)), len(lists(resumed))] == [3, 4]
 
 
 def test_a_collate_function_of_torchs_loader_gets_a_tables_rows():

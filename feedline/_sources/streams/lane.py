@@ -31,6 +31,8 @@ class Lane:
         self.generators: States = []
         self.first_globals: dict[str, Any] = {}  # as a worker process was seeded
         self.first_generators: bytes | None = None  # to be sent with the pass's first batch
+        # In the trainer's process, the global states that the pass's first batch drew from.
+        self.opening_globals: dict[str, Any] = {}
         self.duplicates: DuplicateCheck | None = None
         self.shuffler = random.Random(0)
         self._beside_streams: list[tuple[str, Any]] | None = None
@@ -78,6 +80,14 @@ class Lane:
                 set_state(each.generator, held[each.path])
         if self.first_globals:
             global_states.set_all({**self.first_globals, **used})
+        else:  # The generators are the trainer's, so only a replay may use these states.
+            self.opening_globals = used
+
+    def note_opening_globals(self) -> None:
+        """Add them to the states that are sent with the pass's first batch."""
+        if self.first_generators is not None and self.opening_globals:
+            held, _ = pickle.loads(self.first_generators)
+            self.first_generators = pickle.dumps([held, self.opening_globals], 5)
 
     def _generators_beside_streams(self) -> list[tuple[str, Any]]:
         """Those of a mixture's indexed parts, and of mapped functions. A stream saves its own."""

@@ -51,6 +51,8 @@ class LaneReader(Reader):
         self._shape = job.stream
         self._lanes: dict[int, Lane] = {}
         self._dataset_changed = False
+        # Under a framework's rules and without worker processes, nothing seeds the generators.
+        self._shares_trainers_globals = job.stream.lives_on and kind != "process"
         # A state leaves out the samples that wait in a shuffle buffer.
         self._is_state_enough = job.stream.stateful or not (
             job.stream.shuffle_buffer or is_stateful(self._dataset)
@@ -79,7 +81,11 @@ class LaneReader(Reader):
             elif lane.generators:
                 stack.enter_context(swapped_in(lane.generators))
             start = perf_counter()
-            samples, keys, metadata = self._read_batch(lane, task, position)
+            if self._shares_trainers_globals and position == 0:
+                with global_states.recording_draws() as lane.opening_globals:
+                    samples, keys, metadata = self._read_batch(lane, task, position)
+            else:
+                samples, keys, metadata = self._read_batch(lane, task, position)
             self._read += perf_counter() - start
             if not samples:
                 is_news = metadata.skipped or self._shape.lives_on
@@ -100,6 +106,7 @@ class LaneReader(Reader):
     def _with_generators(self, lane: Lane, item: Item) -> Item:
         """A checkpoint needs the random states with which this pass began, or the next will."""
         if self._shape.lives_on and (metadata := item[2]) is not None:
+            lane.note_opening_globals()
             metadata.generators = lane.random_states() if lane.ended else lane.first_generators
             lane.first_generators = None
         return item
@@ -171,7 +178,12 @@ class LaneReader(Reader):
             raise BatchFailed(error, f"while opening lane {task.lane}") from None
         if state is not None:
             lane.drawn = task.start * self._shape.batch_size * self._shape.split.world
-        elif (found := self._replay(lane, task, task.start, task.resume.strides)) < task.start:
+            return
+        with ExitStack() as replay:
+            if self._shares_trainers_globals and task.start:
+                replay.enter_context(global_states.replaying_draws(lane.opening_globals))
+            found = self._replay(lane, task, task.start, task.resume.strides)
+        if found < task.start:
             short = RuntimeError(f"The stream had {task.start} batches, and now has {found}")
             raise BatchFailed(short, f"while replaying lane {task.lane}")
 

@@ -19,7 +19,7 @@ from feedline._system.ranks import ALONE, detect
 from feedline.datasets._known_streams import has_shuffle_buffer
 from feedline.datasets._traits import length_of, traits
 from feedline.samplers._order import batch_count
-from feedline.samplers._shapes import SHAPE_KEYS, shape_change
+from feedline.samplers._shapes import SHAPE_KEYS, entries_before, shape_change
 
 DEFAULT_LANES = 4
 DEFAULT_SHUFFLE_BUFFER = 1000
@@ -38,7 +38,7 @@ class StreamSource(Source):
 
     reader_class = LaneReader
     stream: StreamShape
-    shape_keys = (*SHAPE_KEYS, "rank")
+    shape_keys = (*SHAPE_KEYS, "rank", "job_size")
     _latest: LaneQueue | None = None  # with a stream that lives on, the pass that it last made
     _loaded: list[LaneStart] | None = None  # from a checkpoint, until the next pass begins
     _was_resumed = False
@@ -99,29 +99,36 @@ class StreamSource(Source):
 
     def resume(self, states: list[SavedCursor]) -> Any:
         saved, now = own_of(states), self.describe_order()
-        cursor, rank = saved.cursor if saved.is_begun else None, saved.fingerprint["rank"]
-        if None not in (rank, now["rank"]) and rank != now["rank"] and cursor is not None:
-            raise ValueError(
-                f"The checkpoint has the state of another rank's stream: rank was {rank} and is "
-                f"now {now['rank']}. Load each rank's own checkpoint, or a list of them all."
-            )
-        if cursor is not None and shape_change(saved.fingerprint, now):
-            cursor = self._in_this_shape(cursor, saved.fingerprint)
+        cursor = saved.cursor if saved.is_begun else None
+        if cursor is not None and not saved.is_skipped:
+            self._check_rank(saved.fingerprint, now)
+            if change := shape_change(saved.fingerprint, now):
+                cursor = self._in_this_shape(cursor, saved.fingerprint, change)
         if self.stream.lives_on:
             lanes = map(starts.decode, saved.cursor["lanes"]) if saved.cursor else ()
             loaded = [lane.start or LaneStart() for lane in lanes]
             self._loaded, self._was_resumed = loaded or [LaneStart()] * self.stream.lanes, True
         return cursor
 
-    def _in_this_shape(self, cursor: Any, saved: Mapping[str, Any]) -> Any:
+    def _check_rank(self, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        """Refuse a position that was reached in another share of the data than this rank's."""
+        if None not in (sizes := (saved.get("job_size"), now["job_size"])) and len({*sizes}) > 1:
+            raise _divides_itself(f"the number of ranks was {sizes[0]} and is now {sizes[1]}")
+        if None not in (saved["rank"], now["rank"]) and saved["rank"] != now["rank"]:
+            raise ValueError(
+                f"The checkpoint has the state of another rank's stream: rank was {saved['rank']} "
+                f"and is now {now['rank']}. Load each rank's own checkpoint, or a list of them all."
+            )
+
+    def _in_this_shape(self, cursor: Any, saved: Mapping[str, Any], change: str) -> Any:
         """A replay reads the earlier batches in their own size, and the rest come in this one."""
         world, splits_itself = saved["world_size"], self._traits.splits_ranks is not False
         if splits_itself and world != self.shard.world:
-            raise ValueError(
-                "Can't resume within an epoch, because the stream divides itself among the ranks, "
-                f"and world_size was {world} and is now {self.shard.world}. Resume from a "
-                "checkpoint that was taken between two epochs."
-            )
+            raise _divides_itself(change)
+        # accelerate's wrapper gives the ranks a batch each in turn.
+        is_dealt = type(self.dataset).__name__ == "IterableDatasetShard"
+        if is_dealt and saved["batch_size"] != self.stream.batch_size:
+            raise _divides_itself(change)
         stride = saved["batch_size"] * (1 if splits_itself else world)
         lanes = [
             {**lane, "strides": [*lane.get("strides", ()), [lane["batches"], stride]]}
@@ -157,6 +164,15 @@ class StreamSource(Source):
             return steps
         return batch_count(samples, shape.batch_size * shape.split.world, shape.drop_last)
 
+    def steps_left(self, queue: TaskQueue) -> int | None:
+        shape, samples = self.stream, length_of(self.dataset)
+        lanes = list(map(starts.decode, queue.cursor()["lanes"]))
+        if queue.steps is not None or samples is None or not any(lane.strides for lane in lanes):
+            return queue.steps
+        stride = shape.batch_size * shape.split.world
+        samples -= sum(entries_before(lane.batches, lane.strides, stride) for lane in lanes)
+        return batch_count(max(samples, 0), stride, shape.drop_last)
+
     def describe_order(self) -> dict[str, Any]:
         dataset, shape = self.dataset, self.stream
         # Unlike `shape.stateful`, released checkpoints count methods that `__getattr__` forwards.
@@ -170,6 +186,8 @@ class StreamSource(Source):
             "shuffle_buffer": shape.shuffle_buffer,
             "steps_per_epoch": self.options.steps_per_epoch,
             "world_size": self.shard.world,
+            # Unless we divide the stream, it may divide itself in a way that we can't see.
+            "job_size": detect().world if self.shard == ALONE else None,
             # One rank's state would put another rank in the wrong place of its own stream.
             "rank": self.rank if has_state and shape.split == ALONE else None,
         }
@@ -194,3 +212,11 @@ class StreamSource(Source):
             warnings.warn(
                 f"This epoch is empty: the generator was used up. {_ADVICE}", stacklevel=5
             )
+
+
+def _divides_itself(change: str) -> ValueError:
+    return ValueError(
+        "Can't resume within an epoch, because it is left to the stream to divide itself among the "
+        f"ranks, and {change}. Resume from a checkpoint that was taken between two epochs, or in "
+        "the same shape."
+    )

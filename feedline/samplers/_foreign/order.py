@@ -13,6 +13,7 @@ from feedline._random.seeding import PrivateGlobals, derive
 from feedline.samplers._foreign.place import Place
 from feedline.samplers._foreign.reader import SamplerReader, Step
 from feedline.samplers._order import Batches, Order, batch_count
+from feedline.samplers._shapes import entries_before
 
 
 class ForeignOrder(Order):
@@ -23,7 +24,8 @@ class ForeignOrder(Order):
         # The sampler's len() may be an estimate, so it doesn't settle the number of steps.
         self.steps = None if limit is None else max(limit - place.step, 0)
         if place.strides and limit is None and (length := inspector.length()) is not None:
-            left = max(length - place.keys(reader.stride), 0)  # Trainers have to be told of this.
+            # Trainers have to be told how many steps are left.
+            left = max(length - entries_before(place.step, place.strides, reader.stride), 0)
             self.steps = batch_count(left, reader.stride, reader.drop_last)
         self._reader, self._limit = reader, limit and max(limit, place.step)
         self.first_serial = place.serial + place.step * reader.shard.world + reader.shard.rank

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 
@@ -36,11 +35,3 @@ class Place(NamedTuple):
             if is_counted and isinstance(place.generators, dict):
                 return place
         raise ValueError(f"the cursor is not one of a {sampler_name}: {cursor!r:.200}")
-
-    def keys(self, stride: int) -> int:
-        """How many items the sampler has yielded up to here."""
-        bounds = [0, *(last for last, _ in self.strides), self.step]
-        strides = [*(each for _, each in self.strides), stride]
-        return sum(
-            (stop - start) * n for (start, stop), n in zip(pairwise(bounds), strides, strict=True)
-        )
