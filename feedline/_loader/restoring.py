@@ -25,9 +25,13 @@ _SETTINGS = (
     "lanes",
     "shuffle_buffer",
     "sampler_seed",
-    "loader",
 )
 
+_OTHER_RULES = (
+    "The checkpoint is for another order: of this loader and the one that saved it, one follows "
+    "feedline's rules and the other follows torch's or Paddle's. Use the same class as before, and "
+    "don't add or remove seed=, shard=, lanes=, steps_per_epoch= or shuffle_buffer=."
+)
 _CALLED_LATER = (
     "The dataset's set_epoch has been called for later epochs than the checkpoint's. If each call "
     "builds on the last, as a shuffle in place does, load the checkpoint into a new loader with a "
@@ -51,6 +55,8 @@ class Restorer:
         rank, world = detect() if source.shard == ALONE else source.shard
         saved = checkpoints[rank if len(checkpoints) == world else 0]
         position = saved.position
+        if saved.fingerprint.get("loader") != rules.fingerprint(source).get("loader"):
+            raise ValueError(_OTHER_RULES)
         if asked_seed not in (None, position.seed):  # A loader with no seed takes the checkpoint's.
             checkpoint.refuse({"seed": f"was {position.seed} and is now {asked_seed}"})
         if position.epoch:

@@ -172,6 +172,12 @@ def test_a_sampler_that_gives_other_keys_is_refused_on_loading_and_left_as_it_wa
     assert lists(refusing) == lists(build(1))
 
 
+def test_a_checkpoint_from_under_other_rules_says_so():
+    state = after(1, feedline.torch.DataLoader(KEYS, 2, shuffle=True))
+    with pytest.raises(ValueError, match="one follows feedline's rules"):
+        feedline.torch.DataLoader(KEYS, 2, shuffle=True, seed=0).load_state_dict(state)
+
+
 def test_what_cant_change_its_shape_says_why():
     def refusal(cls, build):
         with pytest.raises(ValueError, match="world_size was 2 and is now 3") as caught:
