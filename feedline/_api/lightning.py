@@ -89,9 +89,16 @@ def will_drop_iterator() -> bool:
     """Lightning calls `iter()` to check that it can, and twice on a loader that it has reloaded."""
     if _caller("data_connector", "_check_dataloader_iterable", "dataloader") is not None:
         return True
-    loop = _caller("fit_loop", "setup_data")
-    is_reload = loop is not None and loop.trainer.current_epoch > 0
-    return is_reload and not (loop.restarting or getattr(loop, "is_resuming", True))
+    if (loop := _caller("fit_loop", "setup_data")) is None:
+        return False
+    trainer = loop.trainer
+    if (
+        loop.restarting
+    ):  # After an epoch's last step, it reloads the loader that it has just set up.
+        is_first = _caller("fit_loop", "on_advance_start") is None
+        reloads = is_first and trainer.reload_dataloaders_every_n_epochs == 1
+        return reloads and trainer.is_last_batch and not reopens_finished_epoch()
+    return trainer.current_epoch > 0 and not getattr(loop, "is_resuming", True)
 
 
 def wants_to_replace_sampler() -> bool:

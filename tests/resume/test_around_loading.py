@@ -1,6 +1,7 @@
 """What scripts do before and after `load_state_dict`, and what a refusal leaves behind."""
 
 import os
+import warnings
 from itertools import islice
 
 import numpy as np
@@ -204,13 +205,13 @@ def test_a_batch_sampler_that_is_passed_as_the_sampler_cant_change_its_size():
         build(3).load_state_dict(after(2, build(2)))
 
 
-@pytest.mark.filterwarnings("ignore:.*nothing divides")
 @pytest.mark.parametrize("cls", [DataLoader, feedline.torch.DataLoader])
 def test_a_stream_that_may_divide_itself_changes_its_ranks_only_between_epochs(cls, monkeypatch):
     class Share(data.IterableDataset):
         def __iter__(self):
             return iter(KEYS[:: int(os.environ["WORLD_SIZE"])])
 
+    warnings.filterwarnings("ignore", ".*nothing divides")
     monkeypatch.setenv("RANK", "0")
     monkeypatch.setenv("WORLD_SIZE", "2")
     within, between = (after(steps, cls(Share(), 2, num_workers=0)) for steps in (1, None))

@@ -60,6 +60,7 @@ def seeded(name, size=4):
         ("native", {"val_check_interval": 1}),
         ("native", {"val_check_interval": 1, "max_steps": 9}),
         ("native", {"max_steps": 9}),
+        ("native", {"reload_dataloaders_every_n_epochs": 1}),
         ("stream", {"val_check_interval": 1}),
         ("stream", {"reload_dataloaders_every_n_epochs": 1}),
         ("generator", {"val_check_interval": 1}),

@@ -1,7 +1,5 @@
 """Datasets that keep a state of their own, as they are written for torchdata's loader."""
 
-import copy
-import functools
 import random
 from itertools import islice
 
@@ -89,15 +87,10 @@ class Shuffles(data.IterableDataset):
         return (key + int(torch.randint(10**6, ())) for key in share())
 
 
-@functools.cache
-def hugging_faces_rows():
+def hugging_face():
     import datasets
 
     return datasets.Dataset.from_dict({"id": range(6)}).to_iterable_dataset(num_shards=2)
-
-
-def hugging_face():
-    return copy.deepcopy(hugging_faces_rows())  # It takes far longer to make one than to copy it.
 
 
 STREAMS = [Resets, CountsEpochs, UsesAnOffsetOnce, HasAStatefulIterator, HoldsAGenerator]

@@ -96,6 +96,7 @@ def accelerator():
     config = accelerate.DataLoaderConfiguration(dispatch_batches=False, use_seedable_sampler=True)
     yield adopt(accelerate.Accelerator(cpu=True, dataloader_config=config))
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()
 
 
 @pytest.mark.filterwarnings("ignore:The stream has no full state_dict")
