@@ -75,8 +75,7 @@ class ForeignPlan(Plan):
 
     def _replayed(self, seed: int, epoch: int, cursor: Any) -> ForeignOrder:
         """Replay now, so that a sampler which gives other keys is refused at once."""
-        reader = self._reader
-        inspector = self._inspector
+        reader, inspector = self._reader, self._inspector
         first, readers = self._first, {**vars(reader), "passes": reader.passes[:]}
         generators, samplers_epoch = inspector.generator_states(), inspector.epoch()
         try:
@@ -124,8 +123,8 @@ class ForeignPlan(Plan):
         if place.history and place.history["passes"][: len(reader.passes)] == reader.passes:
             self._repeat_passes(seed, place.history)
         self._first = self._first or (place.generators, reader.own_state())
-        reader.latest = ForeignOrder(reader, seed, epoch, place, resumed=cursor is not None)
-        return reader.latest
+        reader.latest = order = ForeignOrder(reader, seed, epoch, place, resumed=cursor is not None)
+        return order
 
     def initial_cursor(self) -> Any:
         return self._start()._asdict()
