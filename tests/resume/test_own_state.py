@@ -139,6 +139,23 @@ def test_a_streams_state_carries_over_under_lightning(stream, limit, tmp_path):
     check_every_step(train, seeded(stream, 1), tmp_path)
 
 
+def test_without_workers_a_stream_that_shuffles_from_a_global_generator_is_replayed_alike():
+    class Permuted(data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.randperm(12).tolist())
+
+    seen, state = [], None
+    for steps in (2, 1, None):
+        loader = DataLoader(Permuted(), 2)
+        if state:
+            loader.load_state_dict(state)
+        before = torch.get_rng_state()
+        seen += [key for batch in lists(islice(loader, steps)) for key in batch]
+        assert not state or torch.equal(torch.get_rng_state(), before)
+        state = saved(loader)
+    assert sorted(seen) == list(range(12))
+
+
 def test_workers_that_were_left_early_dont_repeat_their_first_epoch():
     before, after = (seeded(Shuffles, **PERSISTENT)() for _ in range(2))
     first = lists(islice(before, 2))
