@@ -2,8 +2,9 @@
 
 The corpus is Python's standard library as JSON Lines, and the tokenizer a byte-level BPE of 8,000
 that is trained on it. Each contender shuffles, tokenises, and packs batches of 16 by 1,024, in a
-fresh interpreter. The peers are tried both with transformers' tokenizer, as their docs show, and
-with the quicker `encode_batch_fast` that feedline's contender calls.
+process of its own. The peers are tried both with transformers' tokenizer, as their docs show, and
+with the quicker `encode_batch_fast` that feedline's contender calls. The first round tries every
+setting, and the later rounds only each contender's best.
 """
 
 from __future__ import annotations
@@ -34,17 +35,19 @@ import feedline
 from bench import loopback
 from bench.corpus import cached
 from bench.race import rounded, table
+from bench.ratios import Ratio
 from bench.search import cores, machine
 from feedline.datasets import JsonLinesDataset, MappedDataset, PackedDataset
 
 BATCH, SEQ_LEN, EOS = 16, 1024, 0
 CORPUS_BYTES, FILES = 8_000_000, 8
+SCALING_FILES, SCALING_STEPS = (4, 40), 670  # That is about one pass over the larger corpus.
 
 Contender = Callable[[], Iterator[int]]  # yields the number of tokens in each batch, without end
 
 
-def corpus(copies: int = 10) -> list[str]:
-    """The files, which hold this many copies of the documents."""
+def corpus(files: int = 10 * FILES) -> list[str]:
+    """The first `FILES` files hold the documents, and the later ones are copies of those."""
 
     def write(folder: Path) -> None:
         library = Path(sysconfig.get_path("stdlib"))
@@ -59,7 +62,7 @@ def corpus(copies: int = 10) -> list[str]:
         for number in range(FILES, 10 * FILES):
             shutil.copy(folder / f"{number % FILES:03}.jsonl", folder / f"{number:03}.jsonl")
 
-    return sorted(map(str, cached("library-text", write).glob("*.jsonl")))[: copies * FILES]
+    return sorted(map(str, cached("library-text", write).glob("*.jsonl")))[:files]
 
 
 def tokenizer_file() -> str:
@@ -72,7 +75,7 @@ def tokenizer_file() -> str:
 
 
 def _texts() -> list[str]:
-    lines = (line for path in corpus(1) for line in Path(path).read_text().splitlines())
+    lines = (line for path in corpus(FILES) for line in Path(path).read_text().splitlines())
     return [json.loads(line)["text"] for line in lines]
 
 
@@ -116,14 +119,18 @@ def _count_tokens(tokenizer: FastTokenizer, texts: list[str]) -> int:
     return sum(len(ids) + 1 for ids in tokenizer(texts)["input_ids"])
 
 
-def packed_loader(copies: int = 10) -> feedline.DataLoader:
+def packed_dataset(files: int = 10 * FILES) -> PackedDataset:
     tokenizer = FastTokenizer()
 
     def tokenise(lines: list[dict[str, str]]) -> list[list[int]]:
         return tokenizer([line["text"] for line in lines])["input_ids"]
 
-    documents = MappedDataset(JsonLinesDataset(corpus(copies)), tokenise, batched=True)
-    return feedline.DataLoader(PackedDataset(documents, SEQ_LEN, eos=EOS), BATCH, shuffle=True)
+    documents = MappedDataset(JsonLinesDataset(corpus(files)), tokenise, batched=True)
+    return PackedDataset(documents, SEQ_LEN, eos=EOS)
+
+
+def packed_loader(files: int = 10 * FILES, **options: Any) -> feedline.DataLoader:
+    return feedline.DataLoader(packed_dataset(files), BATCH, shuffle=True, **options)
 
 
 def ours() -> Iterator[int]:
@@ -203,11 +210,14 @@ def rate(contender: Contender, seconds: float) -> float:
     return tokens / elapsed
 
 
-def whole_pass(copies: int) -> tuple[int, float, int]:
-    """An epoch's tokens and seconds, and the most memory that its processes held together."""
+def fixed_run(files: int) -> tuple[int, float, int]:
+    """A run's tokens and seconds, and the most memory that its processes held together.
+
+    The runs are equally long, since caches and buffers take a while to reach their full size.
+    """
     start, me = time.perf_counter(), psutil.Process()
     tokens = memory = 0
-    with packed_loader(copies) as loader:
+    with packed_loader(files, steps_per_epoch=SCALING_STEPS) as loader:
         for step, batch in enumerate(loader):
             tokens += batch["input_ids"].size
             if step % 32 == 0:
@@ -216,8 +226,8 @@ def whole_pass(copies: int) -> tuple[int, float, int]:
     return tokens, time.perf_counter() - start, memory
 
 
-def in_new_interpreter(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _fork_workers) as executor:
+def in_new_process(function: Callable[..., Any], *arguments: Any, start: str = "fork") -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start), _fork_workers) as executor:
         return executor.submit(function, *arguments).result()
 
 
@@ -227,21 +237,28 @@ def _fork_workers() -> None:
 
 
 def race(rounds: int, seconds: float, only: str) -> str:
+    # Importing these in each trial would take longer than the trial.
+    import datasets  # noqa: F401
+    import torch  # noqa: F401
+    from transformers import PreTrainedTokenizerFast  # noqa: F401
+
     contenders = {key: each for key, each in line_up().items() if only in key[0] or each is ours}
     rates: dict[tuple[str, str], list[float]] = {key: [] for key in contenders}
-    for _, (key, contender) in itertools.product(range(rounds), contenders.items()):
-        rates[key].append(in_new_interpreter(rate, contender, seconds))
-        print(*key, rounded(rates[key][-1]), sep=", ", file=sys.stderr)
-    best: dict[str, tuple[float, str]] = {}
-    for (name, setting), figures in rates.items():
-        best[name] = max(best.get(name, (0, "")), (statistics.median(figures), setting))
+    for _ in range(rounds):
+        for key, figures in rates.items():
+            figures.append(in_new_process(rate, contenders[key], seconds))
+            print(*key, rounded(figures[-1]), sep=", ", file=sys.stderr)
+        best: dict[str, tuple[float, str]] = {}
+        for (name, setting), figures in rates.items():
+            best[name] = max(best.get(name, (0, "")), (statistics.median(figures), setting))
+        rates = {(name, setting): rates[name, setting] for name, (_, setting) in best.items()}
     rows = []
     for name, (figure, setting) in best.items():
-        ratio, target = best["feedline"][0] / figure, 0.85 if "alone" in name else 1.5
-        verdict = [f"{ratio:.2f}", f"{target}: {'met' if ratio >= target else 'missed'}"]
-        rows.append(
-            [name, setting, rounded(figure), *(["", ""] if name == "feedline" else verdict)]
+        ratio = Ratio.of(rates["feedline", "auto"], rates[name, setting])
+        judged = (
+            ["", ""] if name == "feedline" else ratio.at_least(0.85 if "alone" in name else 1.5)
         )
+        rows.append([name, setting, rounded(figure), *judged])
     return table(["Loader", "Best setting", "Tokens/s", "feedline's ratio", "Target"], rows)
 
 
@@ -254,6 +271,7 @@ def padding() -> str:
         (500, 1.5, 4096),
         (500, 1.0, 1024),
         (500, 0.5, 2048),
+        (500, 0.5, 1024),  # Few documents are short enough to fill a gap.
     ]
     for median, sigma, seq_len in cases:
         lengths = np.random.default_rng(0).lognormal(np.log(median), sigma, 20_000).astype(int) + 1
@@ -269,9 +287,9 @@ def padding() -> str:
 
 def scaling() -> str:
     rows = []
-    for copies in (1, 10):
-        tokens, seconds, memory = in_new_interpreter(whole_pass, copies)
-        size = f"{sum(map(os.path.getsize, corpus(copies))) / 1e6:.0f} MB"
+    for files in SCALING_FILES:
+        tokens, seconds, memory = in_new_process(fixed_run, files, start="spawn")
+        size = f"{sum(map(os.path.getsize, corpus(files))) / 1e6:.0f} MB"
         rows.append([size, f"{tokens:,}", f"{seconds / tokens * 1e9:.0f}", f"{memory / 1e6:.0f}"])
     return table(["Corpus", "Tokens", "Nanoseconds a token", "Peak memory, MB"], rows)
 
@@ -281,11 +299,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-p", "--parts", nargs="*", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=6, help="the length of each trial")
+    parser.add_argument("--seconds", type=float, default=2.5, help="the length of each trial")
     parser.add_argument("--only", default="", help="race only those with this in their name")
     options = parser.parse_args()
     loopback.enter("bench.packing")
-    tokenizer_file()
+    in_new_process(tokenizer_file)  # Training it here would switch its threads off after a fork.
     timed_race = partial(race, options.rounds, options.seconds, options.only)
     for part in options.parts:
         print({"race": timed_race, "padding": padding, "scaling": scaling}[part](), end="\n\n")

@@ -19,12 +19,14 @@ if TYPE_CHECKING:
 
 
 class Decoded:
-    """An upright RGB image."""
+    """An upright RGB image. An array may have a fourth channel."""
 
     def __init__(self, image: Pixels | Image) -> None:
         self._image, self.size = image, size_of(image)
         if 0 in self.size:
-            raise ValueError(f"The image has no pixels: its {self.size}")
+            raise ValueError(
+                f"The image has no pixels: it is {self.size.width} by {self.size.height}"
+            )
 
     def resized(self, box: Box, size: Size) -> Pixels:
         return resize(self._image, box, size)
@@ -34,6 +36,7 @@ Source = Jpeg | Decoded
 
 
 def open_source(image: Any) -> Source:
+    """The image's size, and a way to resize any box of it."""
     import PIL.Image
 
     if isinstance(image, (str, os.PathLike)):
@@ -52,7 +55,7 @@ def open_source(image: Any) -> Source:
     array = np.asarray(image)
     if array.dtype != np.uint8:
         raise TypeError(f"An image array must have the dtype uint8, got {array.dtype}")
-    return _encoded(array.tobytes(), "data") if array.ndim == 1 else Decoded(_three_channels(array))
+    return _encoded(array.tobytes(), "data") if array.ndim == 1 else Decoded(_in_colour(array))
 
 
 def _encoded(data: bytes, name: str) -> Source:
@@ -61,14 +64,14 @@ def _encoded(data: bytes, name: str) -> Source:
     return Decoded(_pillow.decode_rgb(io.BytesIO(data), name))
 
 
-def _three_channels(array: Pixels) -> Pixels:
-    """A view in which grey is repeated, and alpha is dropped."""
+def _in_colour(array: Pixels) -> Pixels:
+    """A view in which grey is repeated. A colour image keeps its alpha until it is resized."""
     pixels = array[..., None] if array.ndim == 2 else array
     if pixels.ndim != 3 or not 1 <= pixels.shape[2] <= 4:
         raise ValueError(
             "An image array must have the shape (height, width) or (height, width, channels), "
-            f"with 1 to 4 channels, got {array.shape}"
+            f"with 1 to 4 channels, got {array.shape}. If its channels come first, move them last."
         )
     if pixels.shape[2] >= 3:
-        return pixels[..., :3]
+        return pixels
     return np.broadcast_to(pixels[..., :1], (*pixels.shape[:2], 3))
