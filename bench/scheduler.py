@@ -1,29 +1,42 @@
-"""What scheduling costs the trainer per batch: `python -m bench.scheduler`.
+"""What scheduling costs the trainer: `python -m bench.scheduler [simulated] [sleeping] [growth]`.
 
-The loader, its sampler, tuner and report are real. The workers are simulated: they load nothing,
-and one answers each time that the trainer waits. So the trainer never sleeps, every batch is a task
-of its own, and the rate is the one at which the scheduler saturates a core.
+- simulated: the CPU time per batch, with workers that load nothing. One of them answers each time
+  that the trainer waits, so the rate is the one at which the scheduler saturates a core.
+- sleeping: the same with real workers, which sleep in place of loading.
+- growth: the longest `next()` while a pool grows, under a trainer that holds much memory.
+
+The loader, its sampler, tuner and report are real, and every batch is a task of its own.
 """
 
 from __future__ import annotations
 
 import argparse
 import itertools
+import mmap
+import os
 import statistics
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
+
+import numpy as np
 
 import feedline
 from bench.race import rounded, table
 from bench.search import machine
 from feedline._autotune.measures import TaskTiming
+from feedline._autotune.policy import Move
 from feedline._workers.executor import Executor
 from feedline._workers.pool import PendingTask, Pool, Worker, WorkerDeath
 from feedline._workers.tasks import Job, Result
 from feedline._workers.worker_status import StatusTable
 
 BATCH_SIZE = 64
+RATE = 2000  # batches a second from the sleeping workers together, however many they are
+STEP = 0.02  # seconds
+HELD = 4 << 30  # bytes
 
 
 class SimulatedPool(Pool[Worker]):
@@ -64,7 +77,7 @@ class Simulation(Executor):
         return 1 << 20
 
 
-def seconds_per_batch(workers: int, batches: int, repeats: int = 5) -> float:
+def seconds_per_batch(workers: int, batches: int = 5000, repeats: int = 5) -> float:
     """The median of several stretches of one epoch."""
     options = {"num_workers": workers, "prefetch_factor": 2, "executor": Simulation()}
     times, used = [], set()
@@ -79,17 +92,110 @@ def seconds_per_batch(workers: int, batches: int, repeats: int = 5) -> float:
     return statistics.median(times[1:])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workers", type=int, nargs="+", default=[2, 16, 256, 1024])
-    parser.add_argument("--batches", type=int, default=5000, help="in each timed stretch")
-    arguments = parser.parse_args()
-    costs = {count: seconds_per_batch(count, arguments.batches) for count in arguments.workers}
+class Sleeping:
+    """Each sample stands for a whole batch, so that the workers leave the cores to the trainer."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+    def __len__(self) -> int:
+        return 1 << 40
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        time.sleep(self.seconds)
+        return np.zeros(256, np.float32)
+
+
+def cpu_per_batch(workers: int) -> float:
+    """The CPU time of the trainer's thread. The loop takes batches as fast as they come."""
+    options = {"num_workers": workers, "worker_mode": "process", "prefetch_factor": 2}
+    with feedline.DataLoader(Sleeping(workers / RATE), 1, shuffle=True, **options) as loader:
+        epoch = iter(loader)
+        deque(itertools.islice(epoch, RATE), 0)
+        start = time.thread_time()
+        deque(itertools.islice(epoch, RATE), 0)
+        return (time.thread_time() - start) / RATE
+
+
+def waits(epoch: Iterator[Any]) -> Iterator[float]:
+    """Run the training loop, and yield the seconds that each `next()` takes."""
+    while True:
+        time.sleep(STEP)
+        start = time.perf_counter()
+        next(epoch)
+        yield time.perf_counter() - start
+
+
+def waits_around_growth(mode: str) -> tuple[float, float, float]:
+    """The longest `next()` before and during growth, and the seconds until all workers are ready.
+
+    Two workers feed this loop, so that any wait is the fault of growing. The tuner would see no
+    reason to grow, so it is handed the decision.
+    """
+    options = {"num_workers": 2, "worker_mode": mode, "prefetch_factor": 2}
+    with feedline.DataLoader(Sleeping(STEP / 2), 1, **options) as loader:
+        epoch = iter(loader)
+        loop, scheduler = waits(epoch), epoch._epoch.scheduler
+        before = max(itertools.islice(loop, 25, 75))
+        start, during = time.perf_counter(), []
+        scheduler._tuner._apply(start, Move(scheduler._pool.kind, 64, "asked by the benchmark"))
+        scheduler._tuner.due = start
+        while (pool := scheduler.pool_state()).workers < 64 or pool.starting:
+            during.append(next(loop))
+        seconds = time.perf_counter() - start
+        during += itertools.islice(loop, 50)  # The tuner now measures the new workers' memory.
+    return before, max(during), seconds
+
+
+def simulated() -> str:
+    costs = {count: seconds_per_batch(count) for count in (2, 16, 256, 1024)}
     rows = [
         [str(count), f"{cost * 1e6:.0f} µs", rounded(1 / cost)] for count, cost in costs.items()
     ]
-    print(table(["Simulated workers", "Trainer's CPU per batch", "Saturates at, batches/s"], rows))
-    print(f"\n{machine()}")
+    return table(["Simulated workers", "Trainer's CPU per batch", "Saturates at, batches/s"], rows)
+
+
+def sleeping() -> str:
+    runs: dict[int, list[float]] = {count: [] for count in (2, 8, 32, 128)}
+    for _, count in itertools.product(range(3), runs):
+        runs[count].append(1e6 * cpu_per_batch(count))
+    rows = [
+        [
+            str(count),
+            f"{statistics.median(costs):.0f} µs ({min(costs):.0f} to {max(costs):.0f})",
+            rounded(1e6 / statistics.median(costs)),
+        ]
+        for count, costs in runs.items()
+    ]
+    return table(["Worker processes", "Trainer's CPU per batch", "Ceiling, batches/s"], rows)
+
+
+def growth() -> str:
+    # Unlike a NumPy array, this gets no huge pages, which would make it cheap to fork.
+    with mmap.mmap(-1, HELD, mmap.MAP_PRIVATE | mmap.MAP_POPULATE) as held:
+        held.madvise(mmap.MADV_NOHUGEPAGE)
+        rows = []
+        for name, mode, method in [
+            ("Forked processes", "process", "fork"),
+            ("Fresh interpreters", "process", "spawn"),
+            ("Threads", "thread", ""),
+        ]:
+            with patch.dict(os.environ, FEEDLINE_START_METHOD=method):
+                before, during, seconds = waits_around_growth(mode)
+            rows.append(
+                [name, f"{before * 1e3:.1f} ms", f"{during * 1e3:.1f} ms", f"{seconds:.1f} s"]
+            )
+    return table(["Workers", "Longest `next()` before", "While growing", "All ready after"], rows)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (simulated, sleeping, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"{', '.join(parts)} (default: simulated)")
+    names = parser.parse_args().parts or ["simulated"]
+    if unknown := set(names) - set(parts):
+        parser.error(f"there is no part called {', '.join(sorted(unknown))}")
+    print(*(parts[name]() for name in names), machine(), sep="\n\n")
 
 
 if __name__ == "__main__":

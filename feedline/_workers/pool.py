@@ -75,6 +75,9 @@ class Pool(ABC, Generic[W]):
         self.job, self.statuses = job, statuses
         self.size = 0
         self.workers: dict[int, W] = {}
+        # These index the workers that can take tasks, so that choosing one needs no search.
+        self._loads: dict[int, int] = {}  # the number of tasks of each
+        self._by_load: dict[int, set[int]] = {}
 
     @abstractmethod
     def _start(self, number: int) -> W: ...
@@ -117,23 +120,17 @@ class Pool(ABC, Generic[W]):
         self.size = min(size, MAX_WORKERS)
         for number in range(self.size):
             if number not in self.workers:
-                self.workers[number] = self._start(number)
+                self._add(number)
+        self._loads, self._by_load = {}, {}
         for worker in list(self.workers.values()):
+            self._index(worker)
             self._retire_if_done(worker)
 
     def least_loaded(self, limit: int) -> int | None:
         """The worker to give the next task to, unless all have `limit` already."""
-        best, load, any_ready = None, limit, False
-        for number in range(self.size):
-            worker = self.workers[number]
-            if worker.ready:
-                any_ready = True
-                if len(worker.pending_tasks) < load:
-                    best, load = number, len(worker.pending_tasks)
-                    if not load:
-                        break
-        if any_ready:  # One that is still starting may take seconds, and hold up the order.
-            return best
+        if self._loads:  # A worker that is still starting may take seconds, and hold up the order.
+            least = min(self._by_load)
+            return next(iter(self._by_load[least])) if least < limit else None
         best = min(range(self.size), key=lambda number: len(self.workers[number].pending_tasks))
         return best if len(self.workers[best].pending_tasks) < limit else None
 
@@ -141,6 +138,7 @@ class Pool(ABC, Generic[W]):
         worker = self.workers[number]
         pending.worker = number
         worker.pending_tasks.append(pending)
+        self._index(worker)
         self._send(worker, pending)
 
     @property
@@ -150,10 +148,30 @@ class Pool(ABC, Generic[W]):
     def _finish(self, worker: W, result: Result) -> PendingTask:
         pending = worker.pending_tasks.popleft()
         pending.result = result
-        if worker.number >= self.size:
-            self._retire_if_done(worker)
+        self._index(worker)
+        self._retire_if_done(worker)
         return pending
+
+    def _set_ready(self, worker: W, ready: bool) -> None:
+        worker.ready = ready
+        self._index(worker)
+
+    def _add(self, number: int) -> None:
+        """Start a worker, in place of any that had this number."""
+        self.workers[number] = worker = self._start(number)
+        self._index(worker)
 
     def _retire_if_done(self, worker: W) -> None:
         if worker.number >= self.size and not worker.pending_tasks:
             self._stop(self.workers.pop(worker.number))
+
+    def _index(self, worker: W) -> None:
+        """Call this whenever a worker's tasks or its readiness have changed."""
+        number = worker.number
+        if (old := self._loads.pop(number, None)) is not None:
+            self._by_load[old].remove(number)
+            if not self._by_load[old]:
+                del self._by_load[old]
+        if worker.ready and number < self.size:
+            self._loads[number] = load = len(worker.pending_tasks)
+            self._by_load.setdefault(load, set()).add(number)

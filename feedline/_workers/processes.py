@@ -159,7 +159,8 @@ class ProcessPool(Pool[ProcessWorker]):
         worker.channel.send(("job", self._pickled_job))
 
     def _note_progress(self, worker: ProcessWorker, pid: int, ready: bool) -> None:
-        worker.pid, worker.ready = pid, ready
+        worker.pid = pid
+        self._set_ready(worker, ready)
         if ready and worker.jobs_to_load:
             worker.jobs_to_load -= 1
             # A worker that is slow to start may still need the slots of earlier epochs' jobs.
@@ -236,7 +237,7 @@ class ProcessPool(Pool[ProcessWorker]):
         self._stop(worker)
         self._free_task_slots(worker)
         del self.workers[worker.number]
-        self.workers[worker.number] = self._start(worker.number)
+        self._add(worker.number)
         return WorkerDeath(worker.number, _describe_exit(code), list(worker.pending_tasks), status)
 
     def _stop(self, worker: ProcessWorker) -> None:

@@ -139,7 +139,7 @@ class RayPool(Pool[RayWorker]):
             return self._finish(worker, Result([]))
         except RayError as error:  # Batches that were lost with their node count as a death too.
             death = worker.death(error)
-            self.workers[worker.number] = self._start(worker.number)
+            self._add(worker.number)
             return death
         body = cloudpickle.loads(pickled)
         if kind == "error":
@@ -153,7 +153,7 @@ class RayPool(Pool[RayWorker]):
             # Loading the job creates the crash log, which we can only now find in order to remove.
             worker.send_job(self._pickled_job)
         elif not worker.ready:
-            worker.ready = True
+            self._set_ready(worker, True)
             for pending in worker.pending_tasks:
                 self._send(worker, pending)
         return None

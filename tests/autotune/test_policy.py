@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.autotune.simulator import MB, Machine, Rank, Work
+from bench.simulator import MB, Machine, Rank, Work
 
-ANY_KIND = ("inline", "thread", "process")
+
 MACHINES = [(2, 1), (2, 8), (8, 2), (16, 1), (64, 8), (96, 4), (256, 1), (256, 8)]
 
 
@@ -21,9 +21,9 @@ def fewest_that_feed(cost, step):
 
 
 def rate_with(workers, work, seconds=4, **machine):
-    fixed = Machine(work, workers=workers, **machine)
-    fixed.run(2)
-    return fixed.run(seconds).rate
+    with Machine(work, num_workers=workers, **machine) as fixed:
+        fixed.run(2)
+        return fixed.run(seconds).rate
 
 
 def changes(stretch):
@@ -89,21 +89,21 @@ def test_a_cache_that_warms_gives_back_the_workers_beyond_the_cores():
     assert machine.run(8, io=0).workers[-1] == 4
 
 
-@pytest.mark.parametrize("kinds", [("process",), ANY_KIND])
-def test_a_slow_step_gets_one_worker(kinds):
-    machine = Machine(Work(cpu=0.01, step=0.5), cores=64, kinds=kinds)
+@pytest.mark.parametrize("thread_safe", [False, True])
+def test_a_slow_step_gets_one_worker(thread_safe):
+    machine = Machine(Work(cpu=0.01, step=0.5), cores=64, thread_safe=thread_safe)
     machine.run(8)
     assert machine.run(30).workers == [1]
     assert machine.rank.tuner.settings.depth == 2
 
 
 def test_cheap_arrays_stay_inline():
-    machine = Machine(Work(cpu=8e-6, step=1e-4), kinds=ANY_KIND)
+    machine = Machine(Work(cpu=8e-6, step=1e-4), thread_safe=True)
     assert machine.run(3).workers == [0]
 
 
 def test_workers_are_let_go_when_loading_becomes_cheaper_than_handing_over():
-    machine = Machine(Work(cpu=8e-6, io=0.01, step=0.002), kinds=ANY_KIND)
+    machine = Machine(Work(cpu=8e-6, io=0.01, step=0.002), thread_safe=True)
     assert machine.run(3).workers[-1] > 4
     assert machine.run(6, io=0).workers[-1] == 0
 
@@ -117,14 +117,14 @@ def test_workers_are_let_go_when_loading_becomes_cheaper_than_handing_over():
     ],
 )
 def test_a_thread_safe_dataset_gets_the_kind_that_suits_it(work, kind):
-    machine = Machine(work, kinds=ANY_KIND)
+    machine = Machine(work, thread_safe=True)
     machine.run(4)
     assert machine.run(4).blocked < 0.02
     assert machine.rank.tuner.settings.kind == kind
 
 
 def test_threads_that_only_queue_for_the_gil_are_not_taken_for_slow_storage():
-    machine = Machine(Work(cpu=0.01), kinds=("thread",))
+    machine = Machine(Work(cpu=0.01), worker_mode="thread")
     machine.run(8)
     assert machine.rank.tuner.settings.workers <= 2
 
@@ -190,14 +190,14 @@ def test_a_step_that_becomes_slower_is_believed():
 
 @pytest.mark.parametrize("persistent", [True, False])
 def test_what_was_learned_is_kept_across_epochs(persistent):
-    machine = Machine(Work(io=0.14, step=0.02), steps=200, persistent=persistent)
+    machine = Machine(Work(io=0.14, step=0.02), steps=200, persistent_workers=persistent)
     machine.run(15)
     assert machine.run(30).workers == [8]
 
 
 @pytest.mark.parametrize(("persistent", "cores"), [(True, 2), (True, 16), (False, 2), (False, 16)])
 def test_very_short_epochs_are_learned_across(persistent, cores):
-    work, setup = Work(cpu=0.0032), {"cores": cores, "steps": 20, "persistent": persistent}
+    work, setup = Work(cpu=0.0032), {"cores": cores, "steps": 20, "persistent_workers": persistent}
     machine = Machine(work, **setup)
     machine.run(3)
     assert machine.run(2).rate > 0.95 * max(rate_with(n, work, 1, **setup) for n in (1, 2, 4, 16))
@@ -211,7 +211,7 @@ def test_workers_that_fill_the_cores_lose_little_of_them_to_scheduling():
 
 def test_cheap_batches_are_grouped_within_a_bound_in_bytes():
     def group(**work):
-        machine = Machine(Work(cpu=5e-5, **work), workers=2)
+        machine = Machine(Work(cpu=5e-5, **work), num_workers=2)
         assert machine.run(1).workers == [2]
         return machine.rank.tuner.settings.group
 
@@ -236,7 +236,7 @@ def test_caps_are_reached_never_passed_and_named(cap, most, limit):
 
 
 def test_max_workers_of_zero_means_inline():
-    assert Machine(Work(io=0.1), kinds=ANY_KIND, max_workers=0).run(5).workers == [0]
+    assert Machine(Work(io=0.1), thread_safe=True, max_workers=0).run(5).workers == [0]
 
 
 @pytest.mark.parametrize("ranks", [1, 8])
@@ -254,7 +254,7 @@ def test_ranks_together_stay_inside_memory_and_back_off_as_workers_swell(ranks):
 
 def test_prefetching_stays_inside_memory_limit_when_the_count_is_fixed():
     work = Work(stragglers=0.08, step=0.005, batch_bytes=10 * MB)
-    machine = Machine(work, workers=8, memory_limit=500 * MB)
+    machine = Machine(work, num_workers=8, memory_limit=500 * MB)
     assert machine.run(10).workers == [8]
     assert 400 * MB < machine.peak_memory <= 500 * MB
 
@@ -277,18 +277,15 @@ def test_every_decision_has_a_reason_and_the_last_is_in_force():
 
 def test_a_low_limit_on_open_files_leaves_most_of_them_to_the_user(monkeypatch):
     monkeypatch.setattr(Rank, "open_files", lambda rank: 64)
-    machine = Machine(Work(io=0.1), kinds=ANY_KIND)
+    machine = Machine(Work(io=0.1), thread_safe=True)
     assert max(machine.run(5).workers) == 16
     assert machine.rank.tuner.limit == "open files"
-
-
-REMOTE = {"kinds": ("remote",), "cores": 2}
 
 
 @pytest.mark.parametrize("round_trip", [0.002, 0.1])
 def test_remote_workers_outnumber_local_cores_and_depth_hides_the_round_trip(round_trip):
     work = Work(cpu=0.08, step=0.01, start=3, round_trip=round_trip)
-    machine = Machine(work, room=100, **REMOTE)
+    machine = Machine(work, room=100, cores=2)
     machine.run(12)
     later = machine.run(10)
     assert later.blocked < 0.02
@@ -296,7 +293,7 @@ def test_remote_workers_outnumber_local_cores_and_depth_hides_the_round_trip(rou
 
 
 def test_remote_workers_follow_the_room_in_the_cluster():
-    machine = Machine(Work(cpu=0.1, start=1), room=6, **REMOTE)
+    machine = Machine(Work(cpu=0.1, start=1), room=6, cores=2)
     assert max(machine.run(6).workers) == 6
     assert machine.rank.tuner.limit == "room in the cluster"
     machine.room = 3
@@ -304,22 +301,20 @@ def test_remote_workers_follow_the_room_in_the_cluster():
 
 
 def test_a_remote_stream_starts_no_more_workers_than_there_is_room_for():
-    machine = Machine(Work(cpu=0.1), room=3, lanes=8, steps=100, **REMOTE)
+    machine = Machine(Work(cpu=0.1), room=3, lanes=8, steps=100, cores=2)
     machine.run(0.01)
-    assert len(machine.rank.workers) == 3
+    assert len(machine.rank.pool.workers) == 3
 
 
 def test_workers_that_were_slow_to_start_outlast_a_short_lull():
-    machine = Machine(Work(cpu=0.08, step=0.01, start=3), room=100, **REMOTE)
+    machine = Machine(Work(cpu=0.08, step=0.01, start=3), room=100, cores=2)
     workers = machine.run(10).workers[-1]
     assert min(machine.run(6, cpu=0.008).workers) == workers >= 8
     assert machine.run(70).workers[-1] <= 2
 
 
 def test_tasks_are_sized_though_some_workers_never_start():
-    machine = Machine(Work(cpu=1e-4), workers=4, room=2, **REMOTE)
-    machine.run(0.001)
-    machine.rank.workers[-1].ready_at = math.inf
+    machine = Machine(Work(cpu=1e-4), num_workers=4, room=3, cores=2)
     machine.run(3)
     assert machine.rank.tuner.settings.group > 10
 

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.simulator import MB, Machine, Work
 from feedline._autotune import host
 from feedline._autotune.budget import Budget
 from feedline._autotune.measures import Choices, LoopTiming, PoolState, Settings, TaskTiming
 from feedline._autotune.prefetch import Prefetch
 from feedline._autotune.tuner import Tuner
 from feedline._autotune.window import Window
-from tests.autotune.simulator import MB, Machine, Work
 
 ANY_KIND = ("inline", "thread", "process")
 
@@ -61,7 +61,7 @@ def test_the_first_settings_follow_the_choices_and_are_announced(choices, expect
 def test_restricted_choices_hold_from_then_on(choices, pool):
     machine = Machine(Work(io=0.1, step=0.005))
     machine.run(2)
-    machine.rank.tuner.restrict(choices, "because")
+    machine.rank.monitor.restrict("because", **vars(choices))
     assert machine.rank.reasons[-1][2] == "because"
     assert machine.rank.pools[-1] == pool
     assert machine.run(5).workers == [pool[1]]
