@@ -12,6 +12,7 @@ import functools
 import itertools
 import math
 import statistics
+import zlib
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -92,7 +93,7 @@ def best_fixed(case: Case) -> tuple[float, int]:
 
 def tuned(case: Case, seed: int = 0) -> tuple[float, float]:
     """The tuner's rate after the deadline, and its workers as `Outcome` counts them."""
-    with case.machine(START, seed=seed) as machine:
+    with case.machine(START, seed=zlib.crc32(repr((case, seed)).encode())) as machine:
         machine.run(DEADLINE)
         moves = [len(rank.pools) for rank in machine.ranks]
         rate = steady_rate(machine, STRETCH)

@@ -31,6 +31,7 @@ from feedline._workers.worker_status import StatusTable
 MB = 1 << 20
 TASK_OVERHEAD = 80e-6
 HANDOVER = 8e-6
+STARTING = 150e-6  # what asking for a worker costs the trainer
 SECOND_THREAD = 0.25  # what a core's second hyperthread adds to its work
 
 
@@ -160,7 +161,7 @@ class Machine:
         patches = ExitStack()
         patches.enter_context(patch.object(PoolManager, "_new_pool", new_pool))
         for name, module in list(sys.modules.items()):
-            if name.startswith("feedline._loader.") and hasattr(module, "perf_counter"):
+            if name.startswith(("feedline._loader.", "feedline._workers.pool")) and hasattr(module, "perf_counter"):
                 patches.enter_context(patch.object(module, "perf_counter", now))
         return patches
 
@@ -287,6 +288,7 @@ class SimulatedPool(Pool[SimulatedWorker]):
 
     def _start(self, number: int) -> SimulatedWorker:
         clock, delay = self._clock, self._machine.work.start
+        self._rank.owed += 0 if self.kind == "inline" else STARTING
         if self.kind == "process":  # The template forks one at a time.
             self._last_ready_at = max(self._last_ready_at, clock.now) + delay
             delay = self._last_ready_at - clock.now

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
-from collections import deque
+from contextlib import suppress
 
 from feedline._autotune.budget import MB
 from feedline._system import machine
 from feedline._system.ranks import cores_per_rank, local_ranks
+
+_SLOW = 0.008  # seconds; the loop doesn't wait for a measurement that takes longer
 
 
 class Host:
     """This rank's share of the cores and of free memory, and what a worker process costs."""
 
     def __init__(self) -> None:
-        self._sizes: deque[int] = deque(maxlen=4)
+        self._sizes: list[int] = []
         self._turn = 0
-        self._measure_at = 0.0
+        self._measure_at, self._is_slow = 0.0, False
         self._memory = machine.memory_limit()
         self._margin = min(max(self._memory // 10, 64 * MB), 4096 * MB)
 
@@ -42,13 +45,26 @@ class Host:
 
     def worker_bytes(self, pids: tuple[int, ...], urgent: bool = False) -> int | None:
         """Measure at most one worker's private memory. Return the largest of the last few."""
-        start = time.perf_counter()
-        if pids and (urgent or start >= self._measure_at):
+        if pids and (urgent or time.perf_counter() >= self._measure_at):
             # The oldest has touched the most of its parent's pages, and shows what the rest will.
-            self._turn, cpu = self._turn + 1, time.thread_time()
+            self._turn += 1
             pid = pids[0] if self._turn % 2 else pids[self._turn // 2 % len(pids)]
-            if size := machine.private_memory(pid):
-                self._sizes.append(size)
-            # The kernel walks the page tables to answer, which is slow for a big process.
-            self._measure_at = start + 300 * (time.thread_time() - cpu)
+            if self._is_slow:  # The thread spends its time in one system call, without the GIL.
+                self._measure_at = time.perf_counter() + 1  # It puts this off when it has finished.
+                with suppress(RuntimeError):  # The system may allow no more threads.
+                    threading.Thread(target=self._measure_quietly, args=[pid], daemon=True).start()
+            else:
+                self._measure(pid)
         return max(self._sizes, default=None)
+
+    def _measure(self, pid: int) -> None:
+        """The kernel walks the page tables to answer, which takes milliseconds for a gigabyte."""
+        cpu = time.thread_time()
+        if size := machine.private_memory(pid):
+            self._sizes = [*self._sizes[-3:], size]
+            cpu = time.thread_time() - cpu
+            self._is_slow, self._measure_at = cpu > _SLOW, time.perf_counter() + 300 * cpu
+
+    def _measure_quietly(self, pid: int) -> None:
+        with suppress(OSError):  # Out of descriptors. The loader reports that where it matters.
+            self._measure(pid)

@@ -84,6 +84,8 @@ class Tuner:
     def review(self, now: float, pool: PoolState) -> None:
         self._sum_timings()
         self._budget.room = pool.room
+        unstarted = max(0, self.settings.workers - pool.workers)  # A pool grows a few at a time.
+        pool = pool._replace(starting=pool.starting + unstarted)
         self._note_start_up(now, pool)
         if pool.slot_bytes > self._warm_bytes + _FRESH_BYTES:
             # Filling new memory can take many times a batch's cost, and look like slow storage.
@@ -101,7 +103,9 @@ class Tuner:
             may_move = not (self._meter.by_epoch or pool.starting)
             self._apply(now, self._decide(window) if may_move else None)
         fed = not (self._starved or self._policy.experiment)
-        if now < self._changed_at + 1:
+        if pool.workers < self.settings.workers:
+            self.due = now + _QUICK
+        elif now < self._changed_at + 1:
             self.due = now + (_QUICK_IF_FED if fed else _QUICK)
         else:
             self.due = now + (_SLOW_IF_FED if fed and self._check_host_at > now + _SLOW else _SLOW)

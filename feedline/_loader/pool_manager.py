@@ -44,16 +44,24 @@ class PoolManager:
         ):
             pool.renew(job)
 
-    def follow(self, settings: Settings) -> Pool[Any]:
-        """Resize the pool. One of the wrong kind is replaced, but only once it has no tasks."""
+    def follow(self, settings: Settings, gradually: bool = False) -> Pool[Any]:
+        """Resize the pool. One of the wrong kind is replaced, but only once it has no tasks.
+
+        With `gradually`, it may take several calls to start all the workers on this machine.
+        """
         if self.pool is not None and self.pool.kind != settings.kind and not self.pool.busy:
             self.close_pool()
         if self.pool is None:
             self.pool = self._new_pool(settings.kind, settings.workers)
             self.has_seen_modules |= self.pool.forked or settings.kind in ("inline", "thread")
-        if self.pool.kind == settings.kind:
-            self.pool.resize(settings.workers)
-        return self.pool
+        pool = self.pool
+        if pool.kind != settings.kind:
+            return pool
+        if gradually and pool.kind != "remote" and 0 < pool.size <= settings.workers:
+            pool.grow_towards(settings.workers)
+        else:
+            pool.resize(settings.workers)
+        return pool
 
     def end_epoch(self, complete: bool) -> None:
         if self._options.persistent_workers:

@@ -250,14 +250,14 @@ class Scheduler:
             return
         self._monitor.review(now, self.pool_state())
         if not self._is_stream:
-            self._follow_settings()
+            self._follow_settings(gradually=not self._queue.pinned)
         if self._pools.arena is not None:
             ahead = self._queue.ahead + (self.following.ahead if self.following else 0)
             self._pools.arena.trim(max(0, self._tuner.settings.depth - ahead) + 3)
 
-    def _follow_settings(self) -> None:
+    def _follow_settings(self, gradually: bool = False) -> None:
         try:
-            self._pool = self._pools.follow(self._tuner.settings)
+            self._pool = self._pools.follow(self._tuner.settings, gradually)
         except Exception as error:
             self._fall_back(error)
         if self._pool.kind == "process":

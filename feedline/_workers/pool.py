@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from feedline._autotune.measures import Kind
@@ -14,6 +15,7 @@ from feedline._workers.worker_status import MAX_WORKERS, StatusTable
 
 GRACE = 1.0  # Seconds that a busy worker gets to unwind when its pool closes.
 
+_GROWING = 0.003  # Seconds for which one call of `grow_towards` starts workers.
 _LOCAL = EncodedBatches()
 
 
@@ -126,6 +128,17 @@ class Pool(ABC, Generic[W]):
             self._index(worker)
             self._retire_if_done(worker)
 
+    def grow_towards(self, size: int) -> None:
+        """Add only as many workers as can be started without holding up the loop."""
+        deadline = perf_counter() + _GROWING
+        while self.size < min(size, MAX_WORKERS) and self._may_start_another():
+            if self.size not in self.workers:
+                self._add(self.size)
+            self.size += 1
+            self._index(self.workers[self.size - 1])
+            if perf_counter() > deadline:
+                return
+
     def least_loaded(self, limit: int) -> int | None:
         """The worker to give the next task to, unless all have `limit` already."""
         if self._loads:  # A worker that is still starting may take seconds, and hold up the order.
@@ -144,6 +157,9 @@ class Pool(ABC, Generic[W]):
     @property
     def busy(self) -> bool:
         return any(worker.pending_tasks for worker in self.workers.values())
+
+    def _may_start_another(self) -> bool:
+        return True
 
     def _finish(self, worker: W, result: Result) -> PendingTask:
         pending = worker.pending_tasks.popleft()

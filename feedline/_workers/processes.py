@@ -14,7 +14,7 @@ import numpy as np
 
 from feedline._autotune.measures import TaskTiming
 from feedline._system import forks
-from feedline._system.ranks import jax_is_running
+from feedline._system.ranks import cores_per_rank, jax_is_running
 from feedline._transport.arena import Arena, Slot
 from feedline._transport.channel import WRITABLE, Channel, SelectPoller
 from feedline._transport.dataset_pickle import DatasetPickle, dump_to_arena
@@ -53,6 +53,7 @@ class ProcessPool(Pool[ProcessWorker]):
 
     def __init__(self, job: Job, arena: Arena | None, spawn: bool) -> None:
         self._arena, self._spawn = arena, spawn
+        self._cores = cores_per_rank()
         self._most_leases = _KEPT_SLOTS + job.lanes
         # Unlike epoll, poll keeps no descriptor that a forked child would share.
         self._poller = getattr(select, "poll", SelectPoller)()
@@ -142,6 +143,10 @@ class ProcessPool(Pool[ProcessWorker]):
                 self._stop(worker)
         for worker in workers:  # Only now is nobody writing to their slots.
             self._free_task_slots(worker)
+
+    def _may_start_another(self) -> bool:
+        """A fresh interpreter keeps a core busy with its imports, so start only one for each."""
+        return self.forked or sum(not w.ready for w in self.workers.values()) < self._cores
 
     def _make_launcher(self) -> Launcher:
         self.forked = can_fork() and not self._spawn
