@@ -188,6 +188,9 @@ class Rank:
     def cores(self) -> float:
         return self.machine.cores / self.machine.rank_count
 
+    def has_other_ranks(self) -> bool:
+        return self.machine.rank_count > 1
+
     def spare_memory(self) -> float:
         return (0.9 * self.machine.memory - self.machine.memory_used()) / self.machine.rank_count
 

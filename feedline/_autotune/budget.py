@@ -34,6 +34,7 @@ class Budget:
     share: float = math.inf  # bytes of the machine's memory that fall to this rank
     open_files: int | None = None  # the process's limit
     room: int | None = None  # for remote workers
+    has_other_ranks: bool = False  # The step may then include a wait for the slowest rank.
 
     def cap(self, kind: Kind, cpu_share: float) -> Cap:
         """The most workers to grow to, if each spends `cpu_share` of its time on a core."""

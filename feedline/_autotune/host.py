@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from feedline._autotune.budget import MB
 from feedline._system import machine
-from feedline._system.ranks import cores_per_rank, local_ranks
+from feedline._system.ranks import cores_per_rank, detect, local_ranks
 
 _SLOW = 0.008  # seconds; the loop doesn't wait for a measurement that takes longer
 
@@ -26,6 +26,9 @@ class Host:
 
     def cores(self) -> float:
         return cores_per_rank()
+
+    def has_other_ranks(self) -> bool:
+        return detect().world > 1
 
     def spare_memory(self) -> float:
         """Bytes that this rank may still take, or must give back if negative."""

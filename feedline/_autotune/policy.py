@@ -18,6 +18,7 @@ from feedline._autotune.window import Window
 from feedline._system.units import count, duration, number, percent
 
 _HEADROOM = 1.1
+_NEVER_IDLE = 0.95  # the share of their time that workers are busy
 PATIENCE = 1.5  # seconds of timings needed for any move but adding workers that are lacking
 _HANDOVER = 15e-6  # about what the loop pays for a small batch that a worker made
 _GIL_FULL = 0.6  # cores' worth of Python at which threads start to queue
@@ -62,6 +63,11 @@ class Policy:
             if not keep:
                 return self._undo(experiment, current)
             self._keep(experiment, current)
+            if _is_crowded(experiment, current) and w.blocked_share > STARVED:
+                # The pool may have overshot what the memory or the storage can serve.
+                self._uncontended_cost = min(self._uncontended_cost, experiment.before.cost)
+                if move := self._try_fewer(current, w):
+                    return move
 
         if current.kind == "inline":
             self._uncontended_cost = w.cost
@@ -70,9 +76,10 @@ class Policy:
         if not experiment:  # An experiment's timings include the wait for new workers.
             self._evidence.append(w)
         short = self._need(w) > current.workers * (1 + min(0.5, w.error + 2 * w.step_error))
-        if w.blocked_share <= STARVED:
+        is_starved, holds_up_ranks = w.blocked_share > STARVED, self._may_hold_up_ranks(current, w)
+        if not (is_starved or holds_up_ranks):
             self.limit = None
-        elif short and (move := self._speed_up(current, w)):
+        elif (short or holds_up_ranks) and (move := self._speed_up(current, w)):
             return move
         return self._review_evidence(current)
 
@@ -89,7 +96,8 @@ class Policy:
             return move
         one_off = max(window.blocked for window in windows) if len(windows) > 1 else 0
         if w.blocked - one_off <= STARVED * w.seconds:
-            return self._shrink(current, w)
+            later = sum(windows[len(windows) // 2 :], Window())
+            return self._shrink(current, max(w, later, key=self._need))
         return self._speed_up(current, w) or self._try_fewer(current, w)
 
     def _leave_inline(self, current: Settings, w: Window) -> Move | None:
@@ -127,6 +135,11 @@ class Policy:
         wanted = self._size(kind, self._need(w), w.cpu / w.cost, w, now)
         if wanted <= now:  # There are enough workers on average, and yet the loop waits.
             wanted = self._fit_lanes(now + math.ceil(now / 4))
+        reason = f"{_waited(w)}: {_costs(w)}"
+        if self._may_hold_up_ranks(current, w):
+            # The timings can't say how many are needed. Any surplus is given back later.
+            wanted = max(wanted, self._fit_lanes(2 * now))
+            reason = f"the workers are never idle, so the ranks may be waiting for them: {_costs(w)}"
         wanted = min(wanted, cap)
         if wanted <= now or (wanted < 1.1 * now and self._need(w) > cap):
             return None
@@ -139,7 +152,7 @@ class Policy:
             wanted = min(wanted, self._fit_lanes(max(failed, math.ceil(1.5 * now))))
         self.limit = None
         self._backoff.record("fewer", now, w)
-        return self._try(current, w, Move(kind, wanted, f"{_waited(w)}: {_costs(w)}"))
+        return self._try(current, w, Move(kind, wanted, reason))
 
     def _change_kind(self, current: Settings, w: Window, capped: bool) -> Move | None:
         kind: Kind
@@ -160,8 +173,9 @@ class Policy:
 
     def _shrink(self, current: Settings, w: Window) -> Move | None:
         """Remove workers that a fed loop doesn't need."""
+        need = self._need(w) * (1.05 if self._budget.has_other_ranks else 1)
         too_few = self._backoff.failed_count("fewer", w) or 0
-        wanted = self._fit_lanes(max(_enough(self._need(w), w.spread, 2 * w.error), too_few + 1))
+        wanted = self._fit_lanes(max(_enough(need, w.spread, 2 * w.error), too_few + 1))
         if wanted >= current.workers:
             return None
         self._uncontended_cost = math.inf
@@ -175,15 +189,24 @@ class Policy:
         if why == "cores" and now > 1.5 * cap:
             reason = f"loading is limited by the {number(self._budget.cores)} cores that it may use"
             return Move(kind, cap, reason)
-        if self._backoff.failed_count("trim", w):
+        # A rank that gave up workers alone would only lose its share of what they compete for.
+        if self._backoff.failed_count("trim", w) or self._budget.has_other_ranks:
             return None
         busy = self._need(w) * w.pace() / period(w, current)
         could = busy * min(1, self._uncontended_cost / w.cost)
-        wanted = self._fit_lanes(max(_enough(could, w.spread, 2 * w.error), now // 4))
+        wanted = self._fit_lanes(max(_enough(could, w.spread), now // 4))
         if wanted > 0.75 * now:
             return None
         reason = f"{pool_of(kind, now)} get in the way of each other or of the step"
         return self._try(current, w, Move(kind, wanted, reason))
+
+    def _may_hold_up_ranks(self, current: Settings, w: Window) -> bool:
+        """Ranks wait for each other within the step, so one that looks fed may be slowed by data.
+
+        If all are short of workers, each sees a long step that its workers can just keep up with.
+        """
+        is_never_idle = w.wall / w.loaded / w.period > _NEVER_IDLE * current.workers
+        return self._budget.has_other_ranks and is_never_idle
 
     def _need(self, w: Window) -> float:
         """The number of workers that the loop would keep busy."""
@@ -207,14 +230,14 @@ class Policy:
         return allowed and self._backoff.failed_count(kind, w) is None
 
     def _try(self, current: Settings, w: Window, move: Move) -> Move:
-        self.experiment, self._evidence = Experiment(current, w), []
+        self.experiment, self._evidence = Experiment(current, w, self._budget.has_other_ranks), []
         return move
 
     def _keep(self, experiment: Experiment, current: Settings) -> None:
         old, w = experiment.old, experiment.after
         if current.kind == old.kind and current.workers < old.workers:
             self._backoff.record("more", current.workers, w)
-        elif current.workers > old.workers and w.cost > 1.5 * experiment.before.cost:
+        elif _is_crowded(experiment, current):
             # It is faster, but the workers slow each other down, so grow in smaller steps.
             self._backoff.record("more", 4 * current.workers, w)
 
@@ -235,6 +258,12 @@ class Policy:
             f"{duration(after)}, against {duration(before)} before"
         )
         return Move(old.kind, old.workers, reason)
+
+
+def _is_crowded(experiment: Experiment, current: Settings) -> bool:
+    """Whether a batch costs far more since workers were added."""
+    has_grown = current.workers > experiment.old.workers
+    return has_grown and experiment.after.cost > 1.5 * experiment.before.cost
 
 
 def _enough(need: float, spread: float, doubt: float = 0.0) -> int:

@@ -21,6 +21,7 @@ _SLOW_IF_FED = 0.75  # With memory to spare, reviews are most of a fed loop's wa
 _AMPLE = 1.5  # seconds between checks of memory, while there is plenty
 _MOST_PATIENCE = 60.0
 _FRESH_BYTES = 16 * MB
+_FIRST_AMONG_RANKS = 32  # the most workers to start with
 _POOLED: tuple[Kind, ...] = ("process", "thread", "remote")  # in the order to start with
 
 
@@ -41,6 +42,7 @@ class Tuner:
         self._on_decision = on_decision
         self._host = host or Host()
         self._budget = Budget(choices, self._host.cores(), open_files=self._host.open_files())
+        self._budget.has_other_ranks = self._host.has_other_ranks()
         self._policy = Policy(self._budget)
         self._prefetch = Prefetch(self._budget)
         self._meter = Meter()
@@ -72,6 +74,7 @@ class Tuner:
     def begin_epoch(self, now: float, steps: int | None, room: int | None = None) -> None:
         self._sum_timings()
         self._budget.steps, self._budget.room = steps, room or self._budget.room
+        self._budget.has_other_ranks = self._host.has_other_ranks()  # It may have joined since.
         if self._changed_at == -math.inf:
             self._changed_at = now
         if epochs := self._meter.end_epoch(stream=self._stream):
@@ -158,8 +161,11 @@ class Tuner:
             workers = choices.lanes if choices.remote else min(choices.lanes, 4 * cores)
         elif "inline" in choices.kinds:
             return Move("inline", 0, "starting inline, to see what a batch costs")
+        elif choices.remote:
+            workers = 2
         else:
-            workers = 2 if choices.remote else min(2, cores)
+            # A step's true length shows only once every rank is fed, so ranks start with plenty.
+            workers = min(cores, _FIRST_AMONG_RANKS if self._budget.has_other_ranks else 2)
         workers = min(workers, self._budget.hard_cap(kind, growing=True).workers)
         return Move(kind, workers, f"starting with {pool_of(kind, workers)}")
 

@@ -19,6 +19,9 @@ class Host:
     def cores(self):
         return 8
 
+    def has_other_ranks(self):
+        return False
+
     def spare_memory(self):
         return 4096 * MB
 
