@@ -107,7 +107,7 @@ def outcome(case: Case, seed: int = 0) -> Outcome:
 
 
 def cell(result: Outcome) -> str:
-    text = f"{math.floor(100 * result.share)}%, {result.workers:.0f} for {result.needed}"
+    text = f"{math.floor(100 * result.share)}%, {round(result.workers, 1):g} for {result.needed}"
     return text if result.is_met else f"**{text}**"
 
 

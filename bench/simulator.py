@@ -161,7 +161,9 @@ class Machine:
         patches = ExitStack()
         patches.enter_context(patch.object(PoolManager, "_new_pool", new_pool))
         for name, module in list(sys.modules.items()):
-            if name.startswith(("feedline._loader.", "feedline._workers.pool")) and hasattr(module, "perf_counter"):
+            if name.startswith(("feedline._loader.", "feedline._workers.pool")) and hasattr(
+                module, "perf_counter"
+            ):
                 patches.enter_context(patch.object(module, "perf_counter", now))
         return patches
 

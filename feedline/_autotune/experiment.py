@@ -19,14 +19,11 @@ class Experiment:
 
     old: Settings
     before: Window
-    has_other_ranks: bool  # They affect the loop's speed, so only the workers' speed is judged.
     after: Window = field(default_factory=Window)
 
     def periods(self, new: Settings) -> tuple[float, float]:
         """The time per batch before and since, worked out in the same way."""
         old, before, after = self.old, self.before, self.after
-        if self.has_other_ranks and "inline" not in (old.kind, new.kind):
-            return _loading(before, old), _loading(after, new)
         # If the workers were enough on average, only the loop's real wait can show a gain.
         enough = before.cost < old.workers * before.pace() and new.workers > old.workers
         if enough or (_steady(before, old) and _steady(after, new)):
@@ -48,13 +45,36 @@ class Experiment:
             return None
         if new.kind == "inline" or (new.kind == old.kind and new.workers < old.workers):
             return gain > 0.98 - min(doubt, 0.015)
-        if after.blocked_share <= STARVED and not self.has_other_ranks:
-            # The loop is fed, but its step may have slowed down.
+        if after.blocked_share <= STARVED:  # The loop is fed, but its step may have slowed down.
             noise = 2 * math.hypot(self.before.step_error, after.step_error)
             if abs(gain - 0.98) < noise and after.seconds < 4 * _LONGEST:
                 return None
             return gain > 0.98 - noise
         return gain > GAIN - doubt / 2
+
+
+@dataclass
+class ExperimentAmongRanks(Experiment):
+    """Adds workers to one of several ranks. The loop gets faster only once all have done so.
+
+    So the workers are kept if batches cost no more than before. If they cost more, the ranks
+    may be taking shared storage from each other, and then the loop itself has to show a gain.
+    """
+
+    uncontended_cost: float = math.inf
+
+    def periods(self, new: Settings) -> tuple[float, float]:
+        return _sustained(self.before, self.old), self.after.period
+
+    def verdict(self, new: Settings) -> bool | None:
+        after, (was, now) = self.after, self.periods(new)
+        if after.delivered < new.workers and not after.whole_epochs:
+            return None
+        if after.cost <= 1.25 * self.uncontended_cost:
+            return True
+        if after.seconds < 2 * _LONGEST:  # The other ranks get time to grow too.
+            return None
+        return after.cost < GAIN * self.before.cost or was / now > 1.15
 
 
 def period(window: Window, settings: Settings) -> float:
@@ -71,9 +91,4 @@ def _sustained(window: Window, settings: Settings) -> float:
     """The period of the loop or of the workers, whichever is slower."""
     if settings.kind == "inline":
         return window.period
-    return max(window.pace(), _loading(window, settings))
-
-
-def _loading(window: Window, settings: Settings) -> float:
-    """The time from one batch to the next if the workers are never idle."""
-    return max(1e-7, window.wall / window.loaded / settings.workers)
+    return max(window.pace(), window.wall / window.loaded / settings.workers)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from feedline._autotune.backoff import Backoff
 from feedline._autotune.budget import Budget
-from feedline._autotune.experiment import GAIN, STARVED, Experiment, period
+from feedline._autotune.experiment import GAIN, STARVED, Experiment, ExperimentAmongRanks, period
 from feedline._autotune.measures import Kind, Settings
 from feedline._autotune.window import Window
 from feedline._system.units import count, duration, number, percent
@@ -20,6 +20,7 @@ from feedline._system.units import count, duration, number, percent
 _HEADROOM = 1.1
 _NEVER_IDLE = 0.95  # the share of their time that workers are busy
 PATIENCE = 1.5  # seconds of timings needed for any move but adding workers that are lacking
+_STEADY = 0.4  # seconds
 _HANDOVER = 15e-6  # about what the loop pays for a small batch that a worker made
 _GIL_FULL = 0.6  # cores' worth of Python at which threads start to queue
 
@@ -47,10 +48,11 @@ class Policy:
         self.experiment: Experiment | None = None
         self._evidence: list[Window] = []  # since the last move, or the last review of it
         self._uncontended_cost = math.inf  # a batch's cost before workers got in each other's way
+        self._may_have_overshot = False  # The latest growth has made batches far dearer.
 
     def interrupt(self) -> None:
         """Drop the experiment under way, and the timings collected so far."""
-        self.experiment, self._evidence = None, []
+        self.experiment, self._evidence, self._may_have_overshot = None, [], False
 
     def decide(self, current: Settings, w: Window) -> Move | None:
         self._backoff.now += w.seconds
@@ -63,11 +65,6 @@ class Policy:
             if not keep:
                 return self._undo(experiment, current)
             self._keep(experiment, current)
-            if _is_crowded(experiment, current) and w.blocked_share > STARVED:
-                # The pool may have overshot what the memory or the storage can serve.
-                self._uncontended_cost = min(self._uncontended_cost, experiment.before.cost)
-                if move := self._try_fewer(current, w):
-                    return move
 
         if current.kind == "inline":
             self._uncontended_cost = w.cost
@@ -75,6 +72,12 @@ class Policy:
         self._uncontended_cost = min(self._uncontended_cost, w.cost * (1 + 2 * w.error))
         if not experiment:  # An experiment's timings include the wait for new workers.
             self._evidence.append(w)
+        if self._may_have_overshot:  # Try fewer workers before more, once the timings are steady.
+            if (steady := sum(self._evidence, Window())).seconds < _STEADY:
+                return None
+            self._may_have_overshot = False
+            if steady.blocked_share > STARVED and (move := self._try_fewer(current, steady)):
+                return move
         short = self._need(w) > current.workers * (1 + min(0.5, w.error + 2 * w.step_error))
         is_starved, holds_up_ranks = w.blocked_share > STARVED, self._may_hold_up_ranks(current, w)
         if not (is_starved or holds_up_ranks):
@@ -94,8 +97,10 @@ class Policy:
         self.interrupt()
         if move := self._go_inline(current, w):
             return move
+        # One long wait, such as for a slow sample, doesn't show a lack of workers.
         one_off = max(window.blocked for window in windows) if len(windows) > 1 else 0
         if w.blocked - one_off <= STARVED * w.seconds:
+            # The earlier timings may date from when another rank was holding the loop up.
             later = sum(windows[len(windows) // 2 :], Window())
             return self._shrink(current, max(w, later, key=self._need))
         return self._speed_up(current, w) or self._try_fewer(current, w)
@@ -120,7 +125,7 @@ class Policy:
         cheap = w.cost <= _HANDOVER or (w.pace(inline=True) + w.cost) * GAIN < w.period
         if not (cheap and self._may_try("inline", w)):
             return None
-        reason = f"a batch takes {duration(w.cost)} to load, less than it takes to hand over"
+        reason = f"loading a batch takes {duration(w.cost)}, less than getting it from a worker"
         return self._try(current, w, Move("inline", 0, reason))
 
     def _speed_up(self, current: Settings, w: Window) -> Move | None:
@@ -137,13 +142,14 @@ class Policy:
             wanted = self._fit_lanes(now + math.ceil(now / 4))
         reason = f"{_waited(w)}: {_costs(w)}"
         if self._may_hold_up_ranks(current, w):
-            # The timings can't say how many are needed. Any surplus is given back later.
-            wanted = max(wanted, self._fit_lanes(2 * now))
-            reason = f"the workers are never idle, so the ranks may be waiting for them: {_costs(w)}"
+            # The timings can't say how many are needed. Ranks that all double stay equal, so none
+            # takes another's share of the storage. Remote workers start too slowly for small steps.
+            wanted = max(self._fit_lanes(2 * now), wanted if kind == "remote" else 0)
+            reason = f"the workers are never idle, so all ranks may be waiting: {_costs(w)}"
         wanted = min(wanted, cap)
         if wanted <= now or (wanted < 1.1 * now and self._need(w) > cap):
             return None
-        if failed := self._backoff.failed_count("more", w):
+        if failed := self._backoff.failed_count("more", w):  # Go only part of the way there.
             wanted = min(wanted, self._fit_lanes(round(math.sqrt(now * failed))))
             if not 1.2 * now <= wanted < failed:
                 self.limit = "more workers were no faster"
@@ -173,17 +179,19 @@ class Policy:
 
     def _shrink(self, current: Settings, w: Window) -> Move | None:
         """Remove workers that a fed loop doesn't need."""
-        need = self._need(w) * (1.05 if self._budget.has_other_ranks else 1)
+        # Among ranks, workers have to stay visibly idle, or `_may_hold_up_ranks` would add more.
+        need = self._need(w) / (_NEVER_IDLE if self._budget.has_other_ranks else 1)
         too_few = self._backoff.failed_count("fewer", w) or 0
         wanted = self._fit_lanes(max(_enough(need, w.spread, 2 * w.error), too_few + 1))
         if wanted >= current.workers:
             return None
-        self._uncontended_cost = math.inf
+        if not self._budget.has_other_ranks:  # Another rank's workers may still be in the way.
+            self._uncontended_cost = math.inf
         reason = f"{_costs(w)}, so {pool_of(current.kind, wanted)} can keep the loop fed"
         return Move(current.kind, wanted, reason)
 
     def _try_fewer(self, current: Settings, w: Window) -> Move | None:
-        """Try fewer workers for a loop that waits anyway, if fewer could do as much."""
+        """Try fewer workers for a loop that waits anyway, if fewer might load as fast."""
         kind, now = current.kind, current.workers
         cap, why = self._budget.cap(kind, w.cpu / w.cost)
         if why == "cores" and now > 1.5 * cap:
@@ -193,11 +201,12 @@ class Policy:
         if self._backoff.failed_count("trim", w) or self._budget.has_other_ranks:
             return None
         busy = self._need(w) * w.pace() / period(w, current)
-        could = busy * min(1, self._uncontended_cost / w.cost)
-        wanted = self._fit_lanes(max(_enough(could, w.spread), now // 4))
+        # So many would load as much if they weren't slowing each other down.
+        useful = busy * min(1, self._uncontended_cost / w.cost)
+        wanted = self._fit_lanes(max(_enough(useful, w.spread), now // 4))
         if wanted > 0.75 * now:
             return None
-        reason = f"{pool_of(kind, now)} get in the way of each other or of the step"
+        reason = f"{pool_of(kind, now)} sit idle or slow each other down, so fewer may be as fast"
         return self._try(current, w, Move(kind, wanted, reason))
 
     def _may_hold_up_ranks(self, current: Settings, w: Window) -> bool:
@@ -205,8 +214,8 @@ class Policy:
 
         If all are short of workers, each sees a long step that its workers can just keep up with.
         """
-        is_never_idle = w.wall / w.loaded / w.period > _NEVER_IDLE * current.workers
-        return self._budget.has_other_ranks and is_never_idle
+        busy_share = w.wall / w.loaded / w.pace() / current.workers
+        return self._budget.has_other_ranks and busy_share > _NEVER_IDLE + w.error
 
     def _need(self, w: Window) -> float:
         """The number of workers that the loop would keep busy."""
@@ -230,16 +239,22 @@ class Policy:
         return allowed and self._backoff.failed_count(kind, w) is None
 
     def _try(self, current: Settings, w: Window, move: Move) -> Move:
-        self.experiment, self._evidence = Experiment(current, w, self._budget.has_other_ranks), []
+        self.interrupt()
+        if self._budget.has_other_ranks and move.kind == current.kind:
+            self.experiment = ExperimentAmongRanks(current, w, Window(), self._uncontended_cost)
+        else:
+            self.experiment = Experiment(current, w)
         return move
 
     def _keep(self, experiment: Experiment, current: Settings) -> None:
         old, w = experiment.old, experiment.after
         if current.kind == old.kind and current.workers < old.workers:
             self._backoff.record("more", current.workers, w)
-        elif _is_crowded(experiment, current):
-            # It is faster, but the workers slow each other down, so grow in smaller steps.
-            self._backoff.record("more", 4 * current.workers, w)
+        elif current.workers > old.workers:
+            if w.cost > 1.5 * experiment.before.cost:
+                # It is faster, but the workers slow each other down, so grow in smaller steps.
+                self._backoff.record("more", 4 * current.workers, w)
+            self._may_have_overshot = w.cost > 1.4 * self._uncontended_cost
 
     def _undo(self, experiment: Experiment, current: Settings) -> Move:
         old, w = experiment.old, experiment.before
@@ -258,12 +273,6 @@ class Policy:
             f"{duration(after)}, against {duration(before)} before"
         )
         return Move(old.kind, old.workers, reason)
-
-
-def _is_crowded(experiment: Experiment, current: Settings) -> bool:
-    """Whether a batch costs far more since workers were added."""
-    has_grown = current.workers > experiment.old.workers
-    return has_grown and experiment.after.cost > 1.5 * experiment.before.cost
 
 
 def _enough(need: float, spread: float, doubt: float = 0.0) -> int:

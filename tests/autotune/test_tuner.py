@@ -1,5 +1,8 @@
 """The tuner's contract with the scheduler."""
 
+import threading
+import time
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -142,3 +145,30 @@ def test_windows_are_never_queued_as_deeply_as_the_small_tasks_before_them():
         settings, _ = prefetch.fit("process", 2, settings)
         assert settings.depth == 3
         prefetch.observe(window(500, inline=False))
+
+
+def test_the_loop_does_not_wait_again_for_memory_that_was_slow_to_measure(monkeypatch):
+    may_finish, threads = threading.Event(), []
+
+    def private_memory(pid):
+        threads.append(threading.current_thread())
+        return 100 if len(threads) == 1 else 200 * may_finish.wait(30)
+
+    monkeypatch.setattr(host.machine, "private_memory", private_memory)
+    monkeypatch.setattr(host, "_SLOW", -1)
+    measured = host.Host()
+    assert [measured.worker_bytes((1,), urgent=True) for _ in range(2)] == [100, 100]
+    may_finish.set()
+    while len(threads) < 2:
+        time.sleep(0.001)
+    threads[1].join()
+    assert measured.worker_bytes(()) == 200
+
+
+def test_a_pool_grows_by_a_few_workers_at_a_time_and_reaches_its_size():
+    machine, sizes = Machine(Work(io=0.1), cores=8, max_workers=64), set()
+    for _ in range(100):
+        machine.run(0.01)
+        sizes.add(machine.rank.pool.size)
+    assert machine.rank.pools == [("process", 2), ("process", 64)]
+    assert {2, 64} < sizes
