@@ -17,7 +17,7 @@ import os
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest.mock import patch
 
@@ -147,6 +147,11 @@ def waits_around_growth(mode: str) -> tuple[float, float, float]:
     return before, max(during), seconds
 
 
+def spread(seconds: Sequence[float], scale: float, unit: str) -> str:
+    low, middle, high = (scale * pick(seconds) for pick in (min, statistics.median, max))
+    return f"{middle:.0f} {unit} ({low:.0f} to {high:.0f})"
+
+
 def simulated() -> str:
     costs = {count: seconds_per_batch(count) for count in (2, 16, 256, 1024)}
     rows = [
@@ -158,13 +163,9 @@ def simulated() -> str:
 def sleeping() -> str:
     runs: dict[int, list[float]] = {count: [] for count in (2, 8, 32, 128)}
     for _, count in itertools.product(range(3), runs):
-        runs[count].append(1e6 * cpu_per_batch(count))
+        runs[count].append(cpu_per_batch(count))
     rows = [
-        [
-            str(count),
-            f"{statistics.median(costs):.0f} µs ({min(costs):.0f} to {max(costs):.0f})",
-            rounded(1e6 / statistics.median(costs)),
-        ]
+        [str(count), spread(costs, 1e6, "µs"), rounded(1 / statistics.median(costs))]
         for count, costs in runs.items()
     ]
     return table(["Worker processes", "Trainer's CPU per batch", "Ceiling, batches/s"], rows)
@@ -181,10 +182,10 @@ def growth() -> str:
             ("Threads", "thread", ""),
         ]:
             with patch.dict(os.environ, FEEDLINE_START_METHOD=method):
-                before, during, seconds = waits_around_growth(mode)
-            rows.append(
-                [name, f"{before * 1e3:.1f} ms", f"{during * 1e3:.1f} ms", f"{seconds:.1f} s"]
-            )
+                runs = [waits_around_growth(mode) for _ in range(3)]
+            before, during, seconds = zip(*runs, strict=True)
+            waited = (spread(each, 1e3, "ms") for each in (before, during))
+            rows.append([name, *waited, f"{statistics.median(seconds):.1f} s"])
     return table(["Workers", "Longest `next()` before", "While growing", "All ready after"], rows)
 
 

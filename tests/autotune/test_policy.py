@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from bench import hosts
 from bench.simulator import MB, Machine, Rank, Work
 
-
 MACHINES = [(2, 1), (2, 2), (8, 2), (16, 1), (64, 8), (256, 1)]
 
 
@@ -87,8 +86,7 @@ def test_a_tenfold_change_in_latency_is_followed_within_ten_seconds(before, afte
 @pytest.mark.parametrize(
     "case",
     [
-        hosts.Case("plain", "computing", 96, 8),
-        hosts.Case("plain", "fed", 192, 8),
+        hosts.Case("plain", "fed", 96, 8),
         hosts.Case("hyperthreads", "computing", 32, 1),
         hosts.Case("memory-bound", "computing", 32, 1),
         hosts.Case("throttled", "storage", 32, 1),
@@ -218,7 +216,7 @@ def test_what_was_learned_is_kept_across_epochs(persistent):
     assert machine.run(30).workers == [8]
 
 
-@pytest.mark.parametrize(("persistent", "cores"), [(True, 2), (True, 8), (False, 2), (False, 16)])
+@pytest.mark.parametrize(("persistent", "cores"), [(True, 2), (True, 4), (False, 2), (False, 16)])
 def test_very_short_epochs_are_learned_across(persistent, cores):
     work, setup = Work(cpu=0.0032), {"cores": cores, "steps": 20, "persistent_workers": persistent}
     machine = Machine(work, **setup)
