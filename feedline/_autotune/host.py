@@ -66,7 +66,7 @@ class Host:
         if size := machine.private_memory(pid):
             self._sizes = [*self._sizes[-3:], size]
             cpu = time.thread_time() - cpu
-            self._is_slow, self._measure_at = cpu > _SLOW, time.perf_counter() + 300 * cpu
+            self._is_slow, self._measure_at = cpu > _SLOW, time.perf_counter() + 500 * cpu
 
     def _measure_quietly(self, pid: int) -> None:
         with suppress(OSError):  # Out of descriptors. The loader reports that where it matters.

@@ -21,6 +21,7 @@ _MOST_GROUPED = 256
 _DEEP_BYTES = 512 * MB  # for tasks beyond two per worker
 _DEEP_BYTES_IF_EVEN = 64 * MB
 _DEEPEST = 512
+_MOST_TASKS_AT_ONCE, _EVEN = 6, 0.5  # Tasks of more uneven cost need prompt replacing.
 _TAIL_TASKS = 500  # A slow task is remembered for between one and two times this many tasks.
 
 
@@ -52,6 +53,19 @@ class Prefetch:
             # costs it from 0.05 ms to twenty times that, if the step leaves the caches cold.
             each = (window.waiting - window.blocked - window.handover) / window.deliveries
             self._task_period = min(max(200 * each, self._least_period), _TASK_PERIOD[1])
+
+    def tasks_at_once(self, settings: Settings) -> int:
+        """Slow batches come in tasks that are too short to make scheduling cheap for a fed loop."""
+        choices, past = self._budget.choices, self._earlier + self._lately
+        is_fixed = (
+            choices.prefetch_factor or choices.max_group or choices.lanes or choices.own_groups
+        )
+        if is_fixed or self._fed_for < _SETTLED or past.spread > _EVEN:
+            return 1
+        if past.cost > 0.95 * settings.workers * self._pace:  # The workers have no time to spare.
+            return 1
+        lasting = int(_TASK_PERIOD[1] / (settings.group * self._pace))
+        return max(1, min(lasting, settings.workers // 2, _MOST_TASKS_AT_ONCE))
 
     def changed(self, old: Settings, new: Settings) -> None:
         if new.group > old.group and new.kind != "inline":

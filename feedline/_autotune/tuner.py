@@ -67,9 +67,9 @@ class Tuner:
         return "num_workers" if self._budget.choices.workers is not None else self._policy.limit
 
     @property
-    def is_starved(self) -> bool:
-        """Whether the loop was waiting for its workers when it was last measured."""
-        return self._starved
+    def tasks_at_once(self) -> int:
+        """How many finished tasks the loop may take in together, which costs it less."""
+        return 1 if self._policy.experiment else self._prefetch.tasks_at_once(self.settings)
 
     @property
     def worker_bytes(self) -> int | None:

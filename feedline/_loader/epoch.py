@@ -150,6 +150,8 @@ class Epoch:
         device = self._device
         is_running = device.sample(entered) if device.is_watched else None
         stocked = len(self._staged) > self._converter.ahead
+        if stocked and self._batches >= self._monitor.batches_per_timing:
+            self._report_loop(entered)
         if not (stocked or self._stage_ahead(entered)):
             self._wait += perf_counter() - entered
             self._end(complete=True)

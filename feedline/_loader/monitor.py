@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import threading
 from collections import deque
@@ -27,7 +28,7 @@ from feedline._workers.clock import core_seconds, must_queue_for_gil
 from feedline.datasets._traits import traits
 
 _MOST_INLINE_WINDOWS = 4
-_MOST_UNPACKED, _MOST_TASKS = 16, 6
+_MOST_UNPACKED = 16
 _CEILING_SECONDS = 300.0  # A failure may have had another cause, which has passed by then.
 
 
@@ -212,14 +213,10 @@ class Monitor:
         tuner = self.tuner
         self.tasks_per_worker = tuner.queue
         # Small batches are unpacked several at a time, while the code for that is in the cache.
-        # Slow batches come one to a task, so a fed loop takes several finished tasks at once.
-        choices, (_, workers, _, group) = self.choices, tuner.settings
-        is_fixed = (
-            choices.prefetch_factor or choices.max_group or choices.lanes or choices.own_groups
-        )
-        tasks = 1 if is_fixed or tuner.is_starved else max(1, min(workers // 2, _MOST_TASKS))
+        group, tasks = tuner.settings.group, tuner.tasks_at_once
         self.burst = min(tasks * group, _MOST_UNPACKED) if tuner.small_batches else 1
         self.burst_spans_tasks = self.burst > group
+        self.batches_per_timing = group if self.burst_spans_tasks else math.inf
 
 
 def _may_force_inline(options: Options) -> bool:
