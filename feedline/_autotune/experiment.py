@@ -53,6 +53,30 @@ class Experiment:
         return gain > GAIN - doubt / 2
 
 
+@dataclass
+class ExperimentAmongRanks(Experiment):
+    """Adds workers to one of several ranks. The loop gets faster only once all have done so.
+
+    So the workers are kept if batches cost no more than before. If they cost more, the ranks
+    may be taking shared storage from each other, and then the loop itself has to show a gain.
+    """
+
+    uncontended_cost: float = math.inf
+
+    def periods(self, new: Settings) -> tuple[float, float]:
+        return _sustained(self.before, self.old), self.after.period
+
+    def verdict(self, new: Settings) -> bool | None:
+        after, (was, now) = self.after, self.periods(new)
+        if after.delivered < new.workers and not after.whole_epochs:
+            return None
+        if after.cost <= 1.25 * self.uncontended_cost:
+            return True
+        if after.seconds < 2 * _LONGEST:  # The other ranks get time to grow too.
+            return None
+        return after.cost < GAIN * self.before.cost or was / now > 1.15
+
+
 def period(window: Window, settings: Settings) -> float:
     """The best estimate of the time per batch that these settings keep up."""
     return window.period if _steady(window, settings) else _sustained(window, settings)

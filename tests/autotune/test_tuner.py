@@ -1,16 +1,19 @@
 """The tuner's contract with the scheduler."""
 
+import threading
+import time
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bench.simulator import MB, Machine, Work
 from feedline._autotune import host
 from feedline._autotune.budget import Budget
 from feedline._autotune.measures import Choices, LoopTiming, PoolState, Settings, TaskTiming
 from feedline._autotune.prefetch import Prefetch
 from feedline._autotune.tuner import Tuner
 from feedline._autotune.window import Window
-from tests.autotune.simulator import MB, Machine, Work
 
 ANY_KIND = ("inline", "thread", "process")
 
@@ -18,6 +21,9 @@ ANY_KIND = ("inline", "thread", "process")
 class Host:
     def cores(self):
         return 8
+
+    def has_other_ranks(self):
+        return False
 
     def spare_memory(self):
         return 4096 * MB
@@ -61,7 +67,7 @@ def test_the_first_settings_follow_the_choices_and_are_announced(choices, expect
 def test_restricted_choices_hold_from_then_on(choices, pool):
     machine = Machine(Work(io=0.1, step=0.005))
     machine.run(2)
-    machine.rank.tuner.restrict(choices, "because")
+    machine.rank.monitor.restrict("because", **vars(choices))
     assert machine.rank.reasons[-1][2] == "because"
     assert machine.rank.pools[-1] == pool
     assert machine.run(5).workers == [pool[1]]
@@ -139,3 +145,30 @@ def test_windows_are_never_queued_as_deeply_as_the_small_tasks_before_them():
         settings, _ = prefetch.fit("process", 2, settings)
         assert settings.depth == 3
         prefetch.observe(window(500, inline=False))
+
+
+def test_the_loop_does_not_wait_again_for_memory_that_was_slow_to_measure(monkeypatch):
+    may_finish, threads = threading.Event(), []
+
+    def private_memory(pid):
+        threads.append(threading.current_thread())
+        return 100 if len(threads) == 1 else 200 * may_finish.wait(30)
+
+    monkeypatch.setattr(host.machine, "private_memory", private_memory)
+    monkeypatch.setattr(host, "_SLOW", -1)
+    measured = host.Host()
+    assert [measured.worker_bytes((1,), urgent=True) for _ in range(2)] == [100, 100]
+    may_finish.set()
+    while len(threads) < 2:
+        time.sleep(0.001)
+    threads[1].join()
+    assert measured.worker_bytes(()) == 200
+
+
+def test_a_pool_grows_by_a_few_workers_at_a_time_and_reaches_its_size():
+    machine, sizes = Machine(Work(io=0.1), cores=8, max_workers=64), set()
+    for _ in range(100):
+        machine.run(0.01)
+        sizes.add(machine.rank.pool.size)
+    assert machine.rank.pools == [("process", 2), ("process", 64)]
+    assert {2, 64} < sizes
