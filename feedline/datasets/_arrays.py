@@ -14,10 +14,23 @@ from feedline.datasets._traits import PLAIN, Builtin, Traits
 
 
 class ArrayDataset(Builtin):
-    """Rows of arrays, memory maps or tensors, of which the loader gathers whole batches at once.
+    """The rows of arrays, memory maps or tensors that are equally long.
 
-    `ArrayDataset(x, y)[i]` is `(x[i], y[i])`. With keywords, or one dict, a sample is a dict.
-    Rows are NumPy views: arrays and torch's CPU tensors are not copied.
+    The loader copies a whole batch out of each array at once, so this is much faster than a dataset
+    of your own that indexes the same arrays. A row is a NumPy view: the dataset doesn't copy arrays
+    or torch's CPU tensors.
+
+    Args:
+        *arrays: Arrays whose rows make a tuple, so that `ArrayDataset(x, y)[i]` is `(x[i], y[i])`.
+            A single dict of arrays is the same as giving them by name.
+        **named: Arrays whose rows make a dict with these names. Give all the arrays by position, or
+            all by name.
+
+    Examples:
+        >>> data = ArrayDataset(x=np.zeros((1000, 16), np.float32), y=np.arange(1000))
+        >>> batch = next(iter(DataLoader(data, batch_size=100)))
+        >>> batch["x"].shape, batch["y"].shape
+        ((100, 16), (100,))
     """
 
     def __init__(self, /, *arrays: Any, **named: Any) -> None:

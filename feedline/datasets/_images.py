@@ -22,21 +22,33 @@ _EXTENSIONS = tuple(f".{extension}" for extension in _FORMATS.split())
 
 
 class ImageFolder(Builtin):
-    """`(image, label)` for each image file at any depth under `root/<class>/`.
+    """Images from a folder for each class. A sample is the pair `(image, label)`.
 
-    Labels number the sorted `classes`. `paths` and `targets` list the files and their labels, and
-    `samples` lists both. Hidden files and folders are ignored.
+    The label is the class's place among the sorted names of the folders, counted from 0. The
+    arguments work as they do in torchvision's class of this name.
 
     Args:
-        root: The folder that holds a folder for each class.
-        transform: Is called with an upright RGB PIL image. A crop of `feedline.images` is called
-            with the path instead, and decodes only what it needs. Without a transform, the image
-            is a uint8 array of shape (height, width, 3).
-        target_transform: Is called with each label, and returns what to give in its place.
-        loader: Is called with each path in place of our decoding. `transform` gets its result.
+        root: The folder that holds a folder for each class. Those are searched at any depth.
+        transform: A function that takes an upright RGB PIL image, and returns the image to give.
+            A crop from `feedline.images` gets the path instead, so that it decodes only what it
+            needs. Without a transform, the image is a uint8 array of shape (height, width, 3).
+        target_transform: A function that takes a label, and returns the label to give.
+        loader: A function that takes a path, and replaces feedline's decoding. `transform` then
+            gets whatever it returns.
 
-    Example:
-        >>> image, label = ImageFolder("train", feedline.images.RandomResizedCrop(224))[0]
+    Attributes:
+        classes (list[str]): The sorted names of the classes.
+        class_to_idx (dict[str, int]): The label for each class's name.
+        paths (SharedList): The path of each image.
+        targets (numpy.ndarray): The label of each image.
+
+    Examples:
+        >>> train = ImageFolder("train", RandomResizedCrop(224))
+        >>> train.classes
+        ['cat', 'dog']
+        >>> image, label = train[0]
+        >>> image.shape, label
+        ((3, 224, 224), 0)
     """
 
     def __init__(
@@ -81,7 +93,9 @@ class ImageFolder(Builtin):
     def samples(self) -> list[tuple[str, int]]:
         """A list of `(path, label)`. As in torchvision, changing it changes the dataset.
 
-        It is made on first use, because every worker process gradually copies a Python list.
+        The list is made when you first use it. From then on, the dataset reads it in place of
+        `paths` and `targets`. Prefer those two if you have millions of files, because each worker
+        process gradually makes its own copy of a Python list.
         """
         return list(zip(self.paths, self.targets.tolist(), strict=True))
 

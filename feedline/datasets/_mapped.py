@@ -13,16 +13,28 @@ from feedline.datasets._wrappers import Wrapper
 
 
 class MappedDataset(Wrapper):
-    """Applies `function` to each sample of an indexed dataset, a stream or a table.
+    """Applies a function to each sample of a dataset, in the loader's workers.
 
-    It keeps the dataset's order, its division among ranks and its checkpoints. A table's samples
-    are its rows.
+    The samples keep their order and their division among ranks, and checkpoints work as they do
+    without it. The loader uses threads for it only if the function has the attribute
+    `thread_safe = True`.
 
     Args:
-        dataset: Anything that `DataLoader` takes.
-        function: Takes a sample, and returns the sample to use in its place.
-        batched: Call `function` with a list of samples, which is usually a whole batch. It must
-            return as many samples.
+        dataset: An indexed dataset, a stream or a table. A table's samples are its rows, as dicts.
+            To work on a table's whole columns, which is faster, use the table's `transform`.
+        function: A function that takes a sample, and returns the sample to give in its place.
+        batched: If True, `function` takes a list of samples, and must return a list of as many.
+            The list is usually a whole batch, which suits a tokenizer. It is shorter inside another
+            wrapper, and while the loader looks for a bad sample. So the result for one sample must
+            not depend on the others.
+
+    Examples:
+        >>> list(MappedDataset(range(4), lambda number: number**2))
+        [0, 1, 4, 9]
+        >>> def lengths(texts):
+        ...     return [len(text) for text in texts]
+        >>> list(MappedDataset(["a", "bcd"], lengths, batched=True))
+        [1, 3]
     """
 
     def __init__(self, dataset: Any, function: Callable[[Any], Any], *, batched: bool = False):
@@ -35,6 +47,7 @@ class MappedDataset(Wrapper):
 
     @property
     def dataset(self) -> Any:
+        """The dataset whose samples the function is applied to."""
         return self.datasets[0]
 
     def __len__(self) -> int:
@@ -62,10 +75,12 @@ class MappedDataset(Wrapper):
 
     @property
     def state_dict(self) -> Callable[[], Any]:
+        """The `state_dict` method of the dataset inside. It exists only if that has one."""
         return self._stateful_stream().state_dict  # type: ignore[no-any-return]
 
     @property
     def load_state_dict(self) -> Callable[[Any], None]:
+        """The `load_state_dict` method of the dataset inside. It exists only if that has one."""
         return self._stateful_stream().load_state_dict  # type: ignore[no-any-return]
 
     def _stateful_stream(self) -> Any:

@@ -21,13 +21,26 @@ _WHOLE = 720720 * 10**6  # weights become integer shares of this, which keeps us
 
 
 class MixedDataset(Wrapper):
-    """Takes samples from `datasets` in turn, in proportion to `weights` and with no randomness.
+    """Takes samples from several datasets in turn, in proportion to their weights.
 
-    An epoch has `length` samples: by default, as many as the datasets together. A dataset that
-    runs out starts over, and one that doesn't goes on in the next epoch from where it was.
+    The turns involve no randomness, so pass `shuffle=True` to the loader to shuffle the result. A
+    dataset that runs out starts again. One that doesn't run out goes on in the next epoch.
 
-    If any dataset is a stream, so is the mixture. Its epoch starts every dataset afresh and,
-    without `length`, ends once each has been read through.
+    If any of the datasets is a stream or a table, the mixture is a stream. Each epoch then reads
+    every stream from its start.
+
+    Args:
+        datasets: A list of indexed datasets, streams or tables.
+        weights: A number for each dataset, which sets its share of the samples. The weights need
+            not add up to 1. A dataset whose weight is 0 is left out.
+        length: The number of samples in an epoch. By default, that is the sum of the datasets'
+            lengths. If the mixture is a stream, an epoch by default ends once every dataset has
+            been read to its end.
+
+    Examples:
+        >>> mixture = MixedDataset([["web"] * 5000, ["book"] * 100], weights=[3, 1], length=1000)
+        >>> list(mixture).count("book")
+        250
     """
 
     def __new__(cls, datasets: Iterable[Any] = (), *args: Any, **kwargs: Any) -> MixedDataset:
@@ -53,7 +66,13 @@ class MixedDataset(Wrapper):
                 )
 
     def set_epoch(self, epoch: int) -> None:
-        """Move on to that epoch's samples, and pass it on to the datasets that take one."""
+        """Choose the samples of an epoch, and call `set_epoch` on the datasets that have one.
+
+        You need to call this only under a loader that isn't feedline's.
+
+        Args:
+            epoch: The epoch's number, counted from 0.
+        """
         self.epoch = self._parts_epoch = epoch
         self._epoch_was_set = True
         self._set_epoch(epoch)

@@ -18,11 +18,20 @@ _TEXT, _BYTES, _OBJECT = range(3)
 
 
 class SharedList(Builtin, Sequence[Any]):
-    """A read-only list of strings, bytes or any objects that pickle, held in two flat arrays.
+    """A read-only list of which all worker processes share one copy.
 
-    Reading a Python object writes to its reference count, so a forked worker gradually copies
-    every page of an ordinary list. This one builds each item anew when it is read, and stays at
-    one copy for all workers.
+    Use it in your dataset for a long list of file names or annotations. Each forked worker
+    gradually copies an ordinary list, because reading a Python object writes to its reference
+    count. A `SharedList` packs its items into two flat arrays, and builds a new object each time
+    that you read one. An item takes its encoded size plus 9 bytes.
+
+    Args:
+        items: Strings, bytes, or any other objects that can be pickled.
+
+    Examples:
+        >>> names = SharedList(f"clip-{number}.wav" for number in range(10_000))
+        >>> names[-1]
+        'clip-9999.wav'
     """
 
     def __init__(self, items: Iterable[Any] = ()) -> None:

@@ -75,7 +75,10 @@ class Wrapper(Builtin):
 
     @property
     def set_epoch(self) -> Callable[[int], None]:
-        """Passes the epoch on to the datasets that take one."""
+        """A method that takes an epoch's number, and passes it on to the datasets inside.
+
+        It exists only if at least one of those datasets has a `set_epoch`.
+        """
         if any(hasattr(dataset, "set_epoch") for dataset in self.datasets):
             return self._set_epoch
         raise AttributeError("set_epoch")
@@ -98,7 +101,18 @@ class Wrapper(Builtin):
 
 
 class Subset(Wrapper):
-    """The samples of `dataset` at `indices`, which may be keys of any type."""
+    """Some of a dataset's samples, such as a training or validation split.
+
+    Args:
+        dataset: A dataset that has `__getitem__`. It can't be a stream or a table.
+        indices: The indices of the samples to give, in order. They may also be keys of any other
+            type that the dataset takes.
+
+    Examples:
+        >>> letters = Subset(["a", "b", "c", "d"], [3, 0])
+        >>> list(letters)
+        ['d', 'a']
+    """
 
     def __init__(self, dataset: Any, indices: Sequence[Any] | NDArray[Any]) -> None:
         if is_stream(dataset) or not hasattr(dataset, "__getitem__"):
@@ -108,6 +122,7 @@ class Subset(Wrapper):
 
     @property
     def dataset(self) -> Any:
+        """The dataset that the samples come from."""
         return self.datasets[0]
 
     def __len__(self) -> int:
@@ -135,7 +150,16 @@ class Subset(Wrapper):
 
 
 class ConcatDataset(Wrapper):
-    """Several datasets, one after another. Their lengths may change only in their `set_epoch`."""
+    """The samples of several datasets, one dataset after another.
+
+    Args:
+        datasets: A list of datasets that have `__len__` and `__getitem__`. A dataset may change its
+            length in its `set_epoch` method, but at no other time.
+
+    Examples:
+        >>> list(ConcatDataset([["a", "b"], ["c"]]))
+        ['a', 'b', 'c']
+    """
 
     def __init__(self, datasets: Iterable[Any]) -> None:
         self.datasets = listed(datasets)

@@ -49,7 +49,7 @@ class Crop(ABC):
 
     @functools.cached_property
     def thread_safe(self) -> bool:
-        """True, which lets a loader use threads, unless a subclass overrides `__call__`."""
+        """Whether threads may share the crop. It is True unless a subclass overrides `__call__`."""
         return is_plain_crop(self)
 
     @abstractmethod
@@ -62,29 +62,35 @@ def is_plain_crop(function: Any) -> bool:
 
 
 class RandomResizedCrop(Crop):
-    """Resizes a random part of an image, chosen as by torchvision's transform of this name.
+    """Resizes a random part of an image, which it chooses as torchvision's `RandomResizedCrop` does.
 
-    It takes encoded bytes, a path, a PIL image or an array, and returns an array of shape
-    (3, height, width). That is uint8, or float32 if `mean` and `std` are given.
+    Call it with an image. It returns a new NumPy array of shape (3, height, width), which is
+    float32 if you give `mean` and `std`, and otherwise uint8. The image may be any of these:
 
-    Encoded bytes may be `bytes`, a `bytearray`, a `memoryview` or a flat uint8 array. They and
-    files are turned upright by their EXIF tag, but a PIL image isn't. An array must be uint8, of
-    shape (height, width) or (height, width, channels). Grey is repeated, and alpha is dropped.
+    - A path, as a string or a `Path`. The image is turned upright by its EXIF tag.
+    - The bytes of an image file, as `bytes`, a `bytearray`, a `memoryview` or a flat uint8 array.
+      They are treated like a file.
+    - A PIL image. It isn't turned upright, because you may have done that already.
+    - A uint8 array of shape (height, width) or (height, width, channels).
 
-    A truncated or unknown file raises an OSError. So does an image of more than twice
-    `PIL.Image.MAX_IMAGE_PIXELS`, before it is decoded.
+    A grey image is converted to RGB, and an alpha channel is dropped. A file that can't be decoded
+    raises an OSError.
 
     Args:
-        size: The result's side, or its (height, width). A side is at most 16,384.
+        size: The side of the result, or its (height, width). A side is at most 16,384.
         scale: The least and the greatest share of the image's area that the part may have.
-        ratio: The least and the greatest width of the part, divided by its height.
+        ratio: The least and the greatest value of the part's width divided by its height.
         flip: The probability of mirroring the result from left to right.
-        mean: Is subtracted from the pixels, once they are scaled to run from 0 to 1. It is one
-            number, or one for each of red, green and blue.
-        std: Divides the pixels after that, and has the same form.
+        mean: What to subtract from the pixels, after they have been scaled to run from 0 to 1. It
+            is one number, or one for each of red, green and blue.
+        std: What to divide the pixels by after that, in the same form as `mean`. Give both or
+            neither.
 
-    Example:
-        >>> train = ImageFolder("train", RandomResizedCrop(224, flip=0.5))
+    Examples:
+        >>> crop = RandomResizedCrop(224, flip=0.5, mean=0.5, std=0.25)
+        >>> pixels = crop("train/cat/0.jpg")
+        >>> pixels.shape, pixels.dtype.name
+        ((3, 224, 224), 'float32')
     """
 
     def __init__(
@@ -132,18 +138,20 @@ class RandomResizedCrop(Crop):
 class CenterCrop(Crop):
     """Takes the middle of an image, as torchvision's `Resize` and then its `CenterCrop` do.
 
-    It takes and returns what `RandomResizedCrop` does. Where the image is smaller than `size`,
-    the result is black around it.
+    It takes the same kinds of image as `RandomResizedCrop`, and returns the same kind of array. An
+    image that is smaller than `size` is padded with black.
 
     Args:
-        size: The result's side, or its (height, width). A side is at most 16,384.
+        size: The side of the result, or its (height, width). A side is at most 16,384.
         resize: The length to which the image's shorter side is resized before the crop. With None,
             the image isn't resized.
-        mean: As for `RandomResizedCrop`.
-        std: As for `RandomResizedCrop`.
+        mean: As in `RandomResizedCrop`.
+        std: As in `RandomResizedCrop`.
 
-    Example:
-        >>> validation = ImageFolder("val", CenterCrop(224, resize=256))
+    Examples:
+        >>> image, label = ImageFolder("val", CenterCrop(224, resize=256))[0]
+        >>> image.shape, image.dtype.name
+        ((3, 224, 224), 'uint8')
     """
 
     def __init__(

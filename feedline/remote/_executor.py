@@ -12,14 +12,25 @@ from feedline._workers.tasks import Job
 
 
 class RayExecutor(Executor):
-    """Runs a loader's workers as actors on a Ray cluster. It never starts or stops a cluster.
+    """Runs a loader's workers as actors on a Ray cluster. Pass it to the loader as `executor=`.
+
+    It needs the `ray` extra. It never starts or stops a cluster.
 
     Args:
-        address: The head node's "host:port", to connect to if `ray.init` hasn't been called.
-        num_cpus: The CPUs that each worker reserves. A fraction suits workers that mostly wait.
-        resources: Custom resources that each worker reserves, to keep workers to certain nodes.
-        runtime_env: The workers' Ray runtime environment, on top of the job's.
-        start_timeout: Seconds that a worker may wait for room in the cluster.
+        address: The "host:port" of the cluster's head node. It is used only if you haven't called
+            `ray.init`. The default is the environment variable `RAY_ADDRESS`.
+        num_cpus: The number of CPUs that each worker reserves. A fraction suits workers that mostly
+            wait, for example for downloads.
+        resources: Ray's custom resources that each worker reserves, such as `{"has_data": 1}`. Use
+            them to keep the workers on certain nodes.
+        runtime_env: A Ray runtime environment for the workers, which is added to the job's. Use it
+            if the nodes lack feedline or the modules that your dataset imports.
+        start_timeout: How many seconds a worker may wait for room in the cluster.
+
+    Examples:
+        >>> from feedline.remote import RayExecutor
+        >>> executor = RayExecutor("head-node:6379", num_cpus=0.5)  # doctest: +SKIP
+        >>> loader = DataLoader(dataset, batch_size=64, executor=executor)  # doctest: +SKIP
     """
 
     def __init__(

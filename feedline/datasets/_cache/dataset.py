@@ -44,36 +44,39 @@ _UNSUPPORTED = (
 class CachedDataset(Wrapper):
     """Reads each sample of an indexed dataset once, and keeps it for all workers and epochs.
 
-    Every read gives a copy of its own, which a transform may write into. Don't change the dataset
-    once it is wrapped, because the cache goes on giving the samples that it has kept.
+    Every read gives a new copy, so a transform may write into it. Don't change the dataset after
+    you have wrapped it, because the cache goes on giving the samples that it has kept.
 
     A sample may hold arrays, CPU tensors of torch or Paddle, PIL images, bytes, text, numbers and
-    None, in lists, tuples, dicts, namedtuples and dataclasses. Nothing is pickled. These samples
-    are read again each time, with a warning:
+    None. They may be nested in lists, tuples, dicts, namedtuples and dataclasses. Nothing is
+    pickled.
 
-    - those that hold anything else, such as a set, or the file object that `Image.open` returns;
-    - those whose keys aren't integers from 0 to `len(dataset) - 1`;
-    - all those of a dataset or transform that has a `set_epoch`;
-    - those that draw random numbers. The cache watches the global generators, `feedline.rng()`,
-      and the generators that the dataset or its modules hold. It can't see one that is made for a
-      single sample, such as `np.random.default_rng()` inside `__getitem__`.
+    The cache warns, and reads a sample from the dataset each time, in these cases:
 
-    With `path`, it first reads eight samples, and raises a ValueError if the folder was filled
-    from other data. It compares those samples, the length, and each list, dict or array that has an
-    item for each sample. It also compares the size and date of the files that those name, of memory
-    maps, and of the files of feedline's own datasets. It doesn't compare your code or its settings,
-    so use a new folder when you change them.
+    - The sample holds anything else, such as a set, or the file object that `Image.open` returns.
+    - Its key isn't an integer from 0 to `len(dataset) - 1`.
+    - The dataset or one of its transforms has a `set_epoch` method.
+    - Reading it draws random numbers. The cache watches the global generators, `feedline.rng()`,
+      and the generators that the dataset or its modules hold. It can't see a generator that is made
+      for a single sample, as by `np.random.default_rng()` inside `__getitem__`.
 
     Args:
-        dataset: Anything with `__len__` and `__getitem__`.
-        max_bytes: The cache stops growing at this size, and the other samples are read each time.
-            The default is half of the free memory, or with `path` half of the free disk space.
-        path: A folder to keep the samples in, where they also serve later runs and other ranks.
-            Without it they are kept in shared memory, until the dataset is dropped.
+        dataset: A dataset that has `__len__` and `__getitem__`. It can't be a stream or a table.
+        max_bytes: The size at which the cache stops growing. The remaining samples are then read
+            from the dataset each time. The default is half of the free memory, or with `path` half
+            of the free disk space.
+        path: A folder to keep the samples in, where later runs and other ranks can use them too.
+            The constructor raises a ValueError if the folder was filled from other data. It can't
+            tell that your code has changed, so use a new folder then. Without `path`, the samples
+            are kept in shared memory until you drop the dataset.
 
-    Example:
-        >>> decoded = CachedDataset(ImageFolder("train"))
-        >>> loader = DataLoader(MappedDataset(decoded, augment), batch_size=64, shuffle=True)
+    Examples:
+        Decode each image once, and take a new crop of it in every epoch:
+
+        >>> decoded, crop = CachedDataset(ImageFolder("train")), RandomResizedCrop(224)
+        >>> train = MappedDataset(decoded, lambda sample: (crop(sample[0]), sample[1]))
+        >>> train[0][0].shape
+        (3, 224, 224)
     """
 
     def __init__(
@@ -105,7 +108,7 @@ class CachedDataset(Wrapper):
 
     @property
     def dataset(self) -> Any:
-        """The dataset inside, through which its attributes can be reached."""
+        """The dataset whose samples are cached."""
         return self.datasets[0]
 
     def __len__(self) -> int:

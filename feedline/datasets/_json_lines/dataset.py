@@ -28,23 +28,26 @@ _WINDOW_LINES, _WINDOW_BYTES, _WINDOW_FILES = 10_000, 1 << 25, 16
 
 
 class JsonLinesDataset(Builtin):
-    """Files with one JSON value on each line. A sample is a line's value, which is usually a dict.
+    """Files with one JSON value on each line. A sample is that value, as `json.loads` gives it.
 
-    The first use finds where the lines start, and caches that. Blank lines are skipped. Files may
-    be compressed with gzip, zstd, bzip2 or xz, and are then shuffled a few at a time.
+    The first use finds where the lines start, and caches that index. So the dataset has a length,
+    and can be shuffled, divided among ranks and resumed like any other indexed dataset. The files
+    may be compressed with gzip, zstd, bzip2 or xz, and are then shuffled a few at a time.
 
-    A line that is not JSON raises a ValueError when it is read, which names the file and the line.
-    The constructor refuses a file that is not JSON Lines at all, such as one JSON array or UTF-16
-    text, and a line of more than 256 MiB.
+    Blank lines are skipped. Reading a line that is not JSON raises a ValueError, which names the
+    file and the line.
 
     Args:
         paths: A file, folder, glob, brace range or URL, or a list of those. In a folder, the .jsonl
             and .ndjson files are read, and so are compressed .json files.
-        transform: Is called with each sample, and returns what the dataset gives instead.
+        transform: A function that takes a line's value, and returns the sample to give. Use it to
+            pick fields, because the default collate function needs the same keys in every sample.
 
-    Example:
-        texts = JsonLinesDataset("corpus/", transform=lambda sample: sample["text"])
-        loader = DataLoader(texts, batch_size=32, shuffle=True)
+    Examples:
+        >>> JsonLinesDataset("corpus/")[7]
+        {'text': 'This is document 7.'}
+        >>> JsonLinesDataset("corpus/", transform=lambda sample: sample["text"])[7]
+        'This is document 7.'
     """
 
     def __init__(self, paths: Paths, *, transform: Callable[[Any], Any] | None = None) -> None:

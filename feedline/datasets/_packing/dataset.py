@@ -23,28 +23,28 @@ _LARGEST_TOKEN = (1 << 31) - 1
 class PackedDataset(Builtin, IterableDataset[dict[str, Any]]):
     """Rows of `seq_len` tokens, made from tokenised documents of any length.
 
-    Each row is a dict of three int64 arrays, as transformers takes them. `position_ids` restart at
-    0 for each document. `labels` aren't shifted, and are -100 at each document's first token and
-    on padding. No token is dropped or repeated, and the last row is padded.
+    Each row is a dict of three int64 arrays, in the form that the models of transformers take.
+    `input_ids` holds the tokens. `position_ids` starts again at 0 for each document. `labels` is
+    not shifted, and is -100 at each document's first token and on padding. No token is dropped or
+    repeated, and the last row is padded.
 
     A loader's `shuffle` and `shard` apply to the documents. The number of rows isn't known in
-    advance, so there is no `len()`, and several ranks need `steps_per_epoch`.
+    advance, so the dataset has no `len()`, and several ranks need `steps_per_epoch`.
 
     Args:
-        documents: An indexed dataset, a mixture, a table or a stream. Each sample is a list or an
-            array of token ids, or a dict with `input_ids` and perhaps `labels` of the same length.
-            Documents are read many at a time, so a stream must not yield one object again and
-            again with new contents.
-        seq_len: The number of tokens in a row, at most 2**24.
-        split: If True, a document that doesn't fit runs on in the next row. If False, documents
-            stay whole and rows are padded. Only a document that is longer than a row is cut.
-            Each document goes into the row that it fits best, among those of a window of about
-            1,024 documents. A window ends sooner if it has 1,024 rows or 2**24 tokens.
-        eos: A token to add at the end of each document, even one that is empty or already ends
+        documents: An indexed dataset, a table or a stream. Each sample is a list or an array of
+            token ids, or a dict with `input_ids`. A dict may also have `labels` of the same length,
+            with -100 wherever there should be no loss. Many documents are read before any is used,
+            so a stream must yield a new object each time, and not refill an old one.
+        seq_len: The number of tokens in a row, which is at most 2**24.
+        split: If True, a document that doesn't fit continues in the next row. If False, it goes
+            whole into the row that it fits best, and the gaps are padded. A document that is longer
+            than a row is cut in either case.
+        eos: A token to add at the end of each document, even of one that is empty or already ends
             with it.
-        pad: The token that padding is made of.
+        pad: The token to pad rows with.
 
-    Example:
+    Examples:
         >>> rows = PackedDataset([[5, 6, 7], [8, 9]], 4, eos=1)
         >>> [row["input_ids"].tolist() for row in rows]
         [[5, 6, 7, 1], [8, 9, 1, 0]]

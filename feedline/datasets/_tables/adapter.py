@@ -9,15 +9,36 @@ from typing import Any
 
 
 class TableAdapter(ABC):
-    """One unchanging version of a table, as splits that can be read apart from each other.
+    """The base class for reading a table format of your own with `TableDataset`.
 
-    A split is any value that pickles. The adapter pickles too, and may be read by several threads.
+    An adapter stands for one version of a table, which must not change. It divides the rows into
+    splits, which are parts that can be read independently, such as files. A subclass sets `schema`,
+    and defines `splits` and `read`. The other methods are optional.
+
+    A split can be any value that can be pickled. The adapter must be picklable too, and several
+    threads may call it at once.
 
     Attributes:
         schema: The table's `pyarrow.Schema`.
-        snapshot: Names this version in checkpoints: an int or a str, or None if there is no other.
-        fork_safe: False gives workers fresh interpreters.
-        read_ahead: How many more splits a worker reads while it waits for one.
+        snapshot: An int or a str that names this version in checkpoints. It is None if the table
+            has only one version.
+        fork_safe: Set this to False if the adapter doesn't survive a fork. Workers then start as
+            fresh interpreters.
+        read_ahead: How many more splits a worker starts to read while it waits for one. Raise it
+            for a table in remote storage.
+
+    Examples:
+        >>> import pyarrow as pa
+        >>> class Squares(TableAdapter):
+        ...     schema = pa.schema({"square": pa.int64()})
+        ...
+        ...     def splits(self, filter):
+        ...         return [range(0, 3), range(3, 5)]
+        ...
+        ...     def read(self, split, columns):
+        ...         yield pa.table({"square": [number**2 for number in split]})
+        >>> [batch["square"].tolist() for batch in TableDataset(Squares())]
+        [[0, 1, 4], [9, 16]]
     """
 
     schema: Any
@@ -33,30 +54,60 @@ class TableAdapter(ABC):
 
     @abstractmethod
     def splits(self, filter: Any) -> Iterable[Any]:
-        """The splits, in the same order every time.
+        """Return the table's splits, in the same order every time.
 
-        `filter` is a pyarrow expression or None. Splits that can't match it may be left out; it
-        is applied to the rows of the rest anyway.
+        Args:
+            filter: The dataset's filter as a pyarrow expression, or None. You may leave out splits
+                in which no row can pass it. The dataset applies it to the rows of the others.
         """
 
     def count(self, split: Any) -> int | None:
-        """The rows that `read` gives, after deletes and merges. None has them counted."""
+        """Return the number of rows that `read` gives for a split, or None if that isn't known.
+
+        With None, which is the default, the dataset reads the split once to count its rows.
+
+        Args:
+            split: One of the values that `splits` returned.
+        """
         return None
 
     @abstractmethod
     def read(self, split: Any, columns: Sequence[str]) -> Iterable[Any]:
-        """RecordBatches or Tables with at least these columns, in the same order every time."""
+        """Yield a split's rows as pyarrow Tables or RecordBatches, in the same order every time.
+
+        Args:
+            split: One of the values that `splits` returned.
+            columns: The names of the columns that are needed. The result may have others too.
+        """
 
     def head(self, split: Any, columns: Sequence[str], rows: int) -> Iterable[Any]:
-        """Like `read`, when no more than the first `rows` will be used."""
+        """Yield at least the first rows of a split, in the same form as `read`.
+
+        By default it calls `read`. Override it if your format can read those rows more cheaply.
+
+        Args:
+            split: One of the values that `splits` returned.
+            columns: The names of the columns that are needed. The result may have others too.
+            rows: How many rows will be used.
+        """
         return self.read(split, columns)
 
     def at(self, snapshot: Any) -> TableAdapter:
-        """The version that a checkpoint names. Without this, such a checkpoint is refused."""
+        """Return an adapter for another version of the table, so that a checkpoint can resume.
+
+        Unless you override this, a checkpoint that was made with another version is refused.
+
+        Args:
+            snapshot: The `snapshot` that the adapter had when the checkpoint was made.
+        """
         return self
 
     def name(self, split: Any) -> str | None:
-        """What error messages call the split. None calls it by its number."""
+        """Return a name for a split to use in error messages, or None to use its number.
+
+        Args:
+            split: One of the values that `splits` returned.
+        """
         return None
 
     def _with_schema(self, schema_id: int | None) -> TableAdapter:

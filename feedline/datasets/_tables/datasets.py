@@ -128,26 +128,50 @@ class _Tabular(BlockDataset):
 
 
 class ParquetDataset(_Tabular):
-    """Parquet files, which a loader reads a batch at a time. Its length is its number of rows.
+    """Rows from Parquet files, which a loader turns into batches a whole column at a time.
+
+    Its length is its number of rows, but it can't be indexed. Give it to any of feedline's loaders,
+    including the torch and Paddle drop-ins. A plain `for` loop over it gives one batch for each row
+    group, in order.
 
     Args:
-        paths: A file, folder, glob or URL, or a list of those. Hive partitions become columns.
-        columns: The columns to read, in this order. "a.b" names the field b of the struct a.
-        filter: A pyarrow expression, or tuples such as `[("year", ">=", 2020)]`.
-        limit: Use only the first so many rows that pass the filter, over all ranks.
-        transform: Takes a whole batch, and returns what the loop gets.
-        batch_format: "numpy" for a dict of columns, "pyarrow" for a RecordBatch, or "row".
-        to_tensor_fn: Turns a RecordBatch into a batch, in place of the conversion to NumPy.
-        lists: "auto" makes a batch's lists dense if they are equally long. "dense" insists on it,
-            "ragged" never does it, and "pad" pads them and adds `<name>_lengths`. Or a dict of
-            those, by column.
-        pad_value: What padding is made of: a value, or a dict by column.
-        mask_nulls: True, or the columns that get a `<name>_mask`, which is false at nulls.
-        fill_nulls: What stands in for nulls: a value, or a dict by column.
-        codecs: By binary column: "ndarray", "compressed_ndarray", "image", or a function from
-            bytes to an array. A Hugging Face column of `bytes` and `path` counts as binary. A
-            Petastorm dataset brings its own codecs, and None switches one off.
-        storage_options: For s3://, gs:// and http(s):// URLs, as fsspec takes them.
+        paths: A file, folder, glob, brace range or URL, or a list of those. Folders with names such
+            as `year=2020` become columns.
+        columns: The columns to read, in the order that you want. "a.b" names the field b of the
+            struct a. With None, all columns are read.
+        filter: Which rows to read, as a pyarrow expression or as tuples such as
+            `[("year", ">=", 2020)]`.
+        limit: Keep only this many rows, counted from the first that passes the filter. The limit is
+            for all ranks together, and applies before shuffling.
+        transform: A function that takes a whole batch, and returns what your loop gets. It runs in
+            the workers, and may add, drop or reshape columns. With `batch_format="row"`, it is
+            called for each row.
+        batch_format: "numpy" makes a batch a dict of columns. "pyarrow" makes it a
+            `pyarrow.RecordBatch`. "row" makes it a list with a dict for each row.
+        to_tensor_fn: A function that takes a `RecordBatch` and returns a batch. It replaces the
+            conversion to NumPy, and runs before `transform`.
+        lists: What a column of lists becomes. "dense" gives one array, and needs the lists in a
+            batch to be equally long. "ragged" gives a Python list of arrays. "auto" is dense where
+            it can be, and otherwise ragged. "pad" pads the lists into one array, and adds the
+            column `<name>_lengths`. A dict gives one of these for each column that it names.
+        pad_value: The value to pad lists with, or a dict with a value for each column that it names.
+        mask_nulls: The names of the columns that get a column `<name>_mask`, which is false at each
+            null. True means all of them.
+        fill_nulls: The value to put in place of nulls, or a dict with a value for each column that
+            it names. Without this or `mask_nulls`, a null in an array is an error.
+        codecs: A dict that gives a decoder for columns of bytes. A decoder is "image", "ndarray",
+            "compressed_ndarray", or a function that takes bytes and returns an array. It also works
+            on a Hugging Face column of `bytes` and `path`. A Petastorm dataset has its own codecs,
+            and None switches one of those off.
+        storage_options: Options for the fsspec file system that serves the URLs, such as
+            credentials or an endpoint.
+
+    Examples:
+        >>> events = ParquetDataset("events/", ["id", "price"], filter=[("label", "=", 1)])
+        >>> len(events)
+        500
+        >>> next(iter(DataLoader(events, batch_size=3)))
+        {'id': array([1, 3, 5]), 'price': array([0.1, 0.3, 0.5])}
     """
 
     def __init__(
@@ -190,12 +214,34 @@ class ParquetDataset(_Tabular):
 
 
 class TableDataset(_Tabular):
-    """One version of a table, read like a `ParquetDataset` and with the same options.
+    """Rows from one version of a table, read in the same way as a `ParquetDataset`.
+
+    It reads the version that the table has when the dataset is made, and leaves out rows that have
+    been deleted or overwritten.
 
     Args:
-        table: A Paimon, Lance, Delta or Iceberg table, as its own library opens it, or its
-            folder or URL; a `pyarrow.dataset.Dataset`, which reads CSV, JSON, ORC and Arrow
-            files; an Arrow table; a pandas, Polars or Dask frame; or a `TableAdapter`.
+        table: A Delta, Iceberg, Lance or Paimon table, as its own library opens it, or the table's
+            folder or URL. It may also be a pandas, Polars or Dask frame, an Arrow table, or a
+            `TableAdapter`. For CSV, JSON, ORC and Arrow files, pass a `pyarrow.dataset.Dataset`.
+        columns: As in `ParquetDataset`.
+        filter: As in `ParquetDataset`.
+        limit: As in `ParquetDataset`.
+        transform: As in `ParquetDataset`.
+        batch_format: As in `ParquetDataset`.
+        to_tensor_fn: As in `ParquetDataset`.
+        lists: As in `ParquetDataset`.
+        pad_value: As in `ParquetDataset`.
+        mask_nulls: As in `ParquetDataset`.
+        fill_nulls: As in `ParquetDataset`.
+        codecs: As in `ParquetDataset`.
+        storage_options: Options for the store, as fsspec takes them, if `table` is a URL. A table
+            that you have opened already has its own.
+
+    Examples:
+        >>> import pyarrow as pa
+        >>> orders = TableDataset(pa.table({"id": [1, 2, 3]}))
+        >>> [batch["id"].tolist() for batch in DataLoader(orders, batch_size=2)]
+        [[1, 2], [3]]
     """
 
     def __init__(
@@ -236,5 +282,5 @@ class TableDataset(_Tabular):
 
     @property
     def snapshot(self) -> int | str | None:
-        """The version being read. Loading a checkpoint goes back to the one that it saw."""
+        """The version of the table that is being read. Loading a checkpoint may change it."""
         return self._scan.adapter.snapshot

@@ -24,25 +24,48 @@ _WINDOW, _WINDOW_BYTES = 1000, 1 << 30
 
 
 class TarDataset(Builtin):
-    """WebDataset tar shards. A sample is a dict of its members by extension, plus `__key__`.
+    """Samples from WebDataset shards, which are tar files.
+
+    The files in a shard are its members. Members that share a name, such as `0007.jpg` and
+    `0007.cls`, make one sample. That is a dict with an entry for each extension, and with the
+    shared name under `"__key__"`.
+
+    The dataset is read by index. So it can be shuffled, divided among ranks and resumed like any
+    other indexed dataset, even if there are more ranks than shards.
 
     Args:
-        paths: a file, folder, glob, brace range or URL, or a list of those.
-        fields: the members to read, such as `["jpg;png", "cls"]`, where `;` separates
-            alternatives and the first one names the field. None reads them all.
-        index: DALI index files, in any form that `paths` takes. Without them, the shards'
-            headers are scanned once and the result is cached.
-        missing: for a sample that lacks a field: "error", "skip" or "empty".
-        decode: True decodes images, npy, npz, json, text and class labels, and leaves the rest as
-            bytes. A dict adds or replaces decoders by extension. False gives read-only views.
-        dtypes: NumPy types by extension, for members that hold raw numbers.
-        transform: is called with each sample, and returns what the dataset gives instead.
-        key: replaces the split of a member's name at its first dot. It is called with each name,
-            and returns the sample's key, a pair (key, extension), or None to leave the member out.
-        shuffle_window: makes a loader shuffle the shards, and then this many samples at a time.
-        shuffle_run: how many neighbouring samples a shuffle keeps together, to be read at once.
-            The default is 1 on a disk, and up to a quarter of a batch in object storage.
-        storage_options: for the fsspec file system that serves the URLs.
+        paths: A file, folder, glob, brace range or URL, or a list of those.
+        fields: The extensions to read, such as `["jpg;png", "cls"]`. Other members are not read.
+            A `;` separates alternatives: `"jpg;png"` takes the first of those that a sample has,
+            and always calls it `jpg`. With None, all members are read.
+        index: Index files from `feedline index` or DALI, in any form that `paths` takes. Without
+            them, each shard is scanned at its first use, and the result is cached.
+        missing: What to do with a sample that lacks one of the `fields`. "error" raises an error,
+            "skip" leaves the sample out, and "empty" gives it an empty value or None there.
+        decode: True decodes images, npy, npz, JSON, text and class labels, and leaves other members
+            as bytes. A dict does the same, but sets the decoder for some extensions, as in
+            `{"png": "pixels"}`. A decoder is a function of bytes, or the name of one of feedline's.
+            False gives a read-only `memoryview` of each member.
+        dtypes: A NumPy type for each extension whose members hold raw numbers, as in
+            `{"tok": "<u2"}`. It may also be a list with a type or None for each of the `fields`. A
+            member whose size isn't a whole number of that type is an error.
+        transform: A function that takes the dict, and returns the sample to give.
+        key: A function that says which sample a member belongs to, for names that shouldn't be
+            split at their first dot. It takes a member's name. It returns the sample's key, a pair
+            (key, extension), or None to leave the member out. It can't be used with `index`.
+        shuffle_window: If this is given, a loader puts the shards in random order, and shuffles
+            only this many neighbouring samples at a time. By default the order is fully random,
+            except for compressed shards, whose window is at most 1,000.
+        shuffle_run: How many neighbouring samples a shuffle keeps together, so that they can be
+            read at once. The default is 1 on a disk, and up to a quarter of a batch for URLs.
+        storage_options: Options for the fsspec file system that serves the URLs, such as
+            credentials or an endpoint.
+
+    Examples:
+        >>> shards = TarDataset("shards/train-{000..001}.tar", fields=["jpg;png", "cls"])
+        >>> sample = shards[9]
+        >>> sample["__key__"], sample["jpg"].shape, sample["cls"]
+        ('0009', (240, 320, 3), 1)
     """
 
     def __init__(

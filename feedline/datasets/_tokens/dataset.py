@@ -30,9 +30,10 @@ Sample = dict[str, NDArray[np.int64]]
 class TokenDataset(Builtin):
     """Windows of `seq_len` tokens, from files that hold token ids.
 
-    It reads bare files as nanoGPT writes them, llm.c's shards, Megatron's .bin with its .idx, and
-    .npy. The files are laid end to end and cut into consecutive windows, and only the tokens after
-    the last whole window are left out. A sample is a dict with `input_ids`, as int64.
+    It reads nanoGPT's files, llm.c's shards, Megatron's .bin files with their .idx, and .npy files.
+    The files are laid end to end and cut into consecutive windows, wherever the documents end. Only
+    the tokens after the last whole window are left out. A sample is a dict whose `input_ids` is an
+    int64 array.
 
     The constructor reads only the headers. It raises a ValueError if `dtype` contradicts a file, or
     if a file's size is not what its header or index says.
@@ -41,14 +42,16 @@ class TokenDataset(Builtin):
         paths: A file, folder, glob, brace range or URL, or a list of those. In a folder, all the
             .bin and .npy files are read, including any that are meant for validation.
         seq_len: The number of tokens in a window.
-        dtype: The type of the stored tokens, such as "uint16". Only bare files need it.
-        shift: Add `labels`, which holds the token that follows each of `input_ids`. Leave this off
-            for a model that shifts its labels itself, as those of transformers do.
+        dtype: The type of the stored tokens, such as "uint16". It is needed only for files that
+            have neither a header nor an index, such as nanoGPT's.
+        shift: If True, a sample also has `labels`, which holds the token that follows each of
+            `input_ids`. Leave this off for a model that shifts its labels itself, as the models of
+            transformers do.
 
-    Example:
-        windows = TokenDataset("train.bin", 1024, dtype="uint16", shift=True)
-        for batch in DataLoader(windows, batch_size=16, shuffle=True):
-            logits, loss = model(batch["input_ids"], batch["labels"])
+    Examples:
+        >>> sample = TokenDataset("train.bin", 4, dtype="uint16", shift=True)[1]
+        >>> sample["input_ids"].tolist(), sample["labels"].tolist()
+        ([4, 5, 6, 7], [5, 6, 7, 8])
     """
 
     def __init__(
