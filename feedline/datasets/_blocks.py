@@ -13,7 +13,7 @@ from feedline._random.permutation import Indices, hashes
 from feedline.datasets._base import IterableDataset
 from feedline.datasets._traits import Builtin
 
-Places = slice | Indices  # in a window, once it has been shuffled
+Places = slice | Indices  # the places of a batch's rows in a shuffled window
 Batcher = Callable[[Places, Allocate], Any]
 
 
@@ -50,7 +50,7 @@ class BlockDataset(Builtin, IterableDataset[Any]):
 
     @abstractmethod
     def _batcher(self, chunks: list[Any], order: Indices | None) -> Batcher:
-        """For the chunks' rows, taken in this order. It may empty the list, to save memory."""
+        """Return a function that batches the rows in this order. This may empty `chunks`."""
 
     @abstractmethod
     def _name(self, block: int) -> str: ...

@@ -1,4 +1,4 @@
-"""Whole batches out of arrays, with one vectorised gather per array and no Python per sample."""
+"""Copies whole batches out of arrays, with one NumPy operation for each array."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def in_range(keys: Any, length: int) -> Indices:
 
 
 def position(index: Any, length: int) -> int:
-    """The same for one index."""
+    """The index as a number from 0 to `length`. A negative one counts from the end."""
     if not hasattr(index, "__index__"):
         raise TypeError(f"this dataset is indexed by integers, not by {index!r:.80}")
     at: int = index.__index__()

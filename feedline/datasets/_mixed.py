@@ -17,7 +17,7 @@ from feedline.datasets._mixer import StreamMixer, spread, whose_turn
 from feedline.datasets._traits import Traits, forwarded, gathers_of, is_stateful
 from feedline.datasets._wrappers import Wrapper, is_indexed, listed
 
-_WHOLE = 720720 * 10**6  # weights become integer shares of this, which keeps usual ratios exact
+_WHOLE = 720720 * 10**6  # Weights become integer shares of this, so usual ratios stay exact.
 
 
 class MixedDataset(Wrapper):
@@ -62,8 +62,11 @@ class MixedDataset(Wrapper):
             elif not (is_stream(dataset) and is_stream(self)):
                 raise TypeError(
                     f"datasets[{number}], a {type(dataset).__name__}, has no __len__ with "
-                    "__getitem__; to mix streams, pass a list of them to MixedDataset itself"
+                    "__getitem__. To mix streams, pass them in a list, and don't subclass "
+                    "MixedDataset."
                 )
+
+    vars(__new__)["__wrapped__"] = __init__  # Otherwise `help` shows the arguments of `__new__`.
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the samples of an epoch, and call `set_epoch` on the datasets that have one.
@@ -78,7 +81,7 @@ class MixedDataset(Wrapper):
         self._set_epoch(epoch)
 
     def _move_to(self, epoch: int) -> None:
-        """For the torch and Paddle loaders, which leave the user's own datasets to the user."""
+        """Set the epoch of mixtures only. The drop-ins never call the user's own `set_epoch`."""
         self.epoch = epoch
         for mixture in forwarded(self.datasets).mixtures:
             mixture._move_to(epoch)

@@ -1,4 +1,4 @@
-"""Whose turn it is in a mixture, and taking those turns from streams."""
+"""Chooses the dataset that gives each sample of a mixture, and mixes streams in that order."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ _END = object()
 
 
 def whose_turn(shares: list[int], turn: int) -> tuple[int, int]:
-    """Whose turn it is, and how many it has had before.
+    """Return the number of the dataset that has this turn, and how many turns it has had before.
 
-    The first dataset takes evenly spaced turns, the second evenly spaced ones of the rest, etc.
+    The first dataset takes evenly spaced turns. The second takes evenly spaced ones among those
+    that are left, and so on.
     """
     rest = sum(shares)
     for part, share in enumerate(shares):
@@ -52,7 +53,7 @@ class StreamMixer:
         self._streams = [part for part, dataset in enumerate(datasets) if is_stream(dataset)]
         self._place: dict[str, Any] | None = None  # None between epochs
         self._resuming = False
-        # Loaded states of streams not read since, which may not report them back until they are.
+        # A stream may not report a loaded state until it is next read, so we keep it until then.
         self._loaded: dict[int, Any] = {}
         self._found: dict[int, Any] | None = None  # their states before we first touched them
 
@@ -66,7 +67,7 @@ class StreamMixer:
         return self._mix(self._place, epoch)
 
     def _rewind(self, epoch: int) -> None:
-        """An epoch leaves streams in mid-pass. Put them back, as a new worker would find them."""
+        """Reset the streams, which an epoch leaves partly read, to how a new worker finds them."""
         self._loaded = {}
         if self._found is None:
             streams = {part: self._datasets[part] for part in self._streams}

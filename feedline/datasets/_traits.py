@@ -105,6 +105,7 @@ class Builtin(Dataset[Any]):
     """The base of all our datasets."""
 
     thread_safe: Any = _DefaultThreadSafe()
+    """Whether the loader may read the dataset in threads. Set it to override feedline's answer."""
 
     @abstractmethod
     def _traits(self) -> Traits:

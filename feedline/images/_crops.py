@@ -49,7 +49,7 @@ class Crop(ABC):
 
     @functools.cached_property
     def thread_safe(self) -> bool:
-        """Whether threads may share the crop. It is True unless a subclass overrides `__call__`."""
+        """Whether threads may share the crop, as they may unless `__call__` is overridden."""
         return is_plain_crop(self)
 
     @abstractmethod
@@ -62,7 +62,7 @@ def is_plain_crop(function: Any) -> bool:
 
 
 class RandomResizedCrop(Crop):
-    """Resizes a random part of an image, which it chooses as torchvision's `RandomResizedCrop` does.
+    """Resizes a random part of an image, which it chooses in the same way as torchvision.
 
     Call it with an image. It returns a new NumPy array of shape (3, height, width), which is
     float32 if you give `mean` and `std`, and otherwise uint8. The image may be any of these:
@@ -209,7 +209,7 @@ def _gain_and_offset(mean: Any, std: Any) -> tuple[NDArray[Any], NDArray[Any]] |
     if mean is None and std is None:
         return None
     if mean is None or std is None:
-        raise ValueError("Give both mean and std, or neither. mean=0, std=1 gives 0 to 1.")
+        raise ValueError("Give both mean and std, or neither. For 0 to 1, pass mean=0, std=1.")
     means, stds = _per_channel("mean", mean), _per_channel("std", std)
     if (means > 1).any():
         raise ValueError(f"mean is for pixels from 0 to 1, so divide it by 255: got {mean!r}")

@@ -48,7 +48,7 @@ class Cluster:
 
     def start_actor(self, cls: type, *args: Any) -> Any:
         self.check()
-        # Naming a strategy keeps it out of the trainer's placement group, which has no room.
+        # Naming a strategy keeps it out of the training job's placement group, which has no room.
         options = {**self._options, "scheduling_strategy": "DEFAULT", "max_restarts": 0}
         return _as_remote(cls).options(**options).remote(*args)
 

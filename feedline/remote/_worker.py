@@ -1,4 +1,4 @@
-"""The trainer's side of one remote worker: its actor, and the calls that are still open."""
+"""One remote worker as the training process sees it: its actor, and its unanswered calls."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Call:
 
 
 class RayWorker(Worker):
-    """Its tasks stay in the trainer until it is ready, so that another worker can take them."""
+    """Its tasks aren't sent until it is ready, so that another worker can take them meanwhile."""
 
     def __init__(self, number: int, cluster: Cluster) -> None:
         super().__init__(number)

@@ -43,7 +43,7 @@ class _Watched:
         assert self.held is not None
         found = [each.generator for each in self.held.found]
         # In our worker threads, a thread-safe dataset has promised to use only `feedline.rng()`.
-        # It is then the trainer that draws from the global generators.
+        # Any draw from the global generators then comes from the training loop.
         is_main = threading.current_thread() is threading.main_thread()
         if is_main or current.entropy is None or not self.is_thread_safe:
             found += [*global_generators(), *self.in_modules]

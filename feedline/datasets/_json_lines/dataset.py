@@ -69,7 +69,7 @@ class JsonLinesDataset(Builtin):
         return self._read(np.array([position(index, self._table.samples)]))[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        if type(self).__getitem__ is not JsonLinesDataset.__getitem__:  # A subclass's comes first.
+        if type(self).__getitem__ is not JsonLinesDataset.__getitem__:  # A subclass overrides it.
             return [self[index] for index in indices]
         return self._read(in_range(indices, self._table.samples))
 

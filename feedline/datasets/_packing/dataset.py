@@ -1,4 +1,4 @@
-"""`PackedDataset`. A loader reads one through `_sources/packing`, and a plain loop through this."""
+"""`PackedDataset`. Only a plain loop uses its `__iter__`: a loader uses `_sources/packing`."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class PackedDataset(Builtin, IterableDataset[dict[str, Any]]):
                 f"{documents!r:.80}"
             )
         if traits(documents).kind == "packed":
-            raise TypeError("documents has been packed already")
+            raise TypeError("documents has been packed already, so pass the unpacked documents")
         self.documents, self.split = documents, flag("split", split)
         self.seq_len = _within("seq_len", seq_len, 1, _LONGEST_ROW)
         self.eos = None if eos is None else _within("eos", eos, 0, _LARGEST_TOKEN)

@@ -35,4 +35,6 @@ def _choices(group: str) -> Sequence[str]:
 
 
 def _too_many() -> ValueError:
-    return ValueError(f"the braces in paths name more than {MOST_NAMES:,} files")
+    return ValueError(
+        f"the braces in paths name more than {MOST_NAMES:,} files, which is the limit"
+    )

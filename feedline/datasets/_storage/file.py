@@ -61,7 +61,10 @@ class File(ABC):
             )
 
     def _changed(self) -> OSError:
-        return OSError(f"{self.name} has changed since the dataset was made: make it again")
+        return OSError(
+            f"{self.name} has changed since the dataset was made. Create the dataset again to read "
+            "the new file."
+        )
 
 
 def fetch(wanted: Sequence[tuple[File, int, int]]) -> list[bytes | memoryview]:

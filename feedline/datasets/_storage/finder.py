@@ -57,7 +57,8 @@ def _patterns(paths: Any, argument: str) -> list[str]:
             )
     patterns = [os.fsdecode(path) for path in given]
     if not (patterns and all(patterns)):
-        raise ValueError(f"{argument} is empty" if not any(patterns) else f"{argument} holds ''")
+        problem = "holds an empty string" if any(patterns) else "is empty"
+        raise ValueError(f"{argument} {problem}")
     return patterns
 
 

@@ -10,9 +10,9 @@ _NAME_WITH_BRACKETS = re.compile(r"[\[{][^/]*(?:/|$)")
 
 
 def is_hidden(name: str, suffixes: tuple[str, ...]) -> bool:
-    """As Spark has it: `_SUCCESS`, `.crc` files and `_temporary/`, but not `_column=1/`.
+    """As in Spark, `_SUCCESS`, `.crc` files and `_temporary/` are hidden, but `_column=1/` isn't.
 
-    A wanted suffix marks data even so: a shard named for an id may start with an underscore.
+    A name with one of the suffixes may start with an underscore, as a shard named for an id can.
     """
     if name.startswith("_"):
         return "=" not in name and not name.lower().endswith(suffixes)

@@ -30,7 +30,7 @@ class RemoteFile(File):
 
     def __init__(self, store: Store, entry: Entry, relative: str, query: str) -> None:
         assert entry.size is not None
-        # Without a version nothing can vouch for what was cached, so no stamp may match.
+        # Without a version, a cached index may be out of date. A random stamp never matches one.
         stamp = f"{entry.size}-{entry.version or os.urandom(8).hex()}"
         if chosen := [part for part in query.split("&") if part and not _SIGNING.match(part)]:
             stamp += "?" + hashlib.sha256(os.fsencode("&".join(chosen))).hexdigest()[:12]

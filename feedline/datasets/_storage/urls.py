@@ -41,14 +41,20 @@ def parse(text: str, argument: str) -> Url | None:
     if os.path.exists(text):
         return None
     if _FLATTENED.match(text):
-        raise ValueError(f"{argument} holds a URL with one slash, as pathlib leaves it: pass a str")
+        raise ValueError(
+            f"{argument} holds a URL with one slash after its colon, which is what pathlib.Path "
+            "makes of a URL. Pass the URL as a str."
+        )
     if "://" in text or text.startswith("pipe:"):
-        raise ValueError(f"{argument} holds a command or a chained URL: give the plain URL")
+        raise ValueError(
+            f"{argument} holds a command or a chained URL, which feedline doesn't read. Give the "
+            "plain URL, such as s3://bucket/train-000.tar."
+        )
     return None
 
 
 def redact(text: str, *private: Any) -> str:
-    """The text less its URLs' logins and queries, and less every string inside `private`."""
+    """Remove the logins and queries of URLs from the text, and every string inside `private`."""
     text = _QUERIES.sub("", _LOGINS.sub("", text))
     known = [*_strings(private), *(os.environ.get(name, "") for name in _SECRET_VARIABLES)]
     words = {word for secret in known for word in [secret, *re.split(r"[\s:&]", secret)]}

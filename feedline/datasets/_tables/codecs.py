@@ -140,7 +140,7 @@ DECODERS = {"ndarray": ndarray, "compressed_ndarray": compressed_ndarray, "image
 
 def chosen_codecs(schema: Any, stored: Mapping[str, Codec], given: Any) -> dict[str, Codec]:
     if not (given is None or isinstance(given, Mapping)):
-        raise TypeError(f"codecs must be a dict by column, got {given!r:.80}")
+        raise TypeError(f"codecs must be a dict from column names to decoders, got {given!r:.80}")
     schemas.require_columns("codecs", given or (), schema)
     codecs = {name: stored[name] for name in schema.names if name in stored}
     for name, codec in (given or {}).items():

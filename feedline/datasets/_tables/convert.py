@@ -52,7 +52,10 @@ def _other_fields(array: Any, name: str, rule: Rule) -> str:
 def merge(batch: dict[str, Any], entries: dict[str, Any]) -> None:
     if not batch.keys().isdisjoint(entries):
         name = next(name for name in entries if name in batch)
-        raise ValueError(f"Column {name!r} has the name that another column's mask or lengths need")
+        raise ValueError(
+            f"Column {name!r} has the name that another column's mask or lengths would get. Leave "
+            "one of the two columns out of columns=, or don't mask or pad the other."
+        )
     batch.update(entries)
 
 

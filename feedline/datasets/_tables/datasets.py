@@ -153,12 +153,12 @@ class ParquetDataset(_Tabular):
         lists: What a column of lists becomes. "dense" gives one array, and needs the lists in a
             batch to be equally long. "ragged" gives a Python list of arrays. "auto" is dense where
             it can be, and otherwise ragged. "pad" pads the lists into one array, and adds the
-            column `<name>_lengths`. A dict gives one of these for each column that it names.
-        pad_value: The value to pad lists with, or a dict with a value for each column that it names.
+            column `<name>_lengths`. It may also be a dict from column names to these choices.
+        pad_value: The value to pad lists with, or a dict from column names to such values.
         mask_nulls: The names of the columns that get a column `<name>_mask`, which is false at each
             null. True means all of them.
-        fill_nulls: The value to put in place of nulls, or a dict with a value for each column that
-            it names. Without this or `mask_nulls`, a null in an array is an error.
+        fill_nulls: The value to put in place of nulls, or a dict from column names to such
+            values. Without this or `mask_nulls`, a null in an array is an error.
         codecs: A dict that gives a decoder for columns of bytes. A decoder is "image", "ndarray",
             "compressed_ndarray", or a function that takes bytes and returns an array. It also works
             on a Hugging Face column of `bytes` and `path`. A Petastorm dataset has its own codecs,

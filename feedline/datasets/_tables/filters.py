@@ -20,7 +20,7 @@ def expression(filter: Any) -> Any:
         filter = [filter]
     try:
         if isinstance(filter, (str, bytes)):
-            raise TypeError("text isn't parsed")
+            raise TypeError("a string of SQL or Python isn't accepted")
         return pq.filters_to_expression(filter)
     except (TypeError, ValueError, IndexError) as error:
         raise TypeError(

@@ -43,7 +43,7 @@ class Rule:
             )
 
     def stand_in(self, dtype: np.dtype[Any], path: str) -> Any:
-        """For a null."""
+        """The value that takes the place of a null."""
         if self.fill is not None and (value := _exactly(self.fill, dtype)) is not None:
             return value
         if not self.mask:
@@ -58,7 +58,7 @@ class Rule:
     def misfit(self, kind: Any, path: str) -> ValueError:
         return ValueError(
             f"Column {path!r} has nulls, and fill_nulls={self.fill!r} doesn't fit its type, "
-            f"{kind}. Give fill_nulls a dict by column"
+            f"{kind}. Pass fill_nulls as a dict with a value for each column"
         )
 
 
@@ -102,7 +102,7 @@ def is_dense(levels: Sequence[Level], rule: Rule, path: str) -> bool:
 
 
 def dense(values: Array, levels: Sequence[Level], gap: Any, allocate: Allocate) -> Array:
-    """`gap()` is what lies where no value does."""
+    """Put the values into one array. `gap()` gives the value for the places left empty."""
     rows = len(levels[0].lengths) if levels else len(values)
     shape = (rows, *(level.width() for level in levels))
     out = allocate(shape, values.dtype)

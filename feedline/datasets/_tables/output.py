@@ -43,17 +43,22 @@ class Output:
             if not (function is None or callable(function)):
                 raise TypeError(f"{name} must be callable, got {function!r:.80}")
         if to_tensor_fn is not None and batch_format == "row":
-            raise ValueError('to_tensor_fn takes a RecordBatch, so it excludes batch_format="row"')
+            raise ValueError(
+                'to_tensor_fn takes a RecordBatch, so it can\'t be used with batch_format="row"'
+            )
         self._format = "pyarrow" if to_tensor_fn is not None else batch_format
         self._steps = [step for step in (to_tensor_fn, transform) if step is not None]
         self._rules = _rules(schema, lists, pad_value, mask_nulls, fill_nulls)
         if self._format != "numpy" and any(rule != Rule() for rule in self._rules.values()):
             raise ValueError(
-                "lists, pad_value, mask_nulls and fill_nulls steer the conversion to NumPy, "
-                "which this batch_format or to_tensor_fn replaces"
+                "lists, pad_value, mask_nulls and fill_nulls apply only to the conversion to "
+                'NumPy. Use them with batch_format="numpy", and without to_tensor_fn.'
             )
         if self._format == "pyarrow" and codecs:
-            raise ValueError("codecs make NumPy arrays, which a RecordBatch can't hold")
+            raise ValueError(
+                "codecs make NumPy arrays, which a RecordBatch can't hold. Leave out codecs, or "
+                'use batch_format="numpy" without to_tensor_fn.'
+            )
         self._codecs = chosen_codecs(schema, stored_codecs, codecs)
 
         self.by_row = self._format == "row"

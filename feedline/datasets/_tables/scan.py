@@ -76,7 +76,10 @@ class Scan:
                 if seen >= piece.stop and not whole:
                     return
         if seen != count:
-            raise RuntimeError(f"Found {seen} rows where {count} were counted: the data changed")
+            raise RuntimeError(
+                f"Found {seen} rows where {count} were counted, so the data has changed since the "
+                "dataset was made. Create the dataset again."
+            )
 
     @functools.cached_property
     def window_rows(self) -> int:

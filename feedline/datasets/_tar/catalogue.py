@@ -70,7 +70,10 @@ def build(
     if table.ends[-1]:
         decoding.check_dtypes_apply(table.kinds)
     elif fields and missing == "skip":
-        raise ValueError(f"no sample has all of the fields {list(fields)}")
+        raise ValueError(
+            f"no sample has all of the fields {list(fields)}. Leave out fields= and print a sample "
+            "to see the extensions that the shards have."
+        )
     else:
         others = " or the other shards" * (len(shards) > 1)
         warnings.warn(

@@ -42,7 +42,8 @@ def pair(shards: Sequence[File], indexes: Sequence[File]) -> list[File]:
         (s for s, name in zip(shards, wanted, strict=True) if name not in named), shards[0]
     )
     raise ValueError(
-        f"index names {len(indexes)} files for {len(shards)} shards, and none for {alone.name}"
+        f"index names {len(indexes)} files for {len(shards)} shards, and none for {alone.name}. "
+        "Run `feedline index` on all the shards, or leave out index=."
     )
 
 

@@ -118,7 +118,7 @@ class TarDataset(Builtin):
         return self._read([index])[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        if type(self).__getitem__ is not TarDataset.__getitem__:  # a subclass has its own ideas
+        if type(self).__getitem__ is not TarDataset.__getitem__:  # A subclass overrides it.
             return [self[index] for index in indices]
         return self._read(indices)
 

@@ -11,7 +11,7 @@ from feedline._random.permutation import Indices
 from feedline.datasets._tar.headers import shown
 from feedline.datasets._tar.index import ShardIndex, first_repeat
 
-ABSENT = 0  # as an offset: a header lies there, so no member's data can
+ABSENT = 0  # the offset of a missing member. A header lies there, so no real member has it.
 
 
 class Kind(NamedTuple):

@@ -57,7 +57,8 @@ class Reader:
         try:
             contents = iter(self._shards.read(requests, ahead))
         except OSError as error:
-            # The loader asks again, one by one. A shortage of descriptors is no sample's fault.
+            # The loader retries a failed batch one sample at a time, and the error then names the
+            # sample. A shortage of descriptors is not caused by any sample.
             if len(located) != 1 or not requests or is_shortage(error):
                 raise
             where = f"reading sample {located[0][1]!r} at offset {requests[0][1] + self._lead}"

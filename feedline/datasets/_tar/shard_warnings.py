@@ -40,9 +40,9 @@ class ShardWarnings:
         if self._hidden:
             shard, (_, name) = min(self._hidden.items())
             yield (
-                f"Members in hidden folders are no samples, so {shown(name)} of {shard} is left "
-                f"out ({sum(count for count, _ in self._hidden.values()):,} in all). A checkpoint "
-                "from a feedline that took them for samples doesn't fit this dataset."
+                f"Members in hidden folders are not samples, so {shown(name)} of {shard} is left "
+                f"out ({sum(count for count, _ in self._hidden.values()):,} in all). Earlier "
+                "versions of feedline read them, so their checkpoints don't fit this dataset."
             )
         if roots := self._hidden_roots:
             # The longest is named, so that `.cache/.thumbnails` shows among shards from `.cache`.

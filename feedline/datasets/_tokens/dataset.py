@@ -80,7 +80,7 @@ class TokenDataset(Builtin):
         return self._read(np.array([position(index, self._length)], np.int64))[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Sample]:
-        if type(self).__getitem__ is not TokenDataset.__getitem__:  # A subclass's comes first.
+        if type(self).__getitem__ is not TokenDataset.__getitem__:  # A subclass overrides it.
             return [self[index] for index in indices]
         return self._read(in_range(indices, self._length))
 

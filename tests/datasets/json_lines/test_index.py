@@ -28,6 +28,13 @@ def test_a_second_use_scans_nothing_and_neither_writes_beside_the_data(path, mon
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_without_its_own_variable_the_cache_follows_xdg(path, monkeypatch, tmp_path):
+    monkeypatch.delenv("FEEDLINE_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    JsonLinesDataset(path)
+    assert len(list((tmp_path / "xdg/feedline/jsonl").iterdir())) == 1
+
+
 @pytest.mark.posix
 def test_a_rewrite_is_noticed_even_if_it_keeps_the_size_and_time(path):
     before = path.stat()

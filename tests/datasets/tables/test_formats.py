@@ -47,7 +47,7 @@ def test_what_is_no_table_is_refused(tmp_path):
         TableDataset([1])
     with pytest.raises(ValueError, match="ParquetDataset"):
         TableDataset(write_parts(tmp_path, [1]))
-    with pytest.raises(ValueError, match="An open table brings its own"):
+    with pytest.raises(ValueError, match="storage_options applies only if table is a URL"):
         TableDataset(numbered(0, 1), storage_options={})
     with pytest.raises(FileNotFoundError, match="nowhere"):
         TableDataset(tmp_path / "nowhere")

@@ -49,7 +49,10 @@ def adapter_for(
     if isinstance(table, (str, os.PathLike)):
         table = _open(os.fspath(table), options)
     elif options is not None:
-        raise ValueError("storage_options goes with a URL. An open table brings its own")
+        raise ValueError(
+            "storage_options applies only if table is a URL. A table that is already open uses the "
+            "options that it was opened with."
+        )
     if isinstance(table, TableAdapter):
         if not isinstance(getattr(table, "schema", None), pa.Schema):
             raise TypeError(f"{type(table).__name__}.schema must be a pyarrow.Schema")

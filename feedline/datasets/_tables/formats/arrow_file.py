@@ -64,7 +64,7 @@ class DatasetFile(NamedTuple):
         )
 
     def _read_json(self, columns: Sequence[str]) -> Any:
-        """Not by pyarrow's scanner, which gives nulls for a field that the first block lacks."""
+        """Avoids pyarrow's scanner, which gives nulls for a field that the first block lacks."""
         fragment, schema = self.fragment, self._with_tested(columns)
         given = fragment.format.default_fragment_scan_options
         reading = pyarrow.json.ReadOptions(False, given.read_options.block_size)
@@ -77,7 +77,7 @@ class DatasetFile(NamedTuple):
             return self._finished(pyarrow.json.read_json(stream, reading, parsing), schema)
 
     def _read_in_chunks(self, group: int, columns: Sequence[str]) -> Iterator[Any]:
-        """Not by pyarrow's scanner, which decodes a whole row group at once."""
+        """Avoids pyarrow's scanner, which decodes a whole row group at once."""
         fragment, schema = self.fragment, self._with_tested(columns)
         unit = fragment.format.read_options.coerce_int96_timestamp_unit
         with fragment.open() as stream:

@@ -28,7 +28,7 @@ class Adapter(TableAdapter):
         # The other methods leave rows in the order in which they happen to arrive.
         with dask.config.set({_SHUFFLE: dask.config.get(_SHUFFLE, None) or "tasks"}):
             frame = frame.optimize()
-            if client is not None and _shuffles(frame):  # Or each partition would redo all of it.
+            if client is not None and _shuffles(frame):  # Otherwise each partition repeats it.
                 frame = client.persist(frame)
             self._partitions = frame.to_delayed()
         # With these, a copy in another process connects to the same scheduler.
@@ -48,7 +48,10 @@ class Adapter(TableAdapter):
 
     def __getstate__(self) -> dict[str, Any]:
         if self._address is not None and self._address.startswith("inproc:"):
-            raise Unsendable("A Dask cluster with processes=False serves only its own process")
+            raise Unsendable(
+                "A Dask cluster with processes=False can't be reached from worker processes. "
+                "Start it with processes=True"
+            )
         return {**vars(self), "_client": None}
 
     def splits(self, filter: Any) -> list[int]:

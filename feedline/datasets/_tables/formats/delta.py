@@ -59,7 +59,7 @@ class Adapter(TableAdapter):
         _check_features(table)
         self._uri, self.snapshot = table.table_uri.rstrip("/"), table.version()
         self._storage_options = options_of(table)
-        self.fork_safe = self._uri.startswith("file:")  # Its client for stores isn't.
+        self.fork_safe = self._uri.startswith("file:")  # Its client for stores can't be forked.
         self.read_ahead = 0 if self.fork_safe else rowgroups.READ_AHEAD
         self.schema = pa.schema(table.schema().to_arrow())
         self._mapping = ColumnMapping(table)

@@ -19,7 +19,7 @@ from feedline.datasets._tables.stores import StorageOptions, files_at
 
 
 def open_table(path: str, options: StorageOptions) -> Any:
-    """Not by `StaticTable`, which imports whatever class the table's own properties name."""
+    """Avoids `StaticTable`, which imports whatever class the table's own properties name."""
     if not path.partition("?")[0].endswith(".metadata.json"):
         path = f"{path}/metadata/{_hinted_version(path, options)}"
     files = _Files(options)
@@ -69,7 +69,7 @@ class Adapter(TableAdapter):
         if scan.limit is not None:
             raise ValueError("Give limit= to the TableDataset, not to the Iceberg scan")
         snapshot = scan.snapshot()
-        self.snapshot = None if snapshot is None else str(snapshot.snapshot_id)  # Beyond a double.
+        self.snapshot = None if snapshot is None else str(snapshot.snapshot_id)  # too long for JSON
         # A scan holds its catalog, which doesn't pickle.
         self._metadata, self._io = scan.table_metadata, scan.io
         self._filter, self._case_sensitive = scan.row_filter, scan.case_sensitive
@@ -108,7 +108,7 @@ class Adapter(TableAdapter):
 
     def _with_schema(self, schema_id: int | None) -> Adapter:
         if schema_id is None:
-            # The checkpoint may have seen renamed columns, but hardly ones that have no values.
+            # An older checkpoint names no schema. Use the snapshot's if columns were added since.
             schema_id = self._metadata.snapshot_by_id(int(self.snapshot or 0)).schema_id
             if schema_id is None or self._projection.field_ids <= self._schema(schema_id).field_ids:
                 return self

@@ -28,7 +28,7 @@ class Adapter(TableAdapter):
     fork_safe = False
 
     def __init__(self, table: Any) -> None:
-        self._table = table.checkout_version(table.version)  # The user's own moves as they write.
+        self._table = table.checkout_version(table.version)  # Writing would change the user's own.
         self.schema, self.snapshot = table.schema, table.version
         self._storage_options = options_of(table)
         self.read_ahead = 3 if "://" in table.uri else 0

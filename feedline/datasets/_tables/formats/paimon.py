@@ -40,7 +40,7 @@ class Adapter(TableAdapter):
 
     def __init__(self, table: Any) -> None:
         plan = table.new_read_builder().new_scan().plan()
-        # The splits name their files, so they are the pin.
+        # The splits name their files, so later writes don't change what is read.
         self._table, self.snapshot = table, plan.snapshot_id
         self._splits = sorted(plan.splits(), key=lambda split: [f.file_name for f in split.files])
         self.schema = PyarrowFieldParser.from_paimon_schema(table.fields)
@@ -69,7 +69,7 @@ class Adapter(TableAdapter):
     def _with_schema(self, schema_id: int | None) -> Adapter:
         table = self._table
         if schema_id is None:
-            # The checkpoint may have seen renamed columns, but hardly ones that have no values.
+            # An older checkpoint names no schema. Use the snapshot's if columns were added since.
             then = table.copy({"scan.snapshot-id": str(self.snapshot)})
             is_covered = {f.id for f in table.fields} <= {f.id for f in then.fields}
             return self if is_covered else Adapter(then)
