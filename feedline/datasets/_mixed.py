@@ -17,17 +17,30 @@ from feedline.datasets._mixer import StreamMixer, spread, whose_turn
 from feedline.datasets._traits import Traits, forwarded, gathers_of, is_stateful
 from feedline.datasets._wrappers import Wrapper, is_indexed, listed
 
-_WHOLE = 720720 * 10**6  # weights become integer shares of this, which keeps usual ratios exact
+_WHOLE = 720720 * 10**6  # Weights become integer shares of this, so usual ratios stay exact.
 
 
 class MixedDataset(Wrapper):
-    """Takes samples from `datasets` in turn, in proportion to `weights` and with no randomness.
+    """Takes samples from several datasets in turn, in proportion to their weights.
 
-    An epoch has `length` samples: by default, as many as the datasets together. A dataset that
-    runs out starts over, and one that doesn't goes on in the next epoch from where it was.
+    The turns involve no randomness, so pass `shuffle=True` to the loader to shuffle the result. A
+    dataset that runs out starts again. One that doesn't run out goes on in the next epoch.
 
-    If any dataset is a stream, so is the mixture. Its epoch starts every dataset afresh and,
-    without `length`, ends once each has been read through.
+    If any of the datasets is a stream or a table, the mixture is a stream. Each epoch then reads
+    every stream from its start.
+
+    Args:
+        datasets: A list of indexed datasets, streams or tables.
+        weights: A number for each dataset, which sets its share of the samples. The weights need
+            not add up to 1. A dataset whose weight is 0 is left out.
+        length: The number of samples in an epoch. By default, that is the sum of the datasets'
+            lengths. If the mixture is a stream, an epoch by default ends once every dataset has
+            been read to its end.
+
+    Examples:
+        >>> mixture = MixedDataset([["web"] * 5000, ["book"] * 100], weights=[3, 1], length=1000)
+        >>> list(mixture).count("book")
+        250
     """
 
     def __new__(cls, datasets: Iterable[Any] = (), *args: Any, **kwargs: Any) -> MixedDataset:
@@ -49,17 +62,26 @@ class MixedDataset(Wrapper):
             elif not (is_stream(dataset) and is_stream(self)):
                 raise TypeError(
                     f"datasets[{number}], a {type(dataset).__name__}, has no __len__ with "
-                    "__getitem__; to mix streams, pass a list of them to MixedDataset itself"
+                    "__getitem__. To mix streams, pass them in a list, and don't subclass "
+                    "MixedDataset."
                 )
 
+    vars(__new__)["__wrapped__"] = __init__  # Otherwise `help` shows the arguments of `__new__`.
+
     def set_epoch(self, epoch: int) -> None:
-        """Move on to that epoch's samples, and pass it on to the datasets that take one."""
+        """Choose the samples of an epoch, and call `set_epoch` on the datasets that have one.
+
+        You need to call this only under a loader that isn't feedline's.
+
+        Args:
+            epoch: The epoch's number, counted from 0.
+        """
         self.epoch = self._parts_epoch = epoch
         self._epoch_was_set = True
         self._set_epoch(epoch)
 
     def _move_to(self, epoch: int) -> None:
-        """For the torch and Paddle loaders, which leave the user's own datasets to the user."""
+        """Set the epoch of mixtures only. The drop-ins never call the user's own `set_epoch`."""
         self.epoch = epoch
         for mixture in forwarded(self.datasets).mixtures:
             mixture._move_to(epoch)
