@@ -7,13 +7,31 @@ import pytest
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DistributedSampler, IterableDataset
 
 import feedline
 import feedline.torch
 from tests.support import lists
 
 KEYS = range(24)
+
+
+class OwnShare(IterableDataset):
+    """Each rank's state is another number, so no rank can resume from that of another."""
+
+    def __init__(self):
+        self.next_key = dist.get_rank()
+
+    def __iter__(self):
+        while self.next_key < len(KEYS):
+            self.next_key += 4
+            yield self.next_key - 4
+
+    def state_dict(self):
+        return {"next_key": self.next_key}
+
+    def load_state_dict(self, state):
+        self.next_key = state["next_key"]
 
 
 def main(folder):
@@ -31,14 +49,15 @@ def main(folder):
     assert everyones[0] == everyones[1] != everyones[2] == everyones[3]
 
     builders = [
-        lambda: feedline.DataLoader(KEYS, 2, True, shard=mesh["dp"]),
-        lambda: feedline.torch.DataLoader(KEYS, 2, sampler=DistributedSampler(KEYS)),
+        ("loader", lambda: feedline.DataLoader(KEYS, 2, True, shard=mesh["dp"])),
+        ("loader", lambda: feedline.torch.DataLoader(KEYS, 2, sampler=DistributedSampler(KEYS))),
+        (f"loader_{dist.get_rank()}", lambda: feedline.torch.DataLoader(OwnShare(), 2)),
     ]
-    for number, build in enumerate(builders):
+    for number, (key, build) in enumerate(builders):
         loader, resumed = build(), build()
         next(batches := iter(loader))
-        dcp.save({"loader": loader}, checkpoint_id=f"{folder}/{number}")
-        dcp.load({"loader": resumed}, checkpoint_id=f"{folder}/{number}")
+        dcp.save({key: loader}, checkpoint_id=f"{folder}/{number}")
+        dcp.load({key: resumed}, checkpoint_id=f"{folder}/{number}")
         assert lists(resumed) == lists(batches) != []
     dist.destroy_process_group()
 

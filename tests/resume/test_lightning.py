@@ -83,6 +83,26 @@ def test_a_run_that_max_steps_ended_within_an_epoch_goes_on_from_there(name, tmp
     assert rest == under_lightning(seeded(name), tmp_path / "whole", None)[0][2:]
 
 
+def test_max_time_ends_the_epoch_only_for_the_checkpoint_at_the_epochs_end(tmp_path, monkeypatch):
+    from lightning.pytorch.callbacks import Timer
+
+    def build():
+        return native(KEYS, 4, shuffle=True, collate_fn=count_a_second)
+
+    def count_a_second(samples):
+        seconds.append(1)
+        return torch.tensor(samples)
+
+    seconds = []
+    monkeypatch.setattr(Timer, "time_elapsed", lambda *_: len(seconds))
+    seen, checkpoints = under_lightning(build, tmp_path, None, max_time={"seconds": 2})
+    at_end, at_step = (path for steps, path in checkpoints if steps == len(seen) == 2)
+    whole, _ = under_lightning(build, tmp_path / "whole", None)
+    assert under_lightning(build, tmp_path, at_step)[0] == whole[2:]
+    assert under_lightning(build, tmp_path, at_end)[0] == whole[3:]
+    assert under_lightning(build, tmp_path, at_end, max_steps=9)[0] == whole[2:]
+
+
 @pytest.mark.parametrize("name", ["native", "list", "sized stream", "global generator"])
 def test_another_batch_size_gives_the_same_samples(name, tmp_path):
     whole, checkpoints = under_lightning(seeded(name, 3), tmp_path, None)

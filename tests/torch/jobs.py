@@ -148,6 +148,16 @@ def lightning_job(folder):
 
     assert_fed_alike(through_fabric(feedline.torch.DataLoader), through_fabric(data.DataLoader))
 
+    # Fabric's wrapper hides the loader's state, so the guide says to do without it.
+    assert not hasattr(fabric.setup_dataloaders(loader()()), "state_dict")
+    make = loader(shard="auto", device=fabric.device)
+    stopped, resumed = make(), make()
+    next(iter(stopped))
+    fabric.save(folder / "fabric.ckpt", {"loader": stopped})
+    fabric.load(folder / "fabric.ckpt", {"loader": resumed})
+    assert [batch["x"].tolist() for batch in resumed] == natively(Rows, 1, seed=0)[1:]
+    stopped.close()
+
 
 def accelerate_job(folder):
     from accelerate import Accelerator
