@@ -30,7 +30,7 @@ _DATA = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_l
 
 
 class Settings(NamedTuple):
-    """What a drop-in was given, and the stock class doesn't keep. The dicts are never changed."""
+    """The arguments that the framework's class doesn't keep. The dicts are never changed."""
 
     options: Mapping[str, Any] = _DEFAULTS  # the arguments that the stock loader lacks
     # Under feedline's rules, the arguments that say what is loaded. None under the stock rules.
@@ -77,9 +77,10 @@ def is_readable_by_stock(dataset: Any, stock_stream: type) -> bool:
 
 
 class DropInLoader(BaseLoader):
-    """The stock class keeps its own arguments as attributes, and trainers assign to those.
+    """The base class of the loaders for torch and Paddle.
 
-    So the engine is built from the attributes, and built again when they have changed.
+    The framework's class keeps its arguments as attributes, and libraries such as Lightning assign
+    to those. So the engine is built from the attributes, and built again when they have changed.
     """
 
     num_workers: int
@@ -89,11 +90,14 @@ class DropInLoader(BaseLoader):
 
     @attribute
     def seed(self) -> int | None:
-        """The seed in use under feedline's rules, and None under the framework's."""
+        """The seed in use. It is None if the loader follows torch's or Paddle's rules."""
         return None if self._feedline_settings.is_stock else self._feedline_engine.seed
 
     def close(self) -> None:
-        """End all workers and live iterators, and free their memory. Kept batches stay valid."""
+        """End the workers and any pass that is under way, and free their memory.
+
+        Batches that you have kept stay valid. Leaving a `with` block calls this too.
+        """
         if self._feedline_built is not None:
             self._feedline_built[1].close()
 

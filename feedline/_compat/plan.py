@@ -1,6 +1,6 @@
 """Iterates a sampler as the frameworks' loaders do: the same calls, at the same moments.
 
-A sampler draws from the trainer's own generators, when `iter()` is called on it or when its first
+A sampler draws from the global generators, when `iter()` is called on it or when its first
 batch is pulled. A cursor holds their states at both moments, and resuming replays from there.
 """
 
@@ -65,8 +65,8 @@ class StockPlan(StockSampling, Plan):
         state, now = SamplerState(self.sampler), self.fingerprint()
         if not (change := shape_change(saved, now)) and saved["batches"] != now["batches"]:
             raise ValueError(
-                f"The checkpoint is for another order: batches was {saved['batches']} and is now "
-                f"{now['batches']}"
+                "The checkpoint is for another order: the number of batches was "
+                f"{saved['batches']} and is now {now['batches']}"
             )
         if cursor is None or is_skipped:
             self._loaded = None
@@ -112,7 +112,7 @@ class StockPlan(StockSampling, Plan):
         }
 
     def shuffles_alone(self, cursor: States | None) -> bool:
-        """Whether the order is drawn at random, by a sampler that takes no heed of other ranks."""
+        """Whether the order is drawn at random, by a sampler that ignores the other ranks."""
         state = SamplerState(self.sampler)
         moments = [cursor["opening"], cursor["first"]] if cursor else []
         drew = any(moment and moment["globals"] for moment in moments)
@@ -130,7 +130,7 @@ class StockPlan(StockSampling, Plan):
                 order.prime()
                 order.skip(cursor["step"])
         place = order.cursor(0)
-        # Trainers give every rank the first one's checkpoint, and its keys were other ones.
+        # Trainers give every rank the first one's checkpoint, whose checksum is of other keys.
         if place["step"] != cursor["step"] or (
             place["rank"] == cursor["rank"] and place["checksum"] != cursor["checksum"]
         ):

@@ -34,9 +34,9 @@ def in_this_shape(
     has_batches_as_keys = not batched and saved["batch_size"] is not None
     if has_batches_as_keys or undivided(sampler, batched, world) is None:
         raise ValueError(
-            f"Can't resume within an epoch, because {change}, and only "
-            f"{SamplerState(sampler).name} knows which samples that leaves. Resume from a "
-            "checkpoint that was taken between two epochs, or in the same shape."
+            f"Can't resume within an epoch, because {change}, and the loader can't tell which "
+            f"samples {SamplerState(sampler).name} has left. Use a checkpoint that was taken "
+            "between two epochs, or keep the batch size and the number of ranks as they were."
         )
     is_per_rank = not getattr(sampler, "split_batches", False)
     stride = (saved["batch_size"] or 1) * (world if is_per_rank else 1)
@@ -68,6 +68,6 @@ def rest_of_epoch(sampler: Any, batched: bool, earlier: Earlier) -> Iterator[Bat
 
 def unreplayable(name: str) -> Unreplayable:
     return Unreplayable(
-        f"Can't resume: replayed, {name} gave other keys than before the checkpoint. Give it a "
-        "generator of its own, or state_dict() and load_state_dict()."
+        f"Can't resume: when {name} was read again, it gave other keys than in the saved run. "
+        "Give it a random generator of its own, or state_dict() and load_state_dict()."
     )

@@ -24,14 +24,15 @@ from feedline._system.ranks import detect
 from feedline.datasets._traits import traits
 
 _REPEATS = (
-    "This epoch draws the same seed as the run's first, so its order or augmentation may repeat. "
-    "Save the global generator with the checkpoint, and restore it after load_state_dict(). That "
-    "is torch.get_rng_state() for torch's loader, and np.random.get_state() for Paddle's."
+    "This resumed epoch has the same seed as the run's first epoch, so it may repeat that epoch's "
+    "order or augmentation. Pass seed= in new runs. Or save the global generator with the "
+    "checkpoint, and restore it after load_state_dict(): use torch.get_rng_state() for torch's "
+    "loader, and np.random.get_state() for Paddle's."
 )
 
 
 class StockRules(Rules):
-    """Each epoch draws a base seed from the trainer's generator, and that seeds the workers.
+    """Each epoch draws a base seed from the global generator, and that seeds the workers.
 
     The sampler alone decides the order, and only the user calls `set_epoch`. With
     `num_workers="auto"` there is no fixed set of workers, so the base seed seeds each batch.
@@ -43,7 +44,7 @@ class StockRules(Rules):
 
     counts_epochs, workers_are_lanes = False, True
     generator: Any = None  # torch's `generator=`, which a checkpoint holds
-    trainers_seed: int | None = None  # It replaces the base seed, which a trainer wouldn't restore.
+    trainers_seed: int | None = None  # Hugging Face's Trainer gives it, to replace the base seed.
 
     def __init__(
         self, dataset: Any, plan: StockPlan | None, round_robin: bool, keeps_seed: bool
@@ -150,7 +151,7 @@ class StockRules(Rules):
             self.plan.turn = 0
 
     def _check_seed(self, drawn: int | None) -> None:
-        """A resumed script that seeds itself, and restores no generator, starts over unawares."""
+        """Warn if a resumed script has seeded itself again, and not restored its generator."""
         if self._first_seed is None:
             self._first_seed = drawn
         elif self._expects_new_seeds and drawn == self._first_seed:
@@ -166,10 +167,11 @@ class StockRules(Rules):
                 lane.update(state=None, start=None, before=None, last_generators=None)
         if cursor["origin"] == self.initial_seed():
             return saved
-        # The ranks were seeded apart. With that one's draws, this one would load the same data.
+        # The ranks had different seeds. Taking the other rank's draws would duplicate its data.
         if plan and plan.shuffles_alone(place and place["order"]):
             raise ValueError(
-                f"The checkpoint is from rank {cursor['rank']}, which shuffled from another seed"
+                f"The checkpoint is from rank {cursor['rank']}, which shuffled from another seed "
+                "than this rank. Load each rank's own checkpoint, or a list of them all."
             )
         seed = derive(saved.seed, "rank", self._rank) >> 2
         return saved._replace(seed=seed, cursor={**cursor, "generator": None})

@@ -86,8 +86,8 @@ def _place(leaf: Any, sharding: Any, batch: Any) -> Any:
         if lost is not None:
             raise OverflowError(
                 f"{_name(leaf, batch)} holds the {lost.dtype} {lost}, which doesn't fit JAX's "
-                f'default {value.dtype}. Call jax.config.update("jax_enable_x64", True), or narrow '
-                "it in the dataset"
+                f'default {value.dtype}. Call jax.config.update("jax_enable_x64", True), or make '
+                "the dataset give values that fit."
             )
     if sharding is not None and (problem := _division_problem(value.shape, sharding)):
         raise ValueError(f"{_name(leaf, batch)} has shape {value.shape}, {problem}")

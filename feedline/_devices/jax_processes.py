@@ -20,7 +20,7 @@ def agree_on_split(shardings: list[Any], shard: Any, seed: Any) -> tuple[Any, An
     if shard is None and rows.world > 1:
         warnings.warn(
             f"The sharding joins the batches of {rows.world} processes, but each is loading its "
-            'whole dataset. Pass shard="auto", or shard=(0, 1) if the data is split already.',
+            'whole dataset. Pass shard="auto", or shard=(0, 1) if the data is divided already.',
             stacklevel=4,
         )
     if isinstance(shard, str) and shard == "auto":

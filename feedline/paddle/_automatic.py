@@ -1,4 +1,4 @@
-"""The two global switches that Paddle's constructor acts on, which we act on in its place."""
+"""Handles Paddle's autotune switch and auto data-parallel mode, in place of its constructor."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ _auto_dp: Any = getattr(
 
 @contextmanager
 def switched_off() -> Iterator[None]:
-    """Paddle's tuner would iterate the loader, and its look-up of a rank fails in recent NumPy."""
+    """Hide both switches from Paddle's constructor.
+
+    Its tuner would iterate the loader, and its way of finding the rank fails with recent NumPy.
+    """
     before = reader.USE_AUTOTUNE, _auto_dp.in_auto_dp_mode
     reader.USE_AUTOTUNE, _auto_dp.in_auto_dp_mode = False, bool
     try:

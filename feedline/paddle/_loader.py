@@ -1,4 +1,4 @@
-"""Paddle's `DataLoader`, run by our engine."""
+"""The subclass of Paddle's `DataLoader`, which passes its work to an `Engine`."""
 
 from __future__ import annotations
 
@@ -35,14 +35,41 @@ _WATCHED = (
 
 
 class DataLoader(DropInLoader, stock.DataLoader):  # type: ignore[misc]
-    """`paddle.io.DataLoader`, which also takes every option of `feedline.DataLoader`.
+    """A subclass of `paddle.io.DataLoader` that can tune itself, report and resume.
 
-    By default it follows Paddle's rules, and gives Paddle's batches. With `num_workers="auto"`, the
-    order is still Paddle's, and augmentation is seeded for each batch.
+    It takes Paddle's arguments, with Paddle's defaults, and every argument of
+    `feedline.DataLoader`. Those that only Paddle has are described here. See `feedline.DataLoader`
+    for all the others. As in Paddle, `batch_size` is not the second argument, so pass it by name.
 
-    It follows feedline's rules, and gives the batches of `feedline.DataLoader`, if it has `seed`,
+    By default it follows Paddle's rules. With a fixed `num_workers`, a seeded script then gets
+    exactly the batches that Paddle would give it. With `num_workers="auto"`, the order is still
+    Paddle's, but augmentation is seeded for each batch and not for each worker.
+
+    It follows feedline's rules, and gives the batches of `feedline.DataLoader`, if you pass `seed`,
     `shard`, `lanes`, `steps_per_epoch`, `shuffle_buffer`, `sampler` or another `framework`. It also
     does so for a dataset that Paddle can't read, such as a table.
+
+    Args:
+        feed_list: In a static graph, the variables from `paddle.static.data` that a batch's arrays
+            are fed to, in order. It is needed if `return_list` is False.
+        places: The place, or list of places, that batches arrive on. None uses Paddle's current
+            place. In a static graph, each step has one batch for each place. You can't pass both
+            this and `device`.
+        return_list: Pass False, in a static graph, to get each batch as a dict whose keys are the
+            names in `feed_list`.
+        use_buffer_reader: Whether batches for an accelerator are put in pinned memory or on that
+            place. If it is False, they stay in ordinary memory on the CPU.
+        reader_buffer_size: With `num_workers=0` and `use_buffer_reader`, this many batches are
+            loaded ahead in addition to `prefetch_factor`. It has no effect otherwise.
+        use_shared_memory: This has no effect. feedline has shared memory of its own, and doesn't
+            use /dev/shm.
+
+    Examples:
+        >>> from feedline.paddle import DataLoader
+        >>> dataset = [(np.full(8, index, "float32"), index) for index in range(10)]
+        >>> loader = DataLoader(dataset, batch_size=4, num_workers="auto")
+        >>> [labels.tolist() for features, labels in loader()]
+        [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
     """
 
     def __init__(
@@ -84,10 +111,10 @@ class DataLoader(DropInLoader, stock.DataLoader):  # type: ignore[misc]
     ) -> None:
         if isinstance(feed_list, int):
             raise TypeError(
-                "The second argument is feed_list, as in Paddle; pass batch_size by name"
+                "The second argument is feed_list, as in Paddle. Pass batch_size by name."
             )
         if device is not None and places is not None:
-            raise ValueError("device excludes places: both say where the batches arrive")
+            raise ValueError("Pass device or places, not both. Each says where the batches arrive.")
         settings = Settings.of(locals(), "paddle", paddle.io.IterableDataset)
         if sampler is not None:
             settings = settings.with_data(**locals())
@@ -114,7 +141,7 @@ class DataLoader(DropInLoader, stock.DataLoader):  # type: ignore[misc]
 
     @attribute
     def sampler(self) -> Any:
-        """The sampler whose indices are batched. None for a stream or a table."""
+        """The sampler whose indices are batched. It is None for an iterable dataset or a table."""
         data = self._feedline_settings.data
         given = None if data is None else data["sampler"]
         return getattr(self.batch_sampler, "sampler", None) if given is None else given

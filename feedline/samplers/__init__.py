@@ -1,4 +1,4 @@
-"""Samplers decide which samples make which batch, as a pure function of seed and epoch."""
+"""Samplers decide which samples make up each batch, from the seed and the epoch alone."""
 
 from feedline.samplers._batches import BatchSampler, DistributedBatchSampler, InfiniteBatchSampler
 from feedline.samplers._buckets import BucketBatchSampler

@@ -25,7 +25,11 @@ class Sampler(ABC):
         self._request = [0, 0]  # how often `set_epoch` has been called, and with what the last time
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass that of `epoch`. Passes count on from there by themselves."""
+        """Choose the epoch of the next pass. Later passes count on from there by themselves.
+
+        Args:
+            epoch: The epoch, counted from 0.
+        """
         self.epoch = integer("epoch", epoch)
         self._request[:] = self._request[0] + 1, self.epoch
 
@@ -66,7 +70,7 @@ class IndexSampler(Sampler):
 
 
 def pass_key(seed: int, epoch: int, lap: int = 0) -> int:
-    """The key of an epoch's order. Only orders that run on past their end have later laps."""
+    """The key of an epoch's order. `lap` counts the times it has been through the dataset."""
     return derive(seed, "order", epoch, lap)
 
 

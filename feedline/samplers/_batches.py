@@ -18,7 +18,17 @@ from feedline.samplers._order import batch_count
 
 
 class BatchSampler:
-    """Groups any iterable of keys into lists of `batch_size`; `drop_last` drops a short one."""
+    """Groups the indices of another sampler into lists.
+
+    Args:
+        sampler: Any iterable of indices, or of other keys.
+        batch_size: The number of indices in each list.
+        drop_last: Whether to leave out a last list that isn't full.
+
+    Examples:
+        >>> list(BatchSampler(range(5), batch_size=2))
+        [[0, 1], [2, 3], [4]]
+    """
 
     def __init__(self, sampler: Iterable[Any], batch_size: int, drop_last: bool = False) -> None:
         self.sampler = sampler
@@ -26,7 +36,11 @@ class BatchSampler:
         self.drop_last = bool(drop_last)
 
     def set_epoch(self, epoch: int) -> None:
-        """Pass the epoch on to the sampler, if it takes one."""
+        """Call the inner sampler's `set_epoch`, if it has one.
+
+        Args:
+            epoch: The epoch of the next pass, counted from 0.
+        """
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
 
@@ -87,10 +101,24 @@ class _WholeDataset(PlannedSampler):
 
 
 class DistributedBatchSampler(_WholeDataset):
-    """This rank's batches of a dataset. All ranks get as many, and of the same sizes.
+    """Yields one rank's batches. All ranks get the same number of batches, of the same sizes.
 
-    `num_replicas` and `rank` are detected unless given. A last step that doesn't divide over the
-    ranks is padded with repeats (see `DataLoader.padding`); `drop_last` drops a short last step.
+    A loader's `shard="auto"` does the same job. Use this class with another library's loader, or
+    in place of Paddle's class of the same name.
+
+    Args:
+        dataset: The dataset. Only its length is used.
+        batch_size: The number of samples in a batch, on each rank.
+        num_replicas: The number of ranks. None asks the process group or the launcher.
+        rank: The number of this rank, counted from 0. None asks the process group or the launcher.
+        shuffle: Whether each epoch has a new random order.
+        drop_last: Whether to leave out a last step that isn't full. If it is False, a few samples
+            are repeated so that the step divides evenly, and `loader.padding` counts them.
+        seed: The seed of the order, which must be the same on all ranks. None uses the loader's.
+
+    Examples:
+        >>> list(DistributedBatchSampler(range(8), batch_size=2, num_replicas=2, rank=1))
+        [[2, 3], [6, 7]]
     """
 
     def __init__(
@@ -114,9 +142,20 @@ class DistributedBatchSampler(_WholeDataset):
 
 
 class InfiniteBatchSampler(_WholeDataset):
-    """Full batches for ever, from one pass over the dataset after another, each reshuffled.
+    """Yields full batches without end, by going through the dataset again and again.
 
-    `shard` is as in `DataLoader`, and needed only outside one.
+    Args:
+        dataset: The dataset. Only its length is used.
+        batch_size: The number of samples in a batch, on each rank.
+        shuffle: Whether to use a new random order each time through the dataset.
+        seed: The seed of the order. None uses the loader's seed, or a random one without a loader.
+        shard: "auto" or `(rank, world_size)`, to yield only one rank's batches. You need it only
+            outside feedline's loaders, which have a `shard` of their own.
+
+    Examples:
+        >>> batches = iter(InfiniteBatchSampler(range(3), batch_size=2, shuffle=False))
+        >>> next(batches), next(batches), next(batches)
+        ([0, 1], [2, 0], [1, 2])
     """
 
     def __init__(
@@ -130,7 +169,7 @@ class InfiniteBatchSampler(_WholeDataset):
     ) -> None:
         super().__init__(dataset, batch_size, shuffle, seed, resolve(shard))
         if not len(dataset):
-            raise ValueError("can't fill endless batches from an empty dataset")
+            raise ValueError("InfiniteBatchSampler can't make batches from an empty dataset")
 
     def _plan(self, shard: Shard, steps_per_epoch: int | None) -> IndexedPlan:
         return IndexedPlan(self, self.batch_size, False, shard, steps_per_epoch, endless=True)
@@ -143,7 +182,7 @@ def _shard_from(rank: int | None, world: int | None) -> Shard:
     if rank is None or world is None:
         found = ALONE if world == 1 else detect()
         if found == ALONE and world not in (None, 1):
-            raise ValueError(f"num_replicas={world} needs rank= too: no launcher was detected")
+            raise ValueError(f"num_replicas={world} needs rank= too, because no launcher was found")
         rank, world = found.rank if rank is None else rank, world or found.world
     if integer("rank", rank) >= world:
         raise ValueError(f"rank must be below num_replicas, not {rank} of {world}")

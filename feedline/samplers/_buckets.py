@@ -20,15 +20,36 @@ from feedline.samplers._keys import checksum
 
 
 class BucketBatchSampler(PlannedSampler):
-    """Batches of samples whose `lengths` are alike, shuffled within and across buckets.
+    """Yields batches of samples of similar length, so that they need little padding.
 
-    A batch has at most `batch_size` rows, and at most `max_tokens` once padded to its longest
-    row, rounded up to `multiple_of`. Give either limit or both. Lengths in one bucket differ by
-    at most the fraction `bucket_width`: wider buckets mix more, and pad more.
+    It sorts the samples into buckets by their length, and cuts the batches from those buckets.
+    Pass `batch_size`, `max_tokens` or both. With several ranks, each takes a whole batch in turn.
 
-    Ranks take whole batches in turn, and those left without one at the end repeat a batch as
-    padding. `drop_last` drops that step instead and, without `max_tokens`, as many random samples
-    as make every batch full. `shard` is as in `DataLoader`, and needed only outside one.
+    Args:
+        lengths: The length of each sample in the dataset, as integers.
+        batch_size: The most samples that a batch may have.
+        max_tokens: The most tokens that a batch may have after padding, which is its number of
+            samples times its greatest length. A sample that is longer than this is an error.
+        shuffle: Whether to shuffle the samples in each bucket, and the order of the batches. If it
+            is False, the bucket with the longest samples comes first.
+        drop_last: Whether to leave out a last step in which some ranks have no batch. If it is
+            False, those ranks repeat a batch. Without `max_tokens`, True also leaves out as many
+            random samples as it takes to make every batch full.
+        bucket_width: The fraction by which the lengths in one bucket may differ. Wider buckets mix
+            the samples more, and need more padding.
+        multiple_of: Each length counts as if it were rounded up to a multiple of this. Give
+            `PadCollate` the same value.
+        seed: The seed of the order. None uses the loader's seed, or a random one without a loader.
+        shard: "auto" or `(rank, world_size)`, to yield only one rank's batches. You need it only
+            outside feedline's loaders, which have a `shard` of their own.
+
+    Examples:
+        >>> lengths = [3, 50, 3, 49, 3, 3]
+        >>> texts = [{"tokens": np.ones(length, np.int32)} for length in lengths]
+        >>> buckets = BucketBatchSampler(lengths, max_tokens=100)
+        >>> loader = DataLoader(texts, batch_sampler=buckets, collate_fn=PadCollate())
+        >>> sorted(batch["tokens"].shape for batch in loader)
+        [(2, 50), (4, 3)]
     """
 
     def __init__(
@@ -46,9 +67,11 @@ class BucketBatchSampler(PlannedSampler):
     ) -> None:
         super().__init__(seed, resolve(shard))
         if batch_size is None and max_tokens is None:
-            raise ValueError("give batch_size, max_tokens or both")
+            raise ValueError("BucketBatchSampler needs batch_size, max_tokens or both")
         if not (isinstance(bucket_width, (int, float)) and 0 <= bucket_width < math.inf):
-            raise ValueError(f"bucket_width must be a number from 0 up, not {bucket_width!r}")
+            raise ValueError(
+                f"bucket_width must be a finite number, 0 or more, not {bucket_width!r}"
+            )
         self.batch_size = optional_integer("batch_size", batch_size, 1)
         self.max_tokens = optional_integer("max_tokens", max_tokens, 1)
         self.shuffle = bool(shuffle)

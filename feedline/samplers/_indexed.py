@@ -108,7 +108,9 @@ class IndexedPlan(Plan):
         entries = self.entries()
         last = _LAST_CURSOR if entries is None else entries
         if type(cursor) is not int or not 0 <= cursor <= last:
-            raise ValueError(f"the cursor must be an integer from 0 to {last}, not {cursor!r}")
+            raise ValueError(
+                f"The checkpoint's cursor must be an integer from 0 to {last}, not {cursor!r}"
+            )
         self._requests_seen = self.sampler._request[0]
         return IndexedOrder(self, seed if self.seed is None else self.seed, epoch, cursor, change)
 
@@ -122,7 +124,9 @@ class IndexedPlan(Plan):
         entries, change = _read(cursor, epoch, old.unchanged(epoch))
         if differences := shape_change(saved, self.fingerprint()):
             if isinstance(self.sampler, BlockSampler) and not self._has_stretches():
-                raise ValueError(f"The sampler was made for a job of another shape: {differences}")
+                raise ValueError(
+                    f"The sampler was made for another batch size or number of ranks: {differences}"
+                )
             change = self._change_from(old, change, epoch, entries)
             entries = change.cursor
         is_changed = change != self.unchanged(epoch)
@@ -199,7 +203,7 @@ class IndexedOrder(Order):
         size, population = sampler._size(), sampler._population()
         self.steps = plan.steps_after(cursor)
         if not size and self.steps != 0:
-            raise ValueError("can't fill endless batches or steps_per_epoch from an empty dataset")
+            raise ValueError("steps_per_epoch and InfiniteBatchSampler can't use an empty dataset")
         self._plan = plan
         self.first_serial = plan.serial(epoch, cursor, change) + plan.shard.rank
         self.serial_stride = plan.shard.world

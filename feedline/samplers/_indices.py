@@ -17,7 +17,15 @@ from feedline.samplers._keys import checksum, key_array
 
 
 class SequentialSampler(IndexSampler):
-    """Every index of `data_source`, in order."""
+    """Yields every index of a dataset, in order.
+
+    Args:
+        data_source: The dataset. Only its length is used.
+
+    Examples:
+        >>> list(SequentialSampler(["a", "b", "c"]))
+        [0, 1, 2]
+    """
 
     def __init__(self, data_source: Sized) -> None:
         super().__init__()
@@ -34,10 +42,20 @@ class SequentialSampler(IndexSampler):
 
 
 class RandomSampler(IndexSampler):
-    """The indices of `data_source` in a new random order each epoch.
+    """Yields the indices of a dataset, in a new random order each epoch.
 
-    `num_samples` sets the epoch's length; without `replacement`, no index comes again before all
-    have come. With `seed=None` the order follows the loader's seed.
+    Args:
+        data_source: The dataset. Only its length is used.
+        replacement: Whether each index is drawn independently of the others. If it is False, no
+            index comes a second time before all of them have come once.
+        num_samples: The number of indices in an epoch. None uses the length of the dataset.
+        seed: The seed of the order. None uses the loader's seed, or a random one without a loader.
+
+    Examples:
+        >>> dataset = range(1000)
+        >>> sampler = RandomSampler(dataset, num_samples=100)
+        >>> len(DataLoader(dataset, batch_size=10, sampler=sampler))
+        10
     """
 
     def __init__(
@@ -78,7 +96,16 @@ class RandomSampler(IndexSampler):
 
 
 class SubsetRandomSampler(IndexSampler):
-    """The given indices, or keys of any type, in a new random order each epoch."""
+    """Yields the indices that you give it, in a new random order each epoch.
+
+    Args:
+        indices: A sequence or array of indices, or of any other keys that the dataset takes.
+        seed: The seed of the order. None uses the loader's seed, or a random one without a loader.
+
+    Examples:
+        >>> sorted(SubsetRandomSampler([8, 2, 5]))
+        [2, 5, 8]
+    """
 
     def __init__(self, indices: Sequence[Any] | NDArray[Any], *, seed: int | None = None) -> None:
         super().__init__(seed)

@@ -49,5 +49,5 @@ def make_plan(
 
 
 def _iterates_as(sampler: Any, ours: Any) -> bool:
-    """Whether we may compute the sampler's order: not if a subclass has its own ideas."""
+    """Whether the sampler is of our class, and no subclass has overridden its `__iter__`."""
     return isinstance(sampler, ours) and type(sampler).__iter__ is ours.__iter__

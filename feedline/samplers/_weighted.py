@@ -15,10 +15,24 @@ from feedline.samplers._keys import checksum
 
 
 class WeightedRandomSampler(IndexSampler):
-    """`num_samples` indices an epoch, each drawn in proportion to its weight.
+    """Yields random indices, each with a probability in proportion to its weight.
 
-    `num_samples` defaults to the number of weights, or of non-zero ones without `replacement`.
-    The weights are copied, at 8 bytes each, and need not sum to one.
+    Args:
+        weights: One number for each sample. They must be finite and not negative, and need not sum
+            to one. They are copied, which takes 8 bytes for each.
+        num_samples: The number of indices in an epoch. None uses the number of weights or, without
+            `replacement`, the number of those that aren't zero.
+        replacement: Whether an index may be drawn more than once in an epoch.
+        seed: The seed of the order. None uses the loader's seed, or a random one without a loader.
+
+    Examples:
+        This draws a rare class as often as a common one.
+
+        >>> labels = np.array([0] * 900 + [1] * 100)
+        >>> balanced = WeightedRandomSampler(1 / np.bincount(labels)[labels])
+        >>> batch = next(iter(DataLoader(labels, batch_size=1000, sampler=balanced, seed=0)))
+        >>> print(round(batch.mean(), 1))
+        0.5
     """
 
     def __init__(

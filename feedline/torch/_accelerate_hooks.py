@@ -23,13 +23,13 @@ class WrapperHooks:
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper, self._base = wrapper, wrapper.base_dataloader
-        self._epoch: int | None = None  # the wrapper's count, as it was at the held position
+        self._epoch: int | None = None  # the wrapper's epoch when `hold_position` was last called
         self._batches_per_step = 1
         if type(wrapper).__name__ == "DataLoaderDispatcher":  # It reads a batch for each rank.
             if resolve(self._base._feedline_settings.options["shard"]).world > 1:
                 raise ValueError(
-                    "shard would leave out most of the data, because accelerate reads it on one "
-                    "rank only. Leave out shard, or pass dispatch_batches=False to accelerate."
+                    "shard= would leave out most of the data, because accelerate reads it on one "
+                    "rank only. Remove shard=, or pass dispatch_batches=False to accelerate."
                 )
             if not (wrapper.split_batches or getattr(wrapper, "submesh_tp", None)):
                 self._batches_per_step = wrapper.state.num_processes
@@ -56,9 +56,9 @@ class WrapperHooks:
         if later > 0 and engine.resumes_within_epoch:  # The rest of that epoch isn't wanted.
             engine.set_epoch(engine.epoch + later)
         type(self._wrapper).set_epoch(self._wrapper, epoch)
-        if self._base._feedline_trainers_seed is not None:  # The epoch goes into its seeds.
+        if self._base._feedline_trainers_seed is not None:  # The epoch is part of the seeds.
             self._base._feedline_engine.set_epoch(epoch)
-            for mixture in traits(self._base.dataset).mixtures:  # They would count from 0.
+            for mixture in traits(self._base.dataset).mixtures:  # A new loader's would start at 0.
                 mixture._move_to(epoch)
                 mixture._epoch_was_set = True
 
@@ -80,7 +80,7 @@ class WrapperHooks:
 def skip_unless_resumed(
     skip_first_batches: Callable[..., Any], dataloader: Any, num_batches: int = 0
 ) -> Any:
-    """Scripts skip batches after `load_state`, which has put our loader in its place already."""
+    """Skip nothing if `load_state` has already moved the loader to the checkpoint's batch."""
     base = getattr(dataloader, "base_dataloader", None)
     if isinstance(base, DataLoader) and base._feedline_engine.resumes_within_epoch:
         return dataloader

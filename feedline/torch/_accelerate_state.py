@@ -11,7 +11,7 @@ from typing import Any
 class SavedLoaders:
     """Each rank writes one JSON file for each loader, in the order in which they were prepared.
 
-    accelerate calls these methods unasked, so they only warn of what they can't do.
+    The user hasn't asked for the loader to be saved, so a failure gives a warning and not an error.
     """
 
     def __init__(self, accelerator: Any) -> None:

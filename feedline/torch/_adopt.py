@@ -24,20 +24,39 @@ from feedline.torch._trainer_loaders import TrainingLoaders
 T = TypeVar("T")
 
 _LOADED_TOO_EARLY = (
-    "accelerate's copy of this loader starts afresh, and not from the loaded checkpoint. Call "
-    "load_state_dict() on the loader that accelerator.prepare() returns."
+    "accelerate has made a copy of this loader, which doesn't have the checkpoint that you loaded. "
+    "Call load_state_dict() on the loader that accelerator.prepare() returns."
 )
 _TRAINERS_GETTERS = [f"get_{which}_dataloader" for which in ("train", "eval", "test", "resumed")]
 
 
 def adopt(target: T, *, num_workers: int | Literal["auto"] | None = None) -> T:
-    """Make a library that builds loaders of its own use feedline, and return it.
+    """Make accelerate or Hugging Face's Trainer use feedline's loader in place of torch's.
+
+    Those libraries build loaders of their own, even if you give them one of feedline's. Adopt an
+    accelerator before you call its `prepare`. Its `save_state` and `load_state` then include the
+    position of each loader.
 
     Args:
-        target: An accelerate `Accelerator` or a Hugging Face `Trainer`, whose loaders are
-            feedline's from now on. Or one loader: accelerate's, which is changed in place, or
-            torch's, for which a new one is returned.
-        num_workers: Replaces the loaders' own count, for a library that can't be told "auto".
+        target: An accelerate `Accelerator` or a Hugging Face `Trainer`. The loaders that it makes
+            from now on are feedline's. You may also pass a single loader, either torch's own or
+            one that accelerate has prepared. A subclass of torch's loader is left in use, with a
+            warning, because replacing it would lose its own behaviour.
+        num_workers: A number of workers, or "auto", to use in place of each loader's own. This is
+            the way to give "auto" to the Trainer, whose arguments take only a number.
+
+    Returns:
+        `target` itself, which has been changed. For torch's own loader, a new loader of feedline's.
+
+    Examples:
+        >>> import torch
+        >>> from feedline.torch import adopt
+        >>> loader = adopt(torch.utils.data.DataLoader(range(10), batch_size=4), num_workers="auto")
+        >>> isinstance(loader, feedline.torch.DataLoader)
+        True
+
+        Adopt an accelerator with `accelerator = adopt(Accelerator())`, and a Trainer with
+        `trainer = adopt(Trainer(...), num_workers="auto")`.
     """
     anything: Any = target
     if num_workers is not None:
@@ -81,7 +100,8 @@ def _adopt_loader(loader: Any, num_workers: Any, original: Any = None) -> Any:
         ours = _replacement(loader, num_workers, original)
         if ours is not loader and cannot_skip(ours):
             raise ValueError(
-                "To skip this loader's batches, pass it to accelerator.prepare() first"
+                "skip_first_batches() can't skip in this loader, because accelerate has not "
+                "prepared it. Pass the loader to accelerator.prepare() first."
             )
         if ours is not loader:
             _take_position(ours, original)
@@ -98,8 +118,12 @@ def _replacement(loader: Any, num_workers: Any, original: Any) -> Any:
     """Return one of our loaders, with the attributes of this one."""
     settings = None
     if not isinstance(loader, DataLoader):
-        if type(loader) is not data.DataLoader:  # Its own behaviour would be lost.
-            message = f"feedline can't stand in for a {type(loader).__name__}, which stays in use"
+        if type(loader) is not data.DataLoader:
+            message = (
+                f"adopt() can't replace a {type(loader).__name__}, because that subclass's own "
+                "behaviour would be lost. It stays in use. To use feedline, derive it from "
+                "feedline.torch.DataLoader."
+            )
             warnings.warn(message, stacklevel=4)
             return loader
         settings = settings_under_accelerate(loader, getattr(original, "_feedline_settings", None))
@@ -118,8 +142,8 @@ def _replacement(loader: Any, num_workers: Any, original: Any) -> Any:
 
 
 def _take_position(copy: DataLoader[Any], original: Any) -> bool:
-    """Have the copy start where the user's loader would have. False if it starts afresh."""
-    # accelerate's wrappers pass for our class with `isinstance`, but count epochs themselves.
+    """Move the copy to the original's position. Return whether that could be done."""
+    # `isinstance` would also accept accelerate's wrappers, which count the epochs themselves.
     if not issubclass(type(original), DataLoader) or original._feedline_built is None:
         return False
     engine = original._feedline_engine

@@ -1,4 +1,4 @@
-"""torch's `DataLoader`, run by our engine."""
+"""The subclass of torch's `DataLoader`, which passes its work to an `Engine`."""
 
 from __future__ import annotations
 
@@ -54,15 +54,34 @@ _WATCHED = (
 
 
 class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
-    """`torch.utils.data.DataLoader`, which also takes every option of `feedline.DataLoader`.
+    """A subclass of `torch.utils.data.DataLoader` that can tune itself, report and resume.
 
-    By default it follows torch's rules: with a fixed `num_workers`, a seeded script gets bit for
-    bit what torch would give it. With `num_workers="auto"`, the order is still torch's, and
-    augmentation is seeded for each batch.
+    It takes torch's arguments, with torch's defaults, and every argument of `feedline.DataLoader`.
+    Those that only torch has are described here. See `feedline.DataLoader` for all the others.
 
-    It follows feedline's rules, and gives the batches of `feedline.DataLoader`, if it has `seed`,
+    By default it follows torch's rules. With a fixed `num_workers`, a seeded script then gets
+    exactly the batches that torch would give it. With `num_workers="auto"`, the order is still
+    torch's, but augmentation is seeded for each batch and not for each worker.
+
+    It follows feedline's rules, and gives the batches of `feedline.DataLoader`, if you pass `seed`,
     `shard`, `lanes`, `steps_per_epoch`, `shuffle_buffer` or another `framework`. It also does so
     for a dataset that torch can't read, such as a table.
+
+    Args:
+        multiprocessing_context: How workers are started, as a name or a `multiprocessing` context.
+            With "spawn" or "forkserver", they are fresh interpreters that get the dataset by
+            cloudpickle. None uses the start method that `multiprocessing` has been given, if any.
+        generator: The `torch.Generator` that shuffles and that seeds the workers. None uses
+            torch's global one. It is an error under feedline's rules, where `seed` does that job.
+        pin_memory_device: This has no effect. torch has deprecated it.
+        in_order: Pass False to get each batch as soon as it is ready, so that a slow batch doesn't
+            hold up later ones. The order then differs from run to run.
+
+    Examples:
+        >>> from feedline.torch import DataLoader
+        >>> loader = DataLoader(range(10), batch_size=4, num_workers="auto")
+        >>> list(loader)
+        [tensor([0, 1, 2, 3]), tensor([4, 5, 6, 7]), tensor([8, 9])]
     """
 
     _feedline_pins_nothing = False
@@ -152,7 +171,7 @@ class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
         return len(self._feedline_engine)
 
     def check_worker_number_rationality(self) -> None:
-        """Warn of more workers than cores, as torch does, unless the count is tuned."""
+        """Warn if there are more workers than cores, as torch does. "auto" never warns."""
         if not isinstance(self.num_workers, Auto):
             super().check_worker_number_rationality()
 
@@ -165,7 +184,8 @@ class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
 
         @property
         def timeout(self) -> float:
-            """torch's attribute. That it is read is the only sign that accelerate is copying us."""
+            """The seconds to wait for a batch. 0 means no limit."""
+            # accelerate reads this as it copies the loader, and gives no other sign of doing so.
             if self._feedline_built is not None:
                 leave_epoch_if_skipped(self._feedline_built[1])
             return vars(self).get("timeout", 0)
@@ -175,7 +195,7 @@ class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
             vars(self)["timeout"] = seconds
 
         def __getattr__(self, name: str) -> Any:
-            if name == "_is_accelerate_prepared":  # It asks just before it replaces the loader.
+            if name == "_is_accelerate_prepared":  # accelerate reads it before it replaces us.
                 warnings.warn(SWAPPED, stacklevel=2)
             return object.__getattribute__(self, name)
 
@@ -191,8 +211,9 @@ class DataLoader(DropInLoader, data.DataLoader[T_co]):  # type: ignore[misc]
             return _stock_engine(self)
         if self.generator is not None:
             raise ValueError(
-                "generator has no effect under feedline's rules, which this loader follows "
-                "because of its options or its dataset. Pass seed= in its place."
+                "generator can't be used here. This loader takes its order from seed=, because "
+                "it has an option such as seed= or shard=, or a dataset that torch can't read. "
+                "Leave out generator=, and pass seed= in its place."
             )
         converter = make_converter(options["framework"], options["device"], self.pin_memory)
         return self._feedline_own_engine(converter, **_worker_options(self, round_robin=False))

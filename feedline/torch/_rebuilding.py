@@ -21,8 +21,8 @@ from feedline.datasets._mapped import MappedDataset
 from feedline.datasets._traits import traits
 
 _REPLACED = (
-    "A feedline loader that follows feedline's rules has been replaced by torch's own, which gives "
-    "other batches. Pass the new loader to feedline.torch.adopt()."
+    "A feedline loader has been replaced by torch's own, which ignores options such as seed= and "
+    "shard=, and so gives other batches. Pass the new loader to feedline.torch.adopt()."
 )
 _SKIPPED_BY_TORCH = (
     "accelerate.skip_first_batches() gives the rest of this epoch to torch's own loader, which "
@@ -42,7 +42,7 @@ class NoSampler:
 
 
 class CollateWithSettings:
-    """Takes the settings to accelerate's later copies, which keep the `collate_fn` attribute."""
+    """Carries the settings inside `collate_fn`, since accelerate's copies keep that attribute."""
 
     def __init__(self, collate_fn: Callable[[Any], Any], settings: Settings) -> None:
         self.collate_fn, self.settings = collate_fn, settings
@@ -105,9 +105,10 @@ def batches_to_skip(loader: Any) -> int:
 
 
 def leave_epoch_if_skipped(engine: Engine) -> None:
-    """accelerate's function `skip_first_batches`, unlike the method, is out of `adopt`'s reach.
+    """Move on to the next epoch if the function `accelerate.skip_first_batches` is copying us.
 
-    Its copy finishes the checkpoint's epoch, which our next pass would then finish a second time.
+    `adopt` can replace only the method of that name. The function's copy finishes the checkpoint's
+    epoch, which our next pass would otherwise finish a second time.
     """
     if not engine.resumes_within_epoch:
         return
@@ -124,7 +125,7 @@ def _for_a_stream_that_torch_lacks(loader: Any, settings: Settings) -> Settings:
     if not isinstance(sampler, (data.RandomSampler, data.SequentialSampler)):
         raise ValueError(
             f"A {type(loader.dataset).__name__} has no indices, so it can't be read in the order "
-            f"of a {type(sampler).__name__}"
+            f"of a {type(sampler).__name__}. Use the default sampler."
         )
     is_default = loader.collate_fn in (data.default_collate, data.default_convert)
     dataset = loader.dataset

@@ -12,7 +12,7 @@ from feedline.torch._loader import DataLoader
 
 
 class TrainingLoaders:
-    """Joins up the loaders that a Hugging Face Trainer makes for one run.
+    """Seeds and keeps track of the loaders that a Hugging Face Trainer makes for one run.
 
     The Trainer saves no loader's state. To resume, it makes a new loader, tells it the epoch, and
     makes another that skips some batches. So their seeds must follow from those two numbers.
@@ -26,7 +26,7 @@ class TrainingLoaders:
                 setattr(trainer, name, functools.partial(self._make, getattr(trainer, name)))
 
     def report(self) -> Report:
-        """That of the loader that began a pass last."""
+        """Return the report of the loader that most recently began a pass."""
         return max(self._loaders, key=_started_at).report()
 
     def _make(self, make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -143,5 +143,5 @@ def test_a_bad_device_fails_in_the_constructor(make, bad):
 
 
 def test_sharding_excludes_device():
-    with pytest.raises(ValueError, match="sharding excludes device"):
+    with pytest.raises(ValueError, match="sharding or device, not both"):
         feedline.jax.DataLoader(rows(2), sharding=over(), device="cpu")

@@ -51,7 +51,7 @@ def main(folder):
     builders = [
         ("loader", lambda: feedline.DataLoader(KEYS, 2, True, shard=mesh["dp"])),
         ("loader", lambda: feedline.torch.DataLoader(KEYS, 2, sampler=DistributedSampler(KEYS))),
-        (f"loader_{dist.get_rank()}", lambda: feedline.torch.DataLoader(OwnShare(), 2)),
+        (f"loader_{dist.get_rank()}", lambda: feedline.DataLoader(OwnShare(), 2, shard=(0, 1))),
     ]
     for number, (key, build) in enumerate(builders):
         loader, resumed = build(), build()

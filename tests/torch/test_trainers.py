@@ -177,7 +177,7 @@ def test_adopting_torchs_loader_gives_ours_with_the_same_options():
 
 def test_someone_elses_subclass_is_left_in_use_with_a_warning():
     loader = type("Theirs", (data.DataLoader,), {})(range(5))
-    with pytest.warns(UserWarning, match="can't stand in for a Theirs"):
+    with pytest.warns(UserWarning, match="can't replace a Theirs"):
         assert adopt(loader) is loader
 
 

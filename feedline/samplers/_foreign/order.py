@@ -75,10 +75,10 @@ class ForeignOrder(Order):
                         self._kept_steps.append(step)
             except Exception as error:
                 self._error = error
-            except BaseException:  # Ctrl-C ends the generator too, which mustn't pass for the end
-                self._error = RuntimeError("the sampler was interrupted; iterate again")
+            except BaseException:  # Ctrl-C ends the generator, but the epoch is not complete.
+                self._error = RuntimeError("The sampler was interrupted. Start a new pass.")
                 raise
-            if had_no_request:  # Paddle's samplers advance their own epoch, which is no request
+            if had_no_request:  # Paddle's samplers advance their epoch without being asked.
                 self._reader.known_epoch = self._reader.inspector.epoch()
             if self._kept_steps[0].generators:
                 states = self._reader.inspector.generator_states()
@@ -111,9 +111,9 @@ class ForeignOrder(Order):
             place.rank == target.rank and place.checksum != target.checksum
         ):
             raise ValueError(
-                f"Can't resume: replayed, {reader.inspector.name} gave other keys than before the "
-                "checkpoint. Give it state_dict() and load_state_dict(), or an order that depends "
-                "only on set_epoch()."
+                f"Can't resume: when {reader.inspector.name} was read again, it gave other keys "
+                "than in the saved run. Give it state_dict() and load_state_dict(), or an order "
+                "that depends only on set_epoch()."
             )
 
     def is_at(self, seed: int, epoch: int, place: Place) -> bool:
@@ -134,9 +134,9 @@ class ForeignOrder(Order):
                 reader.inspector.restore_generators(last.generators)
             if self._counters != reader.counters():
                 warnings.warn(
-                    f"{reader.inspector.name} changes as it is read, and was read ahead of a loop "
-                    "that ended early. Unless it starts over, the next pass depends on the "
-                    "workers.",
+                    f"{reader.inspector.name} changes as it is read, and the loader had read ahead "
+                    "when your loop ended early. The next pass may miss the keys that were read "
+                    "ahead. To avoid that, make its __iter__ start from the beginning.",
                     stacklevel=2,
                 )
         if was_read_ahead and reader.inspector.one_shot:

@@ -34,4 +34,4 @@ class Place(NamedTuple):
             is_counted = all(type(count) is int and count >= 0 for count in counts)
             if is_counted and isinstance(place.generators, dict):
                 return place
-        raise ValueError(f"the cursor is not one of a {sampler_name}: {cursor!r:.200}")
+        raise ValueError(f"The checkpoint's cursor doesn't fit a {sampler_name}: {cursor!r:.200}")

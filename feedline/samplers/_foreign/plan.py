@@ -38,9 +38,9 @@ class ForeignPlan(Plan):
         order = resumed[1] if resumed and resumed[0] is cursor else self._open(seed, epoch, cursor)
         if order.replayed_steps is not None:
             warnings.warn(
-                f"{self._inspector.name} has no state_dict() and load_state_dict(), so it is "
-                f"replayed up to batch {order.replayed_steps} of the epoch to resume; no skipped "
-                "sample is loaded",
+                f"{self._inspector.name} has no state_dict() and load_state_dict(), so the loader "
+                f"has replayed its keys up to batch {order.replayed_steps} of the epoch in order "
+                "to resume. None of the skipped samples is loaded.",
                 stacklevel=2,
             )
         self._reader.known_epoch = self._inspector.epoch()

@@ -46,7 +46,7 @@ class SamplerReader:
         if ALONE not in (own, self.split):
             raise ValueError(
                 f"shard= would split the data twice: {self.inspector.name} is already rank "
-                f"{own.rank} of {own.world}"
+                f"{own.rank} of {own.world}. Leave out shard=, or use a sampler that doesn't split."
             )
         self.shard = self.split if own == ALONE else own
         self.stride = (self.batch_size or 1) * self.split.world
@@ -93,7 +93,8 @@ class SamplerReader:
             if limit is None and (midway or not (empty and may_be_spent)):
                 if empty and self.pulled:
                     warnings.warn(
-                        "this epoch is empty: the sampler is an iterator, and was used up earlier",
+                        "This epoch is empty, because the sampler is an iterator that was used up "
+                        "earlier. Pass a list, or an object whose __iter__ starts again.",
                         stacklevel=2,
                     )
                 return
