@@ -13,6 +13,7 @@ from torch.utils import data
 import feedline.paddle
 import feedline.torch
 from feedline import DataLoader
+from feedline._loader import checkpoint
 from tests.drop_ins.cases import run_offline
 from tests.exact.datasets import Pairs
 from tests.resume.checks import saved
@@ -238,20 +239,28 @@ def test_a_seeded_script_that_restores_no_generator_is_told_that_its_order_repea
     assert lists(resumed) == second
 
 
-def test_a_list_of_checkpoints_gives_each_rank_its_own(monkeypatch):
+@pytest.mark.parametrize("shard", [None, (0, 1)])
+def test_a_list_of_checkpoints_gives_each_rank_its_own(monkeypatch, shard):
+    warnings.filterwarnings("ignore", ".*nothing divides")
+
     def build(rank):
         monkeypatch.setenv("RANK", str(rank))
         monkeypatch.setenv("WORLD_SIZE", "2")
-        return DataLoader(StatefulStream(8), 2, num_workers=0)
+        return DataLoader(StatefulStream(8), 2, num_workers=0, shard=shard)
 
-    with pytest.warns(UserWarning, match="nothing divides"):
-        states = [after(1 + rank, build(rank)) for rank in range(2)]
+    states = [after(1 + rank, build(rank)) for rank in range(2)]
     resumed = build(1)
     with pytest.raises(ValueError, match="another rank's stream"):
         resumed.load_state_dict(states[0])
     resumed.load_state_dict(states)
-    with pytest.warns(UserWarning, match="nothing divides"):
-        assert lists(resumed) == [[4, 5], [6, 7]]
+    assert lists(resumed) == [[4, 5], [6, 7]]
+
+    # Older checkpoints have no job size, and with shard=(0, 1) they all have rank 0.
+    _, position, fingerprint = checkpoint.read(states[1])
+    del fingerprint["job_size"]
+    fingerprint["rank"] = 0 if shard else 1
+    resumed.load_state_dict(checkpoint.save(position, fingerprint))
+    assert lists(resumed) == [[4, 5], [6, 7]]
 
 
 @pytest.mark.filterwarnings("ignore:No ccache")

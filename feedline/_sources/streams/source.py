@@ -114,7 +114,9 @@ class StreamSource(Source):
         """Refuse a position that was reached in another share of the data than this rank's."""
         if None not in (sizes := (saved.get("job_size"), now["job_size"])) and len({*sizes}) > 1:
             raise _divides_itself(f"the number of ranks was {sizes[0]} and is now {sizes[1]}")
-        if None not in (saved["rank"], now["rank"]) and saved["rank"] != now["rank"]:
+        # A checkpoint without a job size is older, and has rank 0 wherever shard was (0, 1).
+        rank = now["rank"] if "job_size" in saved else self.rank
+        if None not in (saved["rank"], now["rank"]) and saved["rank"] != rank:
             raise ValueError(
                 f"The checkpoint has the state of another rank's stream: rank was {saved['rank']} "
                 f"and is now {now['rank']}. Load each rank's own checkpoint, or a list of them all."
@@ -178,6 +180,8 @@ class StreamSource(Source):
         # Unlike `shape.stateful`, released checkpoints count methods that `__getattr__` forwards.
         has_state = hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")
         has_state = has_state and not (shape.shuffle_buffer or has_shuffle_buffer(dataset))
+        # With shard=(0, 1), every rank is number 0, though each may have a stream of its own.
+        rank = detect().rank if self.options.shard and self.shard == ALONE else self.rank
         return {
             "order": "stream",
             "lanes": shape.lanes,
@@ -189,7 +193,7 @@ class StreamSource(Source):
             # Unless we divide the stream, it may divide itself in a way that we can't see.
             "job_size": detect().world if self.shard == ALONE else None,
             # One rank's state would put another rank in the wrong place of its own stream.
-            "rank": self.rank if has_state and shape.split == ALONE else None,
+            "rank": rank if has_state and shape.split == ALONE else None,
         }
 
     def may_divide_ranks(self) -> bool:
