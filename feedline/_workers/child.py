@@ -140,7 +140,9 @@ def _run(request: Any, reader: TaskRunner, writer: BufferWriter, runnable: Any, 
 
 
 def _handle_signals(stacks: int | None) -> None:
-    null = open(os.devnull, "w", errors="replace")  # noqa: SIM115
+    # It stays open until the process exits. Without `closefd=False`, replacing the handler would
+    # free the file, and Python would warn that it had not been closed.
+    null = open(os.open(os.devnull, os.O_WRONLY), "w", errors="replace", closefd=False)  # noqa: SIM115
     signal.signal(signal.SIGTERM, functools.partial(_unwind, os.getpid(), null))
     if STACK_SIGNAL is not None and stacks is not None:
         faulthandler.register(STACK_SIGNAL, stacks, all_threads=False)

@@ -162,6 +162,17 @@ def test_ending_a_busy_worker_prints_nothing(method, where, tmp_path, monkeypatc
     assert process.returncode == 0
 
 
+def test_workers_leave_no_file_for_python_to_warn_about(monkeypatch):
+    monkeypatch.setenv("PYTHONWARNINGS", "error::ResourceWarning")
+    process = script("""
+        import os, feedline
+        for os.environ["FEEDLINE_START_METHOD"] in ("fork", "spawn"):
+            with feedline.DataLoader(range(4), 2, num_workers=1, worker_mode="process") as loader:
+                print(len(list(loader)))
+        """)
+    assert process.communicate(timeout=60) == ("2\n2\n", "")
+
+
 @pytest.mark.linux
 @pytest.mark.parametrize(("method", "step"), [("fork", 1), ("spawn", 2)])
 def test_any_shortage_of_descriptors_is_reported_as_that(method, step, monkeypatch):
