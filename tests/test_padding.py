@@ -101,7 +101,7 @@ def test_records_keep_their_type_unless_a_mask_is_added(kind):
 @pytest.mark.parametrize(
     ("options", "second", "message"),
     [
-        ({}, {"x": None}, "field 'x' of row 1: None is no sequence"),
+        ({}, {"x": None}, "field 'x' of row 1: None is not a sequence"),
         ({}, {}, "field 'x' of row 1: it is missing"),
         ({}, {"x": np.ones((2, 3))}, r"row 1: its items have shape \(3,\)"),
         ({"fields": ["y"]}, {"x": [1]}, "no field 'y'"),
@@ -274,7 +274,7 @@ def test_trimming_keeps_pad_tokens_inside_and_leaves_other_fields():
         assert np.asarray(trimmed["ids"]).flags.c_contiguous
         assert trimmed["image"] is given_batch["image"]
         assert given_batch["ids"].shape[1] == 6
-    with pytest.raises(ValueError, match="no field 'image' in what has the shape of field 'ids'"):
+    with pytest.raises(ValueError, match="no field 'image' in the fields that are shaped like"):
         trim_padding(batch, "ids", fields=["image"])
 
 

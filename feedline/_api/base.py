@@ -39,7 +39,7 @@ class attribute(Generic[T]):
 
 
 class BaseLoader:
-    """Its private names all start with `_feedline`, which leaves any other to subclasses."""
+    """The base of all our loaders. Private names start with `_feedline`, to suit any subclass."""
 
     if TYPE_CHECKING:  # Each subclass provides it, as an attribute or a property.
 
@@ -48,35 +48,53 @@ class BaseLoader:
 
     @attribute
     def epoch(self) -> int:
-        """The epoch of the next pass. After `load_state_dict`, the one that it will resume."""
+        """The epoch that the next loop over the loader will run or resume."""
         return self._feedline_engine.epoch
 
     @attribute
     def padding(self) -> int:
-        """How many of the latest batch's last rows are repeats that keep the ranks in step."""
+        """How many rows at the end of the latest batch are repeats that keep the ranks in step."""
         latest = self._feedline_engine.epochs.latest
         return 0 if latest is None else latest.padding
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. A loaded checkpoint of the same epoch keeps its place."""
+        """Choose which epoch the next loop over the loader runs.
+
+        It is safe to call this after `load_state_dict`. If the checkpoint was saved in the same
+        epoch, the loader still resumes at the checkpoint's batch.
+
+        Args:
+            epoch: The epoch's number, counted from 0.
+        """
         engine, epoch = self._feedline_engine, integer("epoch", epoch)
         engine.set_epoch(epoch)
         if engine.rules.user_set_epoch(epoch):
             engine.close()
 
-    # Lightning calls the next two unasked, so under it they only warn of what they can't do.
+    # Lightning calls the next two methods on any loader, so there they warn instead of raising.
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as plain JSON values."""
+        """Return the loader's position, for `load_state_dict` to resume from.
+
+        The position is just after the last batch that your loop was given. Batches that workers
+        have loaded ahead don't count. The result is a dict of plain JSON values.
+        """
         engine = self._feedline_engine
         return _saved_by_lightning(engine) if lightning.is_saving() else engine.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Make the next pass go on from that position, with whatever workers this loader has.
+        """Make the next loop over the loader go on from a saved position.
 
-        `state` is what `state_dict()` gave on any one rank, or a list of what it gave on each rank.
-        The batch size, the number of ranks and `steps_per_epoch` may have changed since. If the run
-        can't go on exactly, this raises ValueError and leaves the loader as it was.
+        The number of workers may differ from that of the loader which saved the position. So,
+        for most datasets, may the batch size, the number of ranks and `steps_per_epoch`.
+
+        Args:
+            state: What `state_dict()` returned on any one rank, or a list of what it returned on
+                each rank.
+
+        Raises:
+            ValueError: The run can't go on exactly from that position, for example because the
+                dataset has another length. The loader is left as it was.
         """
         engine = self._feedline_engine
         if (trainer := lightning.restoring_trainer()) is None:
@@ -89,11 +107,15 @@ class BaseLoader:
             lightning.count_steps_left(self, 0)
 
     def report(self) -> Report:
-        """Whether the loop waits for data, why, and what the tuner has done about it."""
+        """Return a `Report`, which says whether the loop waits for data, why, and what helps."""
         return self._feedline_engine.monitor.report()
 
     def close(self) -> None:
-        """End all workers and live iterators, and free their memory. Kept batches stay valid."""
+        """End the loader's workers and unfinished iterators, and free their memory.
+
+        Batches that you have kept stay valid, and you can loop over the loader again. Leaving a
+        `with loader:` block calls this method.
+        """
         self._feedline_engine.close()
 
     def __enter__(self: _Self) -> _Self:
@@ -206,4 +228,4 @@ def _resume_or_warn(engine: Engine, state: Any, epoch_over: bool) -> bool:
 
 
 def _warn_of_fresh_start(reason: object) -> None:
-    warnings.warn(f"The loader starts its epoch afresh. {reason}", stacklevel=4)
+    warnings.warn(f"The loader starts its epoch afresh, as it can't resume. {reason}", stacklevel=4)

@@ -21,7 +21,7 @@ def save() -> str:
 
 
 def restore(text: str) -> None:
-    """Every rank is given the first one's states. One that was seeded differently keeps its own."""
+    """Lightning gives all ranks rank 0's states. A rank that has another seed keeps its own."""
     saved = json_state.decode(json.loads(text))
     if saved["rank"] == detect().rank or saved["seed"] == _seed():
         global_states.set_all(saved["states"])

@@ -39,11 +39,19 @@ class Mismatch(Exception):
 
 
 class Collator:
-    """Turns a list of samples into one batch of the same structure.
+    """Turns a list of samples into one batch that has the same structure as a sample.
 
-    Arrays, tensors and numbers are stacked into NumPy arrays, and promoted as `numpy.stack`
-    would. Strings, bytes, paths and None are listed. Dicts, tuples, lists, namedtuples and
-    dataclasses are collated field by field. `register` adds other types.
+    Arrays, tensors and numbers are stacked into a NumPy array, with the dtype that `numpy.stack`
+    would give. Strings, bytes, paths and None are put in a list. Dicts, tuples, lists, namedtuples
+    and dataclasses are collated field by field. Use `register` for any other type.
+
+    Args:
+        samples: The samples of one batch. They must all have the same fields, and each field must
+            have the same shape in all of them.
+
+    Examples:
+        >>> feedline.default_collate([{"x": 1, "name": "a"}, {"x": 2, "name": "b"}])
+        {'x': array([1, 2]), 'name': ['a', 'b']}
     """
 
     def __init__(self) -> None:
@@ -53,7 +61,19 @@ class Collator:
         return self._into(samples, np.empty, None)
 
     def register(self, cls: type, rule: Rule) -> None:
-        """Collate values of this type, or of a subclass, with `rule(values)`."""
+        """Add a rule for collating another type. It applies to every loader in the program.
+
+        Args:
+            cls: The type. The rule also applies to its subclasses.
+            rule: A function that takes a list with one value from each sample, and returns what
+                the batch should hold.
+
+        Examples:
+            >>> from fractions import Fraction
+            >>> feedline.default_collate.register(Fraction, lambda values: np.array(values, float))
+            >>> feedline.default_collate([Fraction(1, 2), Fraction(1, 4)]).tolist()
+            [0.5, 0.25]
+        """
         if not isinstance(cls, type) or not callable(rule):
             raise TypeError(f"register takes a class and a function, got {cls!r} and {rule!r}")
         self._rules[cls] = rule
@@ -176,7 +196,7 @@ def stack(values: Sequence[Any], kinds: set[type], allocate: Allocate) -> Any:
     except TypeError:
         raise _differing(arrays, lambda array: f"has dtype {array.dtype}") from None
     if (odd := changed_row(arrays, dtype)) is not None:
-        problem = f"holds {arrays[odd].dtype} values that {dtype}, the batch's type, would change"
+        problem = f"holds {arrays[odd].dtype} values that would change in a batch of {dtype}"
         raise Mismatch(ValueError, (odd, problem))
     batch = allocate((len(arrays), *arrays[0].shape), dtype)
     for row, array in enumerate(arrays):
@@ -258,3 +278,4 @@ def _differing(
 
 
 default_collate = Collator()
+"""Call this as `default_collate(samples)`, with a list of samples, to get one batch."""

@@ -26,11 +26,11 @@ def as_exact_array(value: Any) -> Array:
         columns = value.items() if library == "pandas" else enumerate(value)
         parts = [as_exact_array(column) for _, column in columns]
     elif library and _has_nulls(value, array, library):
-        raise ValueError("has nulls, for which an array has no value; fill them or drop them")
+        raise ValueError("has nulls, which an array can't hold; fill them in or drop them")
     else:
         return array
     if changed_row(parts, array.dtype) is not None:
-        raise ValueError(f"holds values that {array.dtype}, the type they share, would change")
+        raise ValueError(f"holds values that would change in one array of {array.dtype}")
     return array
 
 

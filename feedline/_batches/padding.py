@@ -24,19 +24,50 @@ _MOST_AXES = 64  # This is NumPy's limit.
 class PadCollate:
     """A `collate_fn` that pads sequences to a common length, and collates other fields as usual.
 
-    A sample is one sequence, or a dict, tuple or dataclass of fields. Samples that hold torch or
-    Paddle tensors give a batch of tensors, and other samples give NumPy arrays.
+    A sample is one sequence, or a dict, tuple or dataclass of fields.
+
+    If the samples hold torch or Paddle tensors, the whole batch comes as tensors of that framework.
+    Padded tensors are on the CPU and have no gradient. Other samples give NumPy arrays. In
+    `feedline.DataLoader`, the loader's `framework` argument decides instead.
 
     Args:
-        value: The number that fills the gaps, or a dict of them by field.
-        fields: The fields to pad. By default, these are the arrays and lists of numbers at the
-            sample's top level. Name a nested one as "target.boxes" or ("target", "boxes").
-        axis: The axis of each sequence that is padded, or a dict of them by field.
-        length: A fixed length to pad to, or a dict of them by field. A longer sequence is an error.
-        side: "right" puts the padding after each sequence, and "left" puts it before.
-        multiple_of: Without a fixed length, the batch's longest length is rounded up to this.
-        mask: The name of a boolean mask that is true at the first padded field's real entries.
-            A tuple gets it as its last item. A dict of names to fields adds several masks.
+        value: The number that fills the gaps. A dict such as `{"labels": -100}` gives a number for
+            each field, and 0 for the others. A dtype that can't hold the number is widened. A field
+            named `attention_mask` is padded with 0, unless the dict names it.
+        fields: The names or positions of the fields to pad. By default, all arrays and lists of
+            numbers at the sample's top level are padded, so pass this if samples also hold images
+            or one-hot labels. Name a nested field as "target.boxes".
+        axis: The axis of each sequence that is padded, or a dict with an axis for each field. Use
+            -1 for audio of the shape (channels, time). The other axes must have the same size in
+            every sample.
+        length: A fixed length to pad to, or a dict with a length for each field. All batches then
+            have the same width, so `jax.jit` and `torch.compile` needn't compile again for each
+            length. A longer sequence is an error. By default, the length is that of the batch's
+            longest sequence.
+        side: With "right", the padding comes after each sequence. With "left", it comes before.
+        multiple_of: A field that has no fixed `length` is padded to a multiple of this number.
+        mask: The name of a boolean mask that is added to the batch. It has the shape (samples,
+            length), and is false where the first padded field holds padding. A tuple gets the mask
+            as its last item, and samples that are bare sequences give `(padded, mask)`. A dict such
+            as `{"source_mask": "source", "target_mask": "target"}` adds a mask for each of several
+            fields. None adds no mask.
+
+    Examples:
+        >>> samples = [{"tokens": [7, 8, 9], "label": 1}, {"tokens": [5], "label": 0}]
+        >>> loader = feedline.DataLoader(samples, batch_size=2, collate_fn=feedline.PadCollate())
+        >>> batch = next(iter(loader))
+        >>> batch["tokens"].tolist()
+        [[7, 8, 9], [5, 0, 0]]
+        >>> batch["mask"].tolist()
+        [[True, True, True], [True, False, False]]
+
+        Nested fields, padded to a fixed length:
+
+        >>> photos = [{"target": {"boxes": np.ones((n, 4)), "labels": [5] * n}} for n in (2, 1)]
+        >>> collate = feedline.PadCollate({"target.labels": -1}, fields=["target"], length=3)
+        >>> target = collate(photos)["target"]
+        >>> target["boxes"].shape, target["labels"].tolist()
+        ((2, 3, 4), [[5, 5, -1], [5, -1, -1]])
     """
 
     _keeps_tensors = False
@@ -150,11 +181,30 @@ def trim_padding(
     side: Literal["left", "right"] = "right",
     multiple_of: int = 1,
 ) -> Any:
-    """Cut a collated batch of already padded sequences down to its longest.
+    """Remove the columns that hold only padding from a batch of sequences.
 
-    A column on that `side` is cut if field `by`, a mask or tokens, equals `value` in every row.
-    It is cut from `fields`, which by default are all whose first two axes match those of `by`.
-    A batch that is a single array needs no `by`. Arrays and tensors both come back contiguous.
+    Use it for data that was stored padded to a fixed length, in a `collate_fn` or in the training
+    loop. It works on arrays and on tensors, and the trimmed ones are contiguous.
+
+    Args:
+        batch: A collated batch. It is one array, or a dict, tuple or dataclass of arrays.
+        by: The name or position of the field that shows where the padding is, such as the tokens
+            or the mask. Leave it out if the batch is one array.
+        value: The number that stands for padding in that field. A column is removed if it holds
+            this number in every row, and so do all the columns between it and the padded end.
+        fields: The fields to trim. By default, these are all the fields whose first two axes have
+            the same sizes as those of `by`.
+        side: The end of the sequences at which the padding is.
+        multiple_of: The new width is rounded up to a multiple of this number, but is never more
+            than the old width.
+
+    Returns:
+        A new batch with the same fields.
+
+    Examples:
+        >>> batch = {"tokens": np.array([[7, 8, 1, 1], [9, 1, 1, 1]]), "label": np.array([0, 1])}
+        >>> feedline.trim_padding(batch, "tokens", value=1)["tokens"].tolist()
+        [[7, 8], [9, 1]]
     """
     choice("side", side, ("right", "left"))
     columns: dict[Any, Any] = {by: batch} if _is_array(batch) else _split(batch)
@@ -174,7 +224,7 @@ def trim_padding(
         if _is_array(column) and tuple(column.shape[:2]) == guide.shape[:2]
     ]
     chosen = _field_list(fields) or alike
-    _require_fields(chosen, alike, f"what has the shape of field {by!r}")
+    _require_fields(chosen, alike, f"the fields that are shaped like {by!r}")
     for field in chosen:
         cut = columns[field][:, kept]
         if isinstance(cut, np.ndarray):
@@ -232,7 +282,7 @@ def _padded_in(field: Field, sample: Any, paths: list[Path]) -> list[Path]:
     start = _find(sample, field)
     if not (found := [path for path in paths if path[: len(start)] == start]):
         names = list(map(_name, paths))
-        raise ValueError(f"there is no field {field!r} in what is padded, only {names}")
+        raise ValueError(f"there is no field {field!r} among the padded fields, which are {names}")
     return found
 
 
@@ -267,13 +317,15 @@ def _sequences(
             if np.ma.is_masked(array):
                 raise ValueError("it has masked values; fill them in first")
             if not (array.ndim and is_numeric(array.dtype)):
-                raise ValueError(f"{value!r:.60} is no sequence of numbers")
+                raise ValueError(f"{value!r:.60} is not a sequence of numbers")
             if axis and array.shape != (0,):  # [] is an empty sequence along any axis.
                 if not -array.ndim <= axis < array.ndim:
                     raise ValueError(f"it has shape {array.shape}, so it has no axis {axis}")
                 array = np.moveaxis(array, axis, 0)
             if len(array) and item_shape not in (None, array.shape[1:]):
-                raise ValueError(f"its items have shape {array.shape[1:]}, others {item_shape}")
+                raise ValueError(
+                    f"its items have shape {array.shape[1:]}, but earlier ones have {item_shape}"
+                )
             if length and len(array) > length:
                 raise ValueError(f"its length is {len(array)}, which is more than length={length}")
         except ValueError as error:

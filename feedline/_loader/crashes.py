@@ -16,7 +16,7 @@ _MOST_UNEXPLAINED_DEATHS = 8  # in a row, under one worker's number
 
 
 class CrashDiagnosis:
-    """Tells bad luck from a sample that kills whoever loads it."""
+    """Works out whether a worker died by chance, or because of the sample that it was loading."""
 
     def __init__(self) -> None:
         self._strikes: Counter[tuple[int, ...]] = Counter()
@@ -35,12 +35,12 @@ class CrashDiagnosis:
             self.unexplained[death.worker] += 1
             if self.unexplained[death.worker] >= _MOST_UNEXPLAINED_DEATHS:
                 raise RuntimeError(
-                    f"{description}, and so did each that replaced it, before loading"
+                    f"{description}. The workers that replaced it died too, before loading."
                 )
             return description
 
         if any(fatal[:2] == (position, row) for fatal in pending.task.fatal):
-            raise RuntimeError(f"{description}, and so did each that replaced it")
+            raise RuntimeError(f"{description}. The workers that replaced it died too.")
         task = pending.task = pending.task._replace(suspect=position)
         batch = task.id, position, len(task.fatal)
         self._strikes.update([batch, (*batch, row)])
@@ -52,7 +52,7 @@ class CrashDiagnosis:
 
 
 def describe_stall(pool: Pool[Any], pending: PendingTask | None) -> str:
-    """Who has the batch that the loop is waiting for, and what they are doing."""
+    """Say which worker has the batch that the loop is waiting for, and what it is doing."""
     if pending is None or (worker := pool.workers.get(pending.worker)) is None:
         return "No worker has the next batch"
     status, stack = pool.status_and_stack(worker.number)

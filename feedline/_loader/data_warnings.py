@@ -16,9 +16,9 @@ from feedline.images._wheels import fallbacks
 _MOST_REMEMBERED = 10_000
 
 FRESH_INTERPRETERS = DataWarning(
-    "JAX has started, so worker processes can no longer be forked. From now on they get the "
-    "dataset as a pickle, which lacks what the program sets at run time in imported "
-    "modules and on their classes. Keep such settings in attributes of the dataset."
+    "JAX has started, so worker processes can no longer be forked. From now on they get a pickled "
+    "copy of the dataset. They won't see settings that your program has changed in imported "
+    "modules or on their classes, so keep such settings in attributes of the dataset."
 )
 
 
@@ -44,8 +44,9 @@ class DataWarnings:
 def unseeded_generators(dataset: Any, collate_fn: Any) -> Iterable[DataWarning]:
     if path := generator_out_of_reach(dataset=dataset, collate_fn=collate_fn):
         yield DataWarning(
-            f"{path} holds random generators among too many objects for feedline to seed them, so "
-            "workers repeat each other's numbers. Share one generator, or draw from feedline.rng()."
+            f"{path} holds random generators, but has too many objects for feedline to find and "
+            "seed them all. Workers will therefore repeat each other's random numbers. Let the "
+            "objects share one generator, or draw from feedline.rng()."
         )
 
 
@@ -54,7 +55,7 @@ def idle_mixtures(dataset: Any) -> Iterable[DataWarning]:
         if MixedDataset in type(part).__mro__ and part._epoch_was_set is None:
             yield DataWarning(
                 f"{path} is a MixedDataset that is never told the epoch, so it gives the same "
-                "samples in each. Call its set_epoch before each epoch."
+                "samples in every epoch. Call its set_epoch() before each epoch."
             )
 
 

@@ -26,9 +26,9 @@ from feedline._system.ranks import detect
 from feedline.datasets._traits import traits
 
 _PEEKED = (
-    "The pass that resumed from the checkpoint was left after one batch at most, so this pass "
-    "doesn't go on from the checkpoint. If that was only a look at a batch, call "
-    "load_state_dict() again before the training loop."
+    "This loop doesn't resume from the checkpoint, because an earlier iterator did so and stopped "
+    "after one batch at most. If you only wanted to look at a batch, call load_state_dict() again "
+    "before the training loop."
 )
 
 

@@ -238,7 +238,7 @@ class Epoch:
             return
         scheduler, on_device = self.scheduler, self._converter.ahead > 0
         converting, overlapped = self._unpacking + self._copying, scheduler.overlapped
-        if self._device.was_busy_at_delivery:  # Then so it was during the rest of our own work.
+        if self._device.was_busy_at_delivery:  # Then it was also busy during our own work.
             converting = 0.0
             overlapped = max(0.0, self._wait - scheduler.blocked - scheduler.loading)
         timing = (  # These are the fields of a `LoopTiming`.

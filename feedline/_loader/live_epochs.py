@@ -14,7 +14,7 @@ from feedline._system.finalizers import WeakBag
 
 
 class LiveEpochs:
-    """Holds all that has to be closed. It is apart from the engine, whose finalizer closes it."""
+    """Holds all that has to be closed, so that the engine's finalizer needn't keep the engine."""
 
     def __init__(self, converter: Converter) -> None:
         self.live: set[Epoch] = set()

@@ -56,7 +56,7 @@ class Monitor:
         self._read_tuner()
 
     def begin_epoch(self, epoch: int, steps: int | None) -> None:
-        # Asking for the room connects to the cluster, so it waits until now. Later, the pool says.
+        # Asking how many workers fit connects to the cluster, so we ask here, and only once.
         executor, room, now = self.options.executor, None, perf_counter()
         if executor is not None and not self._is_connected:
             room, self._is_connected = executor._room(), True
@@ -232,5 +232,5 @@ def _why_only_inline(dataset: Any) -> str:
         return "the dataset is an iterator, and a worker would only advance its own copy"
     for path, value in reachable(dataset):
         if on_accelerator(value):
-            return f"{path} is on an accelerator, which workers stay off"
+            return f"{path} is on an accelerator, which workers can't use"
     return ""

@@ -41,7 +41,7 @@ AUTO = Auto(2)
 
 @dataclass(frozen=True)
 class Options(SourceOptions):
-    """`DataLoader` describes all but the last two of these."""
+    """The arguments of `feedline.DataLoader`, which describes them, and two internal settings."""
 
     num_workers: Any = "auto"
     worker_mode: str = "auto"
@@ -103,7 +103,8 @@ class Options(SourceOptions):
         for name in ("sampler", "batch_sampler") if stream else ("lanes", "shuffle_buffer"):
             if getattr(self, name) is not None:
                 needed = "a map-style" if stream else "an iterable"
-                raise ValueError(f"{name} needs {needed} dataset, not a {type(dataset).__name__}")
+                kind = type(dataset).__name__
+                raise ValueError(f"{name} needs {needed} dataset, and this {kind} is not one")
 
     def _check_conflicts(self) -> None:
         for name in ("sampler", "batch_sampler"):
@@ -112,11 +113,14 @@ class Options(SourceOptions):
             if not (hasattr(sampler, "__iter__") or hasattr(sampler, "__getitem__")):
                 raise TypeError(f"{name} must be iterable, got {sampler!r:.80}")
             if self.shuffle:
-                raise ValueError(f"{name} decides the order, so it excludes shuffle=True")
+                raise ValueError(f"{name} decides the order, so it can't be used with shuffle=True")
         if self.batch_sampler is not None and (
             self.batch_size not in (1, None) or self.sampler is not None or self.drop_last
         ):
-            raise ValueError("batch_sampler excludes batch_size, sampler and drop_last")
+            raise ValueError(
+                "batch_sampler makes the batches, so it can't be used with batch_size, sampler or "
+                "drop_last"
+            )
         if self.drop_last and not self.batched:
             raise ValueError("drop_last needs batches, but batch_size is None")
         if self.shuffle_buffer is not None and not self.shuffle:
@@ -124,7 +128,10 @@ class Options(SourceOptions):
         if self.overlap_epochs and not self.persistent_workers:
             raise ValueError("overlap_epochs needs persistent_workers=True")
         if self.timeout and 0 in (self.num_workers, self.max_workers):
-            raise ValueError("timeout needs workers: the trainer can't interrupt its own loading")
+            raise ValueError(
+                "timeout needs at least one worker, because loading in the training process can't "
+                "be interrupted. Allow a worker, or leave out timeout."
+            )
         if self.max_workers is not None and (self.fixed_workers or 0) > self.max_workers:
             raise ValueError(
                 f"num_workers={self.num_workers} exceeds max_workers={self.max_workers}"
@@ -137,9 +144,11 @@ class Options(SourceOptions):
             )
         for name in ("num_workers", "max_workers"):
             if getattr(self, name) == 0:
-                raise ValueError(f"executor runs workers, so it excludes {name}=0")
+                raise ValueError(f"executor runs workers, so it can't be used with {name}=0")
         if self.worker_mode == "thread":
-            raise ValueError('executor runs processes, so it excludes worker_mode="thread"')
+            raise ValueError(
+                "executor runs processes, so it can't be used with worker_mode='thread'"
+            )
 
 
 _MINIMUMS = {
@@ -154,7 +163,7 @@ _MINIMUMS = {
 
 
 def _check_is_not_columns(dataset: Any, batch_size: int | None, is_stacked: bool) -> None:
-    """These can be indexed, but by column."""
+    """Refuse a frame or a dict of columns, since indexing one gives a column and not a sample."""
     kind, wrap = type(dataset), "Pass feedline.datasets.{} to load its rows."
     frames = [("pandas", "DataFrame"), ("pyarrow", "Table"), ("pyarrow", "RecordBatch")]
     frames += [("polars", "DataFrame")] * is_stacked  # Its rows would be stacked under one type.
@@ -163,12 +172,14 @@ def _check_is_not_columns(dataset: Any, batch_size: int | None, is_stacked: bool
         if issubclass(kind, frame) and kind.__getitem__ is frame.__getitem__:
             raise TypeError(f"dataset is a {name}. {wrap.format('TableDataset(frame)')}")
     if kind is dict and dataset and all(isinstance(key, str) for key in dataset):
-        raise TypeError(f"dataset is a dict by name. {wrap.format('ArrayDataset(columns)')}")
+        raise TypeError(f"dataset is a dict of columns. {wrap.format('ArrayDataset(columns)')}")
     if kind is tuple and len(dataset) < (batch_size or 0):
         lengths = {part.shape[0] if getattr(part, "ndim", 0) else 0 for part in dataset}
         if len(lengths) == 1 and min(lengths) > len(dataset):
             advice = wrap.format("ArrayDataset(*arrays)")
-            warnings.warn(f"Each array in this tuple is one sample. {advice}", stacklevel=6)
+            warnings.warn(
+                f"dataset is a tuple, so each array is one sample. {advice}", stacklevel=6
+            )
 
 
 def count_or_auto(num_workers: Any) -> Any:

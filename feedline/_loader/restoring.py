@@ -28,9 +28,9 @@ _SETTINGS = (
 )
 
 _OTHER_RULES = (
-    "The checkpoint is for another order: of this loader and the one that saved it, one follows "
-    "feedline's rules and the other follows torch's or Paddle's. Use the same class as before, and "
-    "don't add or remove seed=, shard=, lanes=, steps_per_epoch= or shuffle_buffer=."
+    "The checkpoint is for another order. It was saved by a loader that shuffles in another way: "
+    "one follows feedline's rules, and the other follows torch's or Paddle's. Use the same class "
+    "as before, and don't add or remove seed=, shard=, lanes=, steps_per_epoch= or shuffle_buffer=."
 )
 _CALLED_LATER = (
     "The dataset's set_epoch has been called for later epochs than the checkpoint's. If each call "

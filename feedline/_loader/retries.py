@@ -45,7 +45,7 @@ class Retries:
         return False
 
     def judge(self, pending: PendingTask, workers: int, is_fewest: bool) -> Verdict:
-        """`is_fewest` says that the loader can't do with fewer workers than it has now."""
+        """Decide what to do with a result. `is_fewest` says that the pool can't get smaller."""
         failures, attempts = failures_in(pending), pending.attempts
         if pending is self.alone:
             return self._judge_alone(pending, failures)
@@ -71,7 +71,10 @@ class Retries:
         return "retry alone"
 
     def _cleared_up_to(self, error: str) -> float:
-        """Where messages begin with a file's name, each is new, so a few stand for their type."""
+        """The largest pool in which this kind of error has been shown to be the samples' fault.
+
+        Messages that begin with a file's name all differ, so after a few, their type is enough.
+        """
         name = error.partition(":")[0]
         alike = [size for kind, size in self._cleared.items() if kind.partition(":")[0] == name]
         by_type = sorted(alike)[-_MOST_KINDS] if len(alike) >= _MOST_KINDS else 0
@@ -92,7 +95,7 @@ class Retries:
 
 
 def failures_in(pending: PendingTask) -> Failures:
-    """Each one's batch, its row (-1 for the whole batch) and its kind of error.
+    """Return each failure's batch, its row (-1 for the whole batch) and its kind of error.
 
     A kind is the type and the message's first word, which tells "404" from "429", say.
     """

@@ -1,4 +1,4 @@
-"""How many bad samples `on_error="skip"` puts up with."""
+"""How many bad samples `on_error="skip"` allows."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _log = logging.getLogger("feedline")
 
 
 class SkipBudget:
-    """One epoch's count."""
+    """Counts the samples that one epoch has skipped, and raises when there are too many."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -27,7 +27,10 @@ class SkipBudget:
             self._latest = f"sample {index!r}: {error}"
             self._skipped += 1
             if self._skipped == 1:
-                _log.warning("Skipping %s. loader.report() lists any more.", self._latest)
+                _log.warning(
+                    "Skipping %s. Further skipped samples are listed in loader.report().",
+                    self._latest,
+                )
         self._check(max(_FAIR_SAMPLE, self.loaded + self._skipped))
 
     def finish(self) -> None:

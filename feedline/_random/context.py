@@ -32,18 +32,49 @@ current = _Current()
 
 
 def get_worker_info() -> WorkerInfo | None:
-    """Return `.id`, `.num_workers`, `.seed` and `.dataset`, or None outside a worker.
+    """Tell a dataset which worker is reading it, or tell a stream which lane it is.
 
-    A stream always sees its lane and the number of lanes, whichever worker hosts them.
+    A stream always sees its lane and the number of lanes, even with `num_workers=0`, so it can use
+    them to yield only its share. A map-style dataset sees the worker, and the number of workers
+    may change while the loop runs. Its samples should therefore not depend on the result.
+
+    Returns:
+        None outside a worker or a lane. Otherwise an object with four attributes. `id` is the
+            number of this worker or lane, counted from 0, and `num_workers` is how many there are.
+            `seed` is its own seed, and `dataset` is its copy of the dataset.
+
+    Examples:
+        >>> class Files:
+        ...     def __iter__(self):
+        ...         lane = feedline.get_worker_info()
+        ...         yield from ["a", "b", "c", "d"][lane.id :: lane.num_workers]
+        >>> list(feedline.DataLoader(Files(), batch_size=2, lanes=2))
+        [['a', 'c'], ['b', 'd']]
     """
     current.was_asked = True
     return current.info
 
 
 def rng() -> np.random.Generator:
-    """Return the current batch's own generator, which is reproducible under threads too.
+    """Return a NumPy random generator that belongs to the batch which is being loaded.
 
-    Outside a loader it is seeded by the operating system.
+    Call it in a dataset, a transform or a `collate_fn`, each time that you need random numbers.
+    They depend only on the loader's seed, the epoch, the rank and the batch's position. Unlike the
+    global generators, this one is also reproducible when the workers are threads. Outside a
+    loader, the operating system seeds it.
+
+    Examples:
+        >>> class Noise:
+        ...     thread_safe = True
+        ...     def __len__(self):
+        ...         return 4
+        ...     def __getitem__(self, index):
+        ...         return feedline.rng().normal()
+        >>> def load(workers):
+        ...     loader = feedline.DataLoader(Noise(), batch_size=2, seed=0, num_workers=workers)
+        ...     return [batch.tolist() for batch in loader]
+        >>> load(0) == load(2)
+        True
     """
     if current.generator is None:
         current.generator = np.random.default_rng(current.entropy)

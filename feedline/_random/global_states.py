@@ -55,7 +55,7 @@ def recording_draws() -> Iterator[dict[str, Any]]:
 
 @contextmanager
 def replaying_draws(drawn: dict[str, Any]) -> Iterator[None]:
-    """Repeat what was recorded, unnoticed by the trainer's generators."""
+    """Repeat what was recorded, unnoticed by the training process's generators."""
     trainers = get_all()
     set_all(drawn)
     try:

@@ -1,4 +1,4 @@
-"""Derives each batch's seed, and seeds the global generators without disturbing the trainer."""
+"""Derives each batch's seed, seeds the global generators, and restores their state afterwards."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ use_bits: Callable[[np.random.BitGenerator], None] = np.random.mtrand.set_bit_ge
 class PrivateGlobals:
     """Inside this context the global generators follow a stream of their own.
 
-    The stream continues each time the context is entered. The trainer's state is restored on exit.
+    The stream continues each time the context is entered. The outer state is restored on exit.
     """
 
     def __init__(self, seed: int) -> None:

@@ -1,1 +1,1 @@
-"""Turns a dataset into tasks in the trainer, and tasks into batches in a worker."""
+"""Turns a dataset into tasks in the training process, and tasks into batches in a worker."""

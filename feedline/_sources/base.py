@@ -1,4 +1,4 @@
-"""The two things that each kind of dataset provides in the trainer: a source and a task queue."""
+"""What each kind of dataset provides in the training process: a source and a task queue."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ class Source(ABC):
         """Forget what carries over between epochs only while the same workers are kept."""
 
     def dataset_states(self) -> list[Any] | None:
-        """The states of the trainer's own copy of the dataset, if a checkpoint has to hold them."""
+        """The states of this process's copy of the dataset, if a checkpoint has to hold them."""
         return None
 
     def refresh(self) -> None:  # noqa: B027

@@ -29,7 +29,7 @@ _all: WeakBag[EpochSetter] = WeakBag()
 
 
 class EpochSetter:
-    """It is forked or sent along with the dataset, and so knows which calls that copy has had.
+    """Makes and records the calls on one copy of a dataset. It travels to workers with that copy.
 
     Args:
         only_mixtures: Follow the frameworks' loaders, which don't call the user's `set_epoch`.
@@ -73,7 +73,7 @@ class EpochSetter:
         ]
 
     def may_change_shared_memory(self) -> bool:
-        """Then a persistent worker that repeated the call would change that memory again."""
+        """If so, a persistent worker that repeated the call would change that memory twice."""
         return bool(self.calls) and not self._only_mixtures and self.holds_shared_arrays()
 
     def holds_shared_arrays(self) -> bool:
@@ -86,7 +86,7 @@ class EpochSetter:
         return [each for each in objects if id(each) in own]
 
     def begin_pass(self, seed: int, epoch: int) -> None:
-        """Make the trainer's call for a new pass. An epoch that the user gave a mixture stands."""
+        """Make the call for a new pass. A mixture keeps any epoch that the user has set on it."""
         if not (targets := self.targets()):
             return
         if not self.tells_dataset():
@@ -161,7 +161,7 @@ def _is_shared_array(value: Any) -> bool:
 
 
 def last_call(calls: Calls) -> tuple[int, int]:
-    """Its seed and epoch."""
+    """Return the seed and the epoch of the last call."""
     seed, first, count = calls[-1]
     return seed, first + count - 1
 

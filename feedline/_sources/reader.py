@@ -128,7 +128,7 @@ class Reader(ABC):
         job = self._job
         self._traits, is_ours = traits(self._dataset), is_plain(job.collate)
         self._draws = self._traits.draws or not is_ours
-        # Threads share the global generators with the trainer, and must leave them alone.
+        # Threads share the global generators with the training process, and must leave them alone.
         self._seeds_globals = self._draws and self._kind != "thread" and job.seed_worker is None
         # A subclass that overrides `__call__` has to be called.
         call = type(job.collate).__call__
@@ -142,7 +142,7 @@ class Reader(ABC):
         # Threads share a dataset that is up to date.
         is_behind = (setter.calls != task.calls or setter.overruled) and self._kind != "thread"
         if is_behind:
-            if self._held is not None and self._kind == "process":  # as the trainer's are
+            if self._held is not None and self._kind == "process":  # as the training process's are
                 set_states([(held.generator, held.first_state) for held in self._held.found])
             self._held = None
             try:
@@ -239,6 +239,7 @@ class Reader(ABC):
         try:
             packed = writer.pack(writer.detach(batch) if self._may_be_reused else batch)
         except user_errors() as error:
-            raise BatchFailed(error, f"while sending {name_samples(keys)} to the trainer") from None
+            where = f"while sending {name_samples(keys)} to the training process"
+            raise BatchFailed(error, where) from None
         self._packed += perf_counter() - start
         return packed

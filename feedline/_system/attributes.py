@@ -67,7 +67,7 @@ def reachable(
 
 
 def search(**roots: Any) -> Found:
-    """What is `reachable`, and then what classes and all other kinds of container hold.
+    """Yield what is `reachable`, and then what classes and all other kinds of container hold.
 
     The order decides each generator's seed, so changing it changes users' batches.
     """

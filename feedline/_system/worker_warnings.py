@@ -1,4 +1,4 @@
-"""Lets a dataset warn the trainer from a worker process, where its filters and logs are."""
+"""Sends a worker's warnings to the training process, where the user's filters and logs are."""
 
 from __future__ import annotations
 

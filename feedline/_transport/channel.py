@@ -1,4 +1,4 @@
-"""Sends pickled messages over a socket. The trainer's end never blocks, even on a stuck worker."""
+"""Sends pickled messages over a socket. A stuck worker never blocks the training process."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class SelectPoller:
 
 
 class Channel:
-    """One end of a socket. The trainer passes a `poller`, which says when to receive or flush."""
+    """One end of a socket. The pool passes a `poller`, which says when to receive or flush."""
 
     def __init__(self, connection: socket.socket, poller: Any = None) -> None:
         self.socket, self.fd, self._poller = connection, connection.fileno(), poller

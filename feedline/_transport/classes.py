@@ -1,7 +1,7 @@
 """Classes that pickle can't name, such as those defined in a function or a notebook.
 
-A worker's copy of such a class must arrive as the trainer's own, or `except` and `isinstance`
-would miss it. So the worker sends the id that it has in the trainer.
+A worker's copy of such a class must arrive as the training process's own, or `except` and
+`isinstance` would miss it. So the worker sends the id that it has in the training process.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import sys
 import weakref
 from typing import Any
 
-# Only a fresh interpreter fills this. In a forked one, classes have the trainer's ids already.
+# Only a fresh interpreter fills this. After a fork, classes already have the right ids.
 trainer_ids: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 _found: weakref.WeakValueDictionary[tuple[int, str, str], type] = weakref.WeakValueDictionary()
@@ -37,7 +37,8 @@ def _find(identity: int, module: str, name: str) -> type:
         exact = [c for c in namesakes if id(c) == identity] or namesakes
         if len(exact) != 1:
             raise TypeError(
-                f"The class {name} was made in a worker. Define it outside the dataset."
+                f"The class {name} was defined in a worker, so the training process can't rebuild "
+                "its objects. Define it at the top level of a module."
             )
         cls = _found[identity, module, name] = exact[0]
     return cls

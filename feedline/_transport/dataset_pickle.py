@@ -156,7 +156,7 @@ def _open_shared_tensor(handle: Any, dtype: Any, *layout: Any) -> Any:
     if isinstance(handle[0], bytes):
         storage = torch.UntypedStorage._new_shared_filename_cpu(*handle)
     elif handle[2:] and not os.path.samestat(handle[2], os.stat(handle[0])):
-        raise OSError("the trainer has let go of a shared tensor that the dataset held")
+        raise OSError("the training process has freed a shared tensor that the dataset held")
     else:
         storage = torch.UntypedStorage.from_file(handle[0], True, handle[1])
     return torch.empty(0, dtype=dtype).set_(storage, *layout)

@@ -1,4 +1,4 @@
-"""Sends an exception to the trainer. It keeps its message even if it can't be pickled."""
+"""Sends an exception to the training process. It keeps its message even if it can't be pickled."""
 
 from __future__ import annotations
 

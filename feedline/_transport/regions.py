@@ -60,7 +60,7 @@ class Region:
 
 
 class SlotRegion(Region):
-    """The trainer's view of a slot, which can turn private while other threads write to it."""
+    """The loop's view of a slot, which can turn private while other threads write to it."""
 
     shared = True
     lease: weakref.ref[Lease] | None = None  # The latest lease on the shared pages.
@@ -109,7 +109,7 @@ class Lease:
 
 
 def heap_region(size: int) -> Region:
-    """Private memory, for batches that are loaded in the trainer's own process."""
+    """Private memory, for batches that are loaded in the training process."""
     size = aligned(size, mmap.PAGESIZE)  # Memory is pinned in whole pages.
     memory = [np.empty(size + mmap.PAGESIZE, np.uint8)]
     return Region(aligned(memory[0].ctypes.data, mmap.PAGESIZE), size, memory.clear)

@@ -1,4 +1,4 @@
-"""How a worker packs a batch, and how the trainer unpacks it.
+"""How a worker packs a batch, and how the training process unpacks it.
 
 The arrays' bytes go into the task's buffer, which is usually a slot. The message holds only a table
 of those arrays, and the form in which to put them together again.
@@ -26,7 +26,9 @@ Packed = tuple[Form, list[Entry]]
 # Most batches are an array, or a tuple, list or dict of arrays, and need no pickle.
 _ARRAY, _TUPLE, _LIST = range(3)
 
-_LONGEST_PICKLE_IN_A_MESSAGE = 1024  # A worker that fills its socket has to wait for the trainer.
+_LONGEST_PICKLE_IN_A_MESSAGE = (
+    1024  # A worker that fills its socket has to wait for the training process.
+)
 _LARGE_ARRAY, _SMALL_ARRAY = 1 << 20, 1 << 12
 _nbytes = operator.attrgetter("nbytes")
 
@@ -35,7 +37,7 @@ _PLACEHOLDER = pickle.PickleBuffer(bytearray())
 
 
 class Packer(pickle.Pickler):
-    """`place` puts an array's bytes where the trainer can see them, and returns their offset."""
+    """`place` puts an array's bytes in the task's buffer, and returns their offset."""
 
     def __init__(self, place: Callable[[Array], int]) -> None:
         self._place = place
@@ -88,10 +90,10 @@ class Packer(pickle.Pickler):
 
 
 class EncodedBatches:
-    """Unpacks the batches of one task in the trainer.
+    """Unpacks the batches of one task in the training process.
 
     `fetch` is called for the first batch. It returns the task's buffer, and whether batches must be
-    copies of it rather than views. Batches from the trainer's own process need no `fetch`.
+    copies of it rather than views. Batches from the training process need no `fetch`.
     """
 
     def __init__(self, fetch: Callable[[], tuple[Bytes, bool]] | None = None) -> None:

@@ -35,7 +35,7 @@ class BatchWriter(ABC):
 
     @abstractmethod
     def pack(self, batch: Any) -> Any:
-        """The batch in the form in which it travels to the trainer."""
+        """The batch in the form in which it travels to the training process."""
 
     def detach(self, value: Any) -> Any:
         """The batch, such that it won't change if the user's code reuses its memory."""
@@ -46,7 +46,7 @@ class BatchWriter(ABC):
 
 
 class LocalWriter(BatchWriter):
-    """For the trainer's own process. It recycles large arrays, since fresh pages are slow to fill.
+    """For the training process. It recycles large arrays, since fresh pages are slow to fill.
 
     A writer recycles the same memory as its `sibling`, which may belong to another thread.
     """
@@ -166,7 +166,7 @@ class BufferWriter(BatchWriter):
 
 
 class SlotWriter(BufferWriter):
-    """Uses a slot of the trainer's arena as each task's buffer, so that nothing has to be sent."""
+    """Uses a slot of the arena as each task's buffer, so that nothing has to be sent."""
 
     def __init__(self, fd: int) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
 """The main loop of a worker process, whether it was forked or is a fresh interpreter.
 
-The trainer sends a "job" or a "task". The worker sends "started", "ready", a "result" or an
+The pool sends a "job" or a "task". The worker sends "started", "ready", a "result" or an
 "error". Each message is a tuple of that word and plain values, because pickle looks up every class
 that it meets, and after a training step has emptied the CPU's caches that is slow.
 """
@@ -53,7 +53,7 @@ def main(
     job: Job | None,
     prepare: Callable[[], object],
 ) -> NoReturn:
-    """Serve until the trainer hangs up. A fresh interpreter gets its job as a message."""
+    """Serve until the training process hangs up. A fresh interpreter gets its job as a message."""
     status = 1
     try:
         try:
@@ -72,7 +72,7 @@ def main(
             worker_setup.finish_multiprocessing()
             worker_setup.flush_output()
         finally:
-            os._exit(status)  # The exit handlers in this process are the trainer's.
+            os._exit(status)  # The exit handlers in this process are the training process's.
 
 
 def make_reader(job: Job, number: int, statuses: StatusTable) -> TaskRunner:
@@ -104,7 +104,7 @@ def _serve(
         statuses = StatusTable.shared(handles.statuses)
         channel.send(("started" if job is None else "ready", os.getpid()))
         reader = None if job is None else make_reader(job, number, statuses)
-    except Exception as error:  # The trainer raises it, and ends this worker.
+    except Exception as error:  # The training process raises it, and ends this worker.
         channel.send(("error", Failure(error, origin)))
     with runnable_clock() as runnable:
         while True:

@@ -1,9 +1,9 @@
-"""Starts workers by forking a template process, which is itself forked from the trainer once.
+"""Starts workers by forking a template process, which is forked once from the training process.
 
 So every worker sees the dataset as it was at the epoch's start, and growing the pool or replacing
-a worker never forks a trainer in mid-step. The template also cleans up: it ends all workers when
-its socket closes, whether the pool closed it or the trainer was killed. Each worker leads a process
-group, so that any process that the dataset starts ends with the worker.
+a worker never forks the training process in the middle of a step. The template also cleans up: it
+ends all workers when its socket closes, whether the pool closed it or the training process was
+killed. Each worker leads a process group, so that any process that the dataset starts ends with it.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class ForkLauncher:
                 return fd
 
             inherited = child.Handles(*map(copy, handles))
-            # Made here, so that a shortage of descriptors is raised in the trainer.
+            # Made here, so that a shortage of descriptors is raised in the training process.
             wakeup = tuple(map(for_template.enter_context, socket.socketpair()))
             self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             for_template.enter_context(theirs)
@@ -143,9 +143,9 @@ class _Template:
 
     def run(self, prepare: Callable[[], None]) -> NoReturn:
         try:
-            # Garbage collection would copy inherited pages, and run the trainer's finalizers.
+            # Garbage collection would copy inherited pages, and run inherited finalizers.
             gc.freeze()
-            os.setpgid(0, 0)  # Ctrl-C is for the trainer.
+            os.setpgid(0, 0)  # Ctrl-C is for the training process.
             worker_setup.drop_signal_handlers()
             worker_setup.detach_stdin()
             prepare()

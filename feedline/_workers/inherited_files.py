@@ -117,9 +117,9 @@ def _warn_of_threads(held: Held) -> None:
             and value.name != "QueueFeederThread"  # multiprocessing starts another.
         ):
             warnings.warn(
-                f"{path} is a running thread, which worker processes don't inherit: one that waits "
-                "for it will hang. Start threads and pools on first use or in worker_init_fn, or "
-                "pass worker_mode='thread'.",
+                f"{path} is a running thread, which worker processes don't inherit. A worker that "
+                "waits for it will hang. Start threads and pools on first use or in "
+                "worker_init_fn, or pass worker_mode='thread'.",
                 RuntimeWarning,
                 stacklevel=2,
             )

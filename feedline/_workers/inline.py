@@ -1,4 +1,4 @@
-"""No workers: the trainer runs each task as it submits it."""
+"""No workers: the training process runs each task as it submits it."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class SpawnLauncher:
                 stdin=subprocess.PIPE,
                 env={**os.environ, **worker_setup.ENVIRONMENT, **environment},
                 pass_fds=() if sys.platform == "win32" else fds,
-                start_new_session=True,  # Ctrl-C is for the trainer.
+                start_new_session=True,  # Ctrl-C is for the training process.
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
             assert process.stdin is not None
@@ -104,7 +104,7 @@ def main() -> NoReturn:
 
 
 def _die_with_the_trainer() -> None:
-    """Only the trainer holds the other end of our standard input, and never writes to it again."""
+    """Exit when our standard input closes. Only the training process holds its other end."""
     pipe = os.dup(0)
     worker_setup.detach_stdin()
     if sys.platform == "linux":

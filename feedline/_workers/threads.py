@@ -1,4 +1,4 @@
-"""Workers that are threads of the trainer's process."""
+"""Workers that are threads of the training process."""
 
 from __future__ import annotations
 

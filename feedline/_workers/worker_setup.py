@@ -1,4 +1,4 @@
-"""Sets a process up as a worker, and undoes what it should not inherit from the trainer."""
+"""Sets a process up as a worker, and undoes what it should not have inherited."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def thread_pools() -> Any:
-    """The loaded BLAS and OpenMP libraries. Finding them is slow, so the trainer does it once."""
+    """The loaded BLAS and OpenMP libraries. Finding them is slow, so the result is cached."""
     return _thread_pools(len(sys.modules))
 
 
@@ -69,7 +69,7 @@ def keep_freed_memory() -> None:
 
 
 def drop_signal_handlers() -> None:
-    """Remove the trainer's signal handlers, such as one that saves a checkpoint on SIGTERM."""
+    """Remove inherited signal handlers, such as one that saves a checkpoint on SIGTERM."""
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):

@@ -1,4 +1,4 @@
-"""Each worker records what it is loading, so that the trainer can explain a crash or a stall."""
+"""Each worker records what it is loading, so that the loader can explain a crash or a stall."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MAX_WORKERS = 4096
 ROW, POSITION, TASK = range(3)
 NO_ROW = -1  # between samples, or in a call that loads them all
 IDLE = 0  # in place of a task's id
-READY = -1  # likewise, in a process that has started up and had no task yet
+READY = -1  # in place of a task's id, in a process that has started and had no task yet
 
 _WIDTH = 8  # A status fills a cache line, so that workers don't slow each other down.
 TABLE_BYTES = (MAX_WORKERS + 1) * _WIDTH * 8

@@ -10,10 +10,22 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Dataset(ABC, Generic[T_co]):
-    """An optional base for datasets that are read by index.
+    """An optional base class for map-style datasets, which are read by index.
 
-    Add `__len__`, unless a sampler supplies the keys. Set `thread_safe = True` if several threads
-    may read at once, and the only random numbers drawn come from `feedline.rng()`.
+    Define `__getitem__`. Define `__len__` too, unless a sampler supplies the indices.
+
+    Set the attribute `thread_safe = True` to let the loader use threads as workers. Do so only if
+    several threads may read the dataset at once, and all its random numbers come from
+    `feedline.rng()`.
+
+    Examples:
+        >>> class Squares(feedline.Dataset):
+        ...     def __len__(self):
+        ...         return 4
+        ...     def __getitem__(self, index):
+        ...         return index**2
+        >>> [batch.tolist() for batch in feedline.DataLoader(Squares(), batch_size=2)]
+        [[0, 1], [4, 9]]
     """
 
     @abstractmethod
@@ -21,7 +33,18 @@ class Dataset(ABC, Generic[T_co]):
 
 
 class IterableDataset(ABC, Generic[T_co]):
-    """An optional base for datasets that are read as a stream."""
+    """An optional base class for streams, which are datasets that are read by iterating.
+
+    Define `__iter__`, and have it start from the beginning each time that it is called. The loader
+    iterates over a subclass even if it also has `__getitem__` and `__len__`.
+
+    Examples:
+        >>> class Countdown(feedline.IterableDataset):
+        ...     def __iter__(self):
+        ...         yield from (3, 2, 1)
+        >>> [batch.tolist() for batch in feedline.DataLoader(Countdown(), batch_size=2)]
+        [[3, 2], [1]]
+    """
 
     @abstractmethod
     def __iter__(self) -> Iterator[T_co]: ...

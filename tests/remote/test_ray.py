@@ -54,7 +54,7 @@ def test_a_bad_setting_is_named(options, error, message):
     "options", [{"num_workers": 0}, {"max_workers": 0}, {"worker_mode": "thread"}]
 )
 def test_options_that_leave_an_executor_nothing_to_do_are_refused(options):
-    with pytest.raises(ValueError, match=f"executor .* excludes {next(iter(options))}"):
+    with pytest.raises(ValueError, match=f"executor .* used with {next(iter(options))}"):
         feedline.DataLoader(range(4), executor=RayExecutor(), **options)
 
 

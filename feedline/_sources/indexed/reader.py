@@ -45,11 +45,11 @@ class IndexReader(Reader):
         self._may_gather = job.batched and job.collate is not None and not self._draws
 
     def _load_all(self, task: Task, writer: BatchWriter) -> list[Item]:
-        # Batches that go nowhere need no packing, so one gather can make them all.
+        # Batches that stay in this process need no packing, so one gather can make them all.
         whole = self._kind == "inline" and task.size > 1 and not task.calls and self._may_gather
         if whole and isinstance(keys := task.keys, np.ndarray):
             start, gather = perf_counter(), self._traits.gather()
-            with suppress(IndexError, MemoryError):  # Batch by batch, the error finds its place.
+            with suppress(IndexError, MemoryError):  # It is raised again at its own batch.
                 if gather is not None:
                     batches = gather.several(keys, writer.allocate)
                     self._read += perf_counter() - start
@@ -84,7 +84,7 @@ class IndexReader(Reader):
 
     def _with_state(self, item: Item) -> Item:
         metadata = item[2] or BatchMetadata()
-        with suppress(*user_errors()):  # The trainer meets the same error when it saves.
+        with suppress(*user_errors()):  # The training process meets the same error when it saves.
             saved = states.save(self._dataset)
             metadata.state = pickle.dumps(saved, 5) if saved else None
         return *item[:2], metadata
@@ -155,7 +155,7 @@ class IndexReader(Reader):
     def _read_quickly(self, keys: Sequence[Any]) -> list[Any]:
         dataset, status = self._dataset, self._status
         try:
-            # The loop variable is the shared status: the cheapest way there is to keep it current.
+            # Using the shared status as the loop variable is the cheapest way to record each row.
             samples = [dataset[key] for status[0], key in enumerate(keys)]
         except user_errors() as error:
             raise BatchFailed(error, f"while loading sample {keys[status[ROW]]!r}") from None
@@ -205,7 +205,10 @@ class IndexReader(Reader):
             with suppress(*user_errors()):
                 key = (bad + offset) % len(self._dataset)
                 return [key], [self._read_one(key)]
-        error = RuntimeError("A whole batch was skipped, and no stand-in keeps the ranks in step")
+        error = RuntimeError(
+            "Every sample of this batch was skipped. The ranks must all get a batch, but none of "
+            f"the next {_MOST_STAND_INS} samples could be loaded in its place."
+        )
         raise BatchFailed(error, f"after sample {bad!r}")
 
     def _count_reading(self, seconds: float, samples: int) -> None:

@@ -1,4 +1,4 @@
-"""The trainer's side of an indexed dataset: a sampler's keys become tasks."""
+"""The training process's side of an indexed dataset: a sampler's keys become tasks."""
 
 from __future__ import annotations
 
@@ -144,7 +144,8 @@ class IndexSource(Source):
         dataset, options = self.dataset, self.options
         if not hasattr(dataset, "__len__"):
             raise TypeError(
-                f"the dataset, a {type(dataset).__name__}, has no __len__; add one or pass sampler="
+                f"The dataset, a {type(dataset).__name__}, has no __len__. Add that method, or "
+                "pass a sampler that gives the indices."
             )
         if not options.shuffle:
             return SequentialSampler(dataset)
@@ -170,7 +171,7 @@ class IndexQueue(TaskQueue):
         self._order, self._in_order = order, in_order
         self._issued = 0
         self._exhausted = False
-        self._delivered = 0  # Every step before this one has been, and so have those in `_early`.
+        self._delivered = 0  # All earlier steps have been delivered, and those in `_early`.
         self._early: set[int] = set(early)
         self._left_out = frozenset(early)
 

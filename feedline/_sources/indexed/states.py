@@ -69,7 +69,7 @@ class WorkersStates:
         return self
 
     def request(self, serial: int) -> StateRequest | None:
-        """Without workers there is nothing to ask for, as the trainer has the only copy."""
+        """Without workers there is nothing to ask for, as this process has the only copy."""
         if not self._workers:
             return None
         return StateRequest(self._to_load.pop(serial % self._workers, None))

@@ -1,4 +1,4 @@
-"""Packed datasets. Workers tokenise blocks of documents, and the trainer cuts them into rows."""
+"""Packed datasets. Workers tokenise blocks of documents, and the loader cuts them into rows."""
 
 from typing import Any
 

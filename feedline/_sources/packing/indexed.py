@@ -51,13 +51,16 @@ class IndexedPackedSource(PackedSource):
     def __init__(self, dataset: Any, options: SourceOptions, map_rows: MapRows | None) -> None:
         super().__init__(dataset, options, map_rows)
         if options.lanes is not None:
-            raise ValueError("lanes needs a PackedDataset of a stream")
+            raise ValueError("lanes needs a stream, and this PackedDataset's documents aren't one")
         if options.shuffle_buffer is not None and traits(self.dataset.documents).kind != "table":
-            raise ValueError("shuffle_buffer needs a PackedDataset of a stream or a table")
+            raise ValueError(
+                "shuffle_buffer needs a stream or a table, and this PackedDataset's documents are "
+                "read by index. shuffle=True is enough to shuffle them."
+            )
         if options.steps_per_epoch and len(self.dataset.documents) < self.shard.world:
             raise ValueError(
-                f"Can't fill steps_per_epoch on {self.shard.world} ranks from "
-                f"{len(self.dataset.documents)} documents"
+                f"steps_per_epoch needs a document for each of the {self.shard.world} ranks, but "
+                f"there are only {len(self.dataset.documents)} documents"
             )
 
     def describe_order(self) -> dict[str, Any]:

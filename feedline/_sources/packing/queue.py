@@ -134,7 +134,7 @@ class RowQueue(TaskQueue):
         self._error = metadata.error
         if self._error is None and len(self._empty_laps) > _MOST_EMPTY_LAPS:
             self._error = ValueError(
-                "Can't fill steps_per_epoch: the documents give no more tokens"
+                "steps_per_epoch can't be reached: the documents give no more tokens"
             )
         if self._error is not None:
             self._blocks_ended = True

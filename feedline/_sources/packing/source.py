@@ -1,4 +1,4 @@
-"""The trainer's side of a packed dataset: where each epoch starts, and how ranks resume.
+"""The training process's side of a packed dataset: where each epoch starts, and how ranks resume.
 
 A lap is one pass over the documents. How many rows it makes is known only once they have been
 tokenised. So with `steps_per_epoch`, each rank reads its share of one lap after another, at its own

@@ -17,7 +17,8 @@ _MOST_SECONDS = 0.2  # of hashing in one lane
 
 _MESSAGE = (
     "Each {0} reads its own copy of this stream, and they yield the same samples, so the data is "
-    "duplicated. Have __iter__ yield only its share, by get_worker_info(), or use one {0}."
+    "duplicated. Make __iter__ call get_worker_info() and yield only that {0}'s share, or use only "
+    "one {0}."
 )
 
 

@@ -31,7 +31,7 @@ class Lane:
         self.generators: States = []
         self.first_globals: dict[str, Any] = {}  # as a worker process was seeded
         self.first_generators: bytes | None = None  # to be sent with the pass's first batch
-        # In the trainer's process, the global states that the pass's first batch drew from.
+        # In the training process, the global states that the pass's first batch drew from.
         self.opening_globals: dict[str, Any] = {}
         self.duplicates: DuplicateCheck | None = None
         self.shuffler = random.Random(0)
@@ -80,7 +80,7 @@ class Lane:
                 set_state(each.generator, held[each.path])
         if self.first_globals:
             global_states.set_all({**self.first_globals, **used})
-        else:  # The generators are the trainer's, so only a replay may use these states.
+        else:  # The generators are the training process's, so only a replay may use these states.
             self.opening_globals = used
 
     def note_opening_globals(self) -> None:

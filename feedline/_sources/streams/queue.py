@@ -63,7 +63,8 @@ class LaneQueue(TaskQueue):
         if any(lane.batches and lane.state is None and not lane.ended for lane in place.lanes):
             why = "is shuffled in a buffer" if shape.shuffle_buffer else "has no full state_dict()"
             warnings.warn(
-                f"The stream {why}, so it is replayed up to batch {place.step} to resume",
+                f"The stream {why}, so to resume it is replayed: its first {place.step} batches "
+                "are read again and dropped. This may take a while.",
                 stacklevel=2,
             )
 

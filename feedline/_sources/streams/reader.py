@@ -32,7 +32,7 @@ from feedline.datasets._traits import is_stateful
 _END: Any = object()
 _MOST_SKIPS_IN_A_ROW = 1000
 
-# The frameworks can show only one lane at a time, so threads take turns to be seen.
+# A framework's `get_worker_info` has one answer for all threads, so they have to take turns.
 _identity_lock = threading.RLock()
 
 
@@ -63,7 +63,7 @@ class LaneReader(Reader):
     def _load(self, task: Task, position: int, writer: BatchWriter) -> Item | None:
         opening = task.resume is not None and position == task.start
         if opening:
-            current.info = None  # as in the trainer's own call of `set_epoch`
+            current.info = None  # as in the training process's own call of `set_epoch`
             self._dataset_changed |= self._follow_epoch(task)
             if self._shape.copied or task.lane not in self._lanes:
                 self._add_lane(task)
@@ -93,7 +93,7 @@ class LaneReader(Reader):
             may_have_state = self._shape.stateful or is_stateful(lane.iterator)
             if may_have_state and self._is_state_enough and not lane.ended:
                 metadata.state = self._state_of(lane)
-            if self._shape.split.world > 1:  # The stream is common to all ranks; mixup isn't.
+            if self._shape.split.world > 1:  # Ranks share a stream, but not collate_fn's draws.
                 self._seed(derive(current.entropy or 0, self._shape.split.rank))
             item = self._collate(samples, keys, writer), len(samples), metadata
             self._found_new_generators()
@@ -165,7 +165,7 @@ class LaneReader(Reader):
         try:
             if self._shape.seed_held:
                 self._seed_lane(lane, task, stack)
-            # Under version 1 the lanes made this call, and so the trainer has left it out.
+            # Under version 1 the lanes made this call, and so the training process has left it out.
             is_left_out = lane.setter.version_1_epoch == task.epoch and not task.calls
             if (lane.setter.asked_for_lane or is_left_out) and lane.setter.tells_dataset():
                 self._seed(derive(task.seed, "set_epoch", task.epoch))
@@ -184,7 +184,10 @@ class LaneReader(Reader):
                 replay.enter_context(global_states.replaying_draws(lane.opening_globals))
             found = self._replay(lane, task, task.start, task.resume.strides)
         if found < task.start:
-            short = RuntimeError(f"The stream had {task.start} batches, and now has {found}")
+            short = RuntimeError(
+                f"The stream had {task.start} batches before, but ended after {found} when it was "
+                "read again. It has to give the same samples each time."
+            )
             raise BatchFailed(short, f"while replaying lane {task.lane}")
 
     def _go_to_start(self, lane: Lane, task: Task, start: LaneStart) -> None:

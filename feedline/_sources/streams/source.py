@@ -1,4 +1,4 @@
-"""The trainer's side of a stream: how many lanes it has, and how they are read."""
+"""The training process's side of a stream: how many lanes it has, and how they are read."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class StreamSource(Source):
     reader_class = LaneReader
     stream: StreamShape
     shape_keys = (*SHAPE_KEYS, "rank", "job_size")
-    _latest: LaneQueue | None = None  # with a stream that lives on, the pass that it last made
+    _latest: LaneQueue | None = None  # the last pass, if the next reuses its copy of the stream
     _loaded: list[LaneStart] | None = None  # from a checkpoint, until the next pass begins
     _was_resumed = False
 
@@ -55,10 +55,14 @@ class StreamSource(Source):
         self._traits = known = traits(dataset)
         lanes = options.lanes or min(DEFAULT_LANES, known.max_lanes(self.shard.world))
         if known.splits_ranks is None and self.shard.world > 1:
-            raise ValueError("shard= can't split a mixture in which only some streams are split")
+            raise ValueError(
+                "shard= can't divide this dataset among the ranks, because some of its streams "
+                "already divide themselves and others don't. Have all of them do so, or none."
+            )
         if lanes > 1 and known.one_shot:
             raise ValueError(
-                f"lanes={lanes} needs a copy of the dataset each, but it is an iterator"
+                f"lanes={lanes} needs a copy of the dataset for each lane, but the dataset is an "
+                f"iterator, which can't be copied. {_ADVICE}"
             )
         if lanes > 1 and known.seeds_itself:
             require("torch.utils.data", "torch")
@@ -121,7 +125,7 @@ class StreamSource(Source):
             )
 
     def _in_this_shape(self, cursor: Any, saved: Mapping[str, Any], change: str) -> Any:
-        """A replay reads the earlier batches in their own size, and the rest come in this one."""
+        """Adapt a cursor to a new batch size or world size. A replay still uses the old ones."""
         world, splits_itself = saved["world_size"], self._traits.splits_ranks is not False
         if splits_itself and world != self.shard.world:
             raise _divides_itself(change)
@@ -216,7 +220,7 @@ class StreamSource(Source):
 
 def _divides_itself(change: str) -> ValueError:
     return ValueError(
-        "Can't resume within an epoch, because it is left to the stream to divide itself among the "
-        f"ranks, and {change}. Resume from a checkpoint that was taken between two epochs, or in "
-        "the same shape."
+        "Can't resume within an epoch, because the stream divides itself among the ranks, and "
+        f"{change}. Resume with the same number of ranks and batch size, or from a checkpoint that "
+        "was saved between two epochs."
     )

@@ -13,7 +13,7 @@ TO_THE_END = -1
 
 
 class LaneStart(NamedTuple):
-    """The steps that bring a new copy there. The bytes were pickled by our own worker.
+    """How a new copy gets to the start of a pass. The bytes were pickled by our own worker.
 
     A state that was taken after a pass would not do, because many streams then report their end,
     and start there when that state is loaded. So the earlier pass is ended again in the same way.

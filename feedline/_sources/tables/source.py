@@ -1,4 +1,4 @@
-"""The trainer's side of a table: windows of rows become tasks."""
+"""The training process's side of a table: windows of rows become tasks."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class TableSource(Source):
         if change := shape_change(saved.fingerprint, self.describe_order()):
             if (size is None) != (layout.batch_size is None):
                 raise ValueError(
-                    f"Can't go from whole blocks to batches of rows, or back: {change}"
+                    f"A table can't resume when batch_size has changed to or from None: {change}"
                 )
             history = _after_change(history, earlier, layout, saved.epoch, step)
             step = history.step

@@ -76,7 +76,7 @@ class Layout:
 
     def open(self, seed: int, epoch: int, history: History) -> Windows:
         if self.steps_per_epoch and not len(self.counts):
-            raise ValueError("can't fill steps_per_epoch from an empty dataset")
+            raise ValueError("steps_per_epoch can't be reached with an empty dataset")
         kind, origin = _EvenBatches if self.batch_size else _WholeBlocks, 0
         windows: Windows | None = None
         steps = 0
