@@ -80,7 +80,7 @@ def resolve(shard: Any) -> Shard:
         )
     rank, world = integer("shard's rank", shard[0]), integer("shard's world size", shard[1], 1)
     if rank >= world:
-        raise ValueError(f"shard's rank must be less than its world size, got ({rank}, {world})")
+        raise ValueError(f"shard's rank must be below its world size, got ({rank}, {world})")
     return Shard(rank, world)
 
 
