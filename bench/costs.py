@@ -88,7 +88,7 @@ def against_torch(workload: str, ours: int | str, theirs: int) -> list[list[Resu
 
 def with_workers() -> Iterator[list[str]]:
     cpu = [[run.trainer_cpu * 1e3 for run in runs] for runs in against_torch("large", "auto", 2)]
-    yield at_most("Trainer's CPU on large (torch: 2 workers), ms a batch", *cpu, 0.2)
+    yield at_most("Training process's CPU on large (torch: 2 workers), ms a batch", *cpu, 0.2)
     for workload in ("jpeg", "text"):
         first = [[run.first_batch * 1e3 for run in runs] for runs in against_torch(workload, 2, 2)]
         yield at_most(f"First batch of {workload} with 2 workers, ms", *first, 1)

@@ -62,7 +62,7 @@ class Prefetch:
         )
         if is_fixed or self._fed_for < _SETTLED or past.spread > _EVEN:
             return 1
-        if past.cost > 0.95 * settings.workers * self._pace:  # The workers have no time to spare.
+        if past.cost > 0.92 * settings.workers * self._pace:  # The workers have no time to spare.
             return 1
         lasting = int(_TASK_PERIOD[1] / (settings.group * self._pace))
         return max(1, min(lasting, settings.workers // 2, _MOST_TASKS_AT_ONCE))
