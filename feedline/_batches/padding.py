@@ -12,12 +12,25 @@ from numpy.typing import NDArray
 from feedline._batches import tree
 from feedline._batches.collate import Allocate, Mismatch, default_collate, extras, name_row
 from feedline._batches.exact import as_exact_array, changed_row, common_dtype
+from feedline._batches.fields import (
+    Field,
+    Path,
+    by_path,
+    field_list,
+    fields_in,
+    is_array,
+    is_sequence,
+    joined,
+    merged_back,
+    name_of,
+    padded_in,
+    paths_to_pad,
+    value_at,
+    without,
+)
 from feedline._batches.tensors import as_array, framework_of, is_numeric, to_tensor
 from feedline._system.checks import choice, integer, optional_integer
 
-Path = tuple[Any, ...]  # The keys that lead from a sample to one of its fields.
-Field = str | int | Path
-_NUMBERS = (int, float, np.number, np.bool_)
 _MOST_AXES = 64  # This is NumPy's limit.
 
 
@@ -94,7 +107,7 @@ class PadCollate:
             optional_integer("length", each, 1)
         if not (mask is None or isinstance(mask, (str, Mapping))):
             raise TypeError(f"mask must be a name, a dict of names to fields or None, got {mask!r}")
-        self.fields = _field_list(fields)
+        self.fields = field_list(fields)
         self.side = choice("side", side, ("right", "left"))
         self.multiple_of = integer("multiple_of", multiple_of, 1)
         self.mask = mask
@@ -111,13 +124,13 @@ class PadCollate:
     def _into(self, samples: Iterable[Any], allocate: Allocate, keys: Sequence[Any] | None) -> Any:
         if not (samples := list(samples)):
             raise ValueError("Cannot collate an empty list of samples")
-        rows = [{0: sample} if _is_sequence(sample) else _split(sample) for sample in samples]
-        first = {0: samples[0]} if _is_sequence(samples[0]) else samples[0]
-        paths = _paths_to_pad(first, self.fields)
-        values = _by_path(self.values, first, paths)
-        axes, lengths = _by_path(self.axes, first, paths), _by_path(self.lengths, first, paths)
+        rows = [{0: sample} if is_sequence(sample) else fields_in(sample) for sample in samples]
+        first = {0: samples[0]} if is_sequence(samples[0]) else samples[0]
+        paths = paths_to_pad(first, self.fields)
+        values = by_path(self.values, first, paths)
+        axes, lengths = by_path(self.axes, first, paths), by_path(self.lengths, first, paths)
         if isinstance(self.mask, Mapping):
-            masks = {name: _padded_in(field, first, paths)[0] for name, field in self.mask.items()}
+            masks = {name: padded_in(field, first, paths)[0] for name, field in self.mask.items()}
         else:
             masks = {} if self.mask is None else {self.mask: paths[0]}
 
@@ -130,18 +143,18 @@ class PadCollate:
             arrays = _sequences(rows, path, axis, length, keys)
             padded[path], real[path] = self._pad(arrays, value, axis, length, allocate)
         try:
-            rest = default_collate._collate([_without(row, paths) for row in rows], allocate)
+            rest = default_collate._collate([without(row, paths) for row in rows], allocate)
         except Mismatch as mismatch:
-            advice = f"PadCollate pads only {list(map(_name, paths))}. Name others in `fields`."
+            advice = f"PadCollate pads only {list(map(name_of, paths))}. Name others in `fields`."
             raise mismatch.kind(f"{mismatch.explain(keys)}. {advice}") from None
-        fields = _merged(rows, rest, padded)
+        fields = merged_back(rows, rest, padded)
         fields.update({name: real[path] for name, path in masks.items() if name not in fields})
-        batch = _joined(samples[0], fields, extras(samples))
+        batch = joined(samples[0], fields, extras(samples))
         if not self._keeps_tensors:
             return batch
 
         # The first sample's sequence may be an empty list where the others have tensors.
-        framework = _framework_in([samples[0], *(_value_at(row, paths[0]) for row in rows)])
+        framework = _framework_in([samples[0], *(value_at(row, paths[0]) for row in rows)])
         if framework is None:
             return batch
         return tree.map_leaves(
@@ -207,7 +220,7 @@ def trim_padding(
         [[7, 8], [9, 1]]
     """
     choice("side", side, ("right", "left"))
-    columns: dict[Any, Any] = {by: batch} if _is_array(batch) else _split(batch)
+    columns: dict[Any, Any] = {by: batch} if is_array(batch) else fields_in(batch)
     _require_fields([by], columns, "the batch")
     guide = as_array(columns[by])
     if guide.ndim < 2:
@@ -221,88 +234,20 @@ def trim_padding(
     alike = [
         field
         for field, column in columns.items()
-        if _is_array(column) and tuple(column.shape[:2]) == guide.shape[:2]
+        if is_array(column) and tuple(column.shape[:2]) == guide.shape[:2]
     ]
-    chosen = _field_list(fields) or alike
+    chosen = field_list(fields) or alike
     _require_fields(chosen, alike, f"the fields that are shaped like {by!r}")
     for field in chosen:
         cut = columns[field][:, kept]
         if isinstance(cut, np.ndarray):
             cut = np.ascontiguousarray(cut)
         columns[field] = cut.contiguous() if hasattr(cut, "contiguous") else cut
-    return _joined(batch, columns, tree.extras_of(batch))
+    return joined(batch, columns, tree.extras_of(batch))
 
 
 def _default_and_by_field(setting: Any, default: Any) -> tuple[Any, dict[Any, Any]]:
     return (default, dict(setting)) if isinstance(setting, Mapping) else (setting, {})
-
-
-def _paths_to_pad(sample: Any, fields: list[Field]) -> list[Path]:
-    """Find the fields. A nested dict or dataclass stands for the sequences directly inside it."""
-    paths = []
-    for path in [_find(sample, field) for field in fields] or [()]:
-        value = _value_at(sample, path)
-        is_array_like = isinstance(value, (tuple, list)) or hasattr(type(value), "__array__")
-        if path and (is_array_like or tree.children(value) is None):
-            paths.append(path)
-        elif inside := [(*path, key) for key, item in _split(value).items() if _is_sequence(item)]:
-            paths += inside
-        else:
-            raise ValueError(
-                f"found nothing to pad among the fields {list(_split(value))}. "
-                'Name nested sequences in `fields`, as in fields=["target.boxes"]'
-            )
-    return list(dict.fromkeys(paths))
-
-
-def _find(sample: Any, field: Field) -> Path:
-    """Return a field's path. A key that the sample really has wins over a nested reading of it."""
-    path: list[Any] = []
-    steps = list(field) if type(field) is tuple and field not in _split(sample) else [field]
-    while steps:
-        step, inside = steps.pop(0), tree.children(sample) or {}
-        # In a dotted name, a position is written as a number, or as a namedtuple's name for it.
-        names: dict[Any, Any] = {str(key): key for key in inside}
-        names.update(zip(getattr(type(sample), "_fields", ()), inside, strict=False))
-        if step not in inside and step not in names:
-            starts = [name for name in names if str(step).startswith(f"{name}.")]
-            if not starts:
-                where = f"field {_name(path)!r}" if path else "a sample"
-                raise ValueError(f"there is no field {step!r} in {where}, only {list(inside)}")
-            start = max(starts, key=len)
-            steps.insert(0, str(step).removeprefix(f"{start}."))
-            step = start
-        path.append(step if step in inside else names[step])
-        sample = inside[path[-1]]
-    return tuple(path)
-
-
-def _padded_in(field: Field, sample: Any, paths: list[Path]) -> list[Path]:
-    """Return the padded paths that a field stands for: its own, or those nested in it."""
-    start = _find(sample, field)
-    if not (found := [path for path in paths if path[: len(start)] == start]):
-        names = list(map(_name, paths))
-        raise ValueError(f"there is no field {field!r} among the padded fields, which are {names}")
-    return found
-
-
-def _by_path(settings: dict[Any, Any], sample: Any, paths: list[Path]) -> dict[Path, Any]:
-    """Key the settings by path. A field's own setting wins over that of the dict around it."""
-    fields = sorted(settings, key=lambda field: len(_find(sample, field)))
-    return {path: settings[field] for field in fields for path in _padded_in(field, sample, paths)}
-
-
-def _name(path: Sequence[Any]) -> Any:
-    return path[0] if len(path) == 1 else ".".join(map(str, path))
-
-
-def _value_at(value: Any, path: Path) -> Any:
-    for key in path:
-        inside = value if type(value) is dict else tree.children(value) or {}
-        if key not in inside:
-            raise ValueError("it is missing")
-        value = inside[key]
-    return value
 
 
 def _sequences(
@@ -313,7 +258,7 @@ def _sequences(
     item_shape = None
     for number, row in enumerate(rows):
         try:
-            array = as_exact_array(value := _value_at(row, path))
+            array = as_exact_array(value := value_at(row, path))
             if np.ma.is_masked(array):
                 raise ValueError("it has masked values; fill them in first")
             if not (array.ndim and is_numeric(array.dtype)):
@@ -330,7 +275,7 @@ def _sequences(
                 raise ValueError(f"its length is {len(array)}, which is more than length={length}")
         except ValueError as error:
             sample = name_row(number, keys)
-            raise ValueError(f"Cannot pad field {_name(path)!r} of {sample}: {error}") from None
+            raise ValueError(f"Cannot pad field {name_of(path)!r} of {sample}: {error}") from None
         item_shape = array.shape[1:] if len(array) else item_shape
         arrays.append(array)
     return arrays
@@ -351,63 +296,12 @@ def _dtype_for(arrays: list[NDArray[Any]], value: float) -> np.dtype[Any]:
     return dtype
 
 
-def _without(row: dict[Any, Any], paths: list[Path]) -> dict[Any, Any]:
-    """Return the row without the padded fields. The containers around those become dicts."""
-    rest = {key: value for key, value in row.items() if (key,) not in paths}
-    for key in {path[0] for path in paths if len(path) > 1} & rest.keys():
-        rest[key] = _without(_split(row[key]), [path[1:] for path in paths if path[0] == key])
-    return rest
-
-
-def _merged(rows: list[Any], rest: dict[Any, Any], padded: dict[Path, Any]) -> dict[Any, Any]:
-    """Undo `_without` for a batch: put the padded fields back, in containers like the rows' own."""
-    fields = {}
-    for key, model in rows[0].items():
-        inside = {path[1:]: array for path, array in padded.items() if path[0] == key}
-        if not inside or () in inside:
-            fields[key] = inside[()] if inside else rest[key]
-        else:
-            records = [row[key] for row in rows]
-            merged = _merged(list(map(_split, records)), rest[key], inside)
-            fields[key] = tree.rebuild(model, merged, extras(records))
-    return fields
-
-
 def _framework_in(value: Any) -> str | None:
     """Return "torch" or "paddle" if the value is or holds one of their tensors."""
     if (framework := framework_of(value)) in ("torch", "paddle"):
         return framework
-    inside = None if _is_sequence(value) else tree.children(value)
+    inside = None if is_sequence(value) else tree.children(value)
     return next(filter(None, map(_framework_in, inside.values())), None) if inside else None
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray) or framework_of(value) is not None
-
-
-def _is_sequence(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return all(issubclass(kind, _NUMBERS) for kind in set(map(type, value)))
-    return _is_array(value) and value.ndim > 0
-
-
-def _split(record: Any) -> dict[Any, Any]:
-    if (fields := tree.children(record)) is None:
-        raise TypeError(f"expected an array, dict, tuple or dataclass, got {record!r:.60}")
-    return fields
-
-
-def _joined(model: Any, fields: dict[Any, Any], attributes: dict[str, Any]) -> Any:
-    """Return a record like `model`, or a plain tuple or dict if that has no room for a mask."""
-    if _is_sequence(model):
-        return tuple(fields.values()) if len(fields) > 1 else next(iter(fields.values()))
-    if isinstance(model, Mapping) or len(fields) == len(_split(model)):
-        return tree.rebuild(model, fields, attributes)
-    return tuple(fields.values()) if isinstance(model, (tuple, list)) else fields
-
-
-def _field_list(fields: Collection[Field] | None) -> list[Field]:
-    return [fields] if isinstance(fields, (str, int)) else list(fields or ())
 
 
 def _require_fields(wanted: Iterable[Any], present: Collection[Any], where: str) -> None:
