@@ -13,7 +13,7 @@ from feedline._batches.tensors import framework_of
 
 Path = tuple[Any, ...]  # The keys that lead from a sample to one of its fields.
 Field = str | int | Path
-_NUMBERS = (int, float, np.number, np.bool_)
+NUMBERS = (int, float, np.number, np.bool_)
 
 
 def paths_to_pad(sample: Any, fields: list[Field]) -> list[Path]:
@@ -114,7 +114,7 @@ def is_array(value: Any) -> bool:
 
 def is_sequence(value: Any) -> bool:
     if type(value) in (list, tuple):
-        return all(issubclass(kind, _NUMBERS) for kind in set(map(type, value)))
+        return all(issubclass(kind, NUMBERS) for kind in set(map(type, value)))
     return is_array(value) and value.ndim > 0
 
 

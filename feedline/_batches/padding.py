@@ -13,6 +13,7 @@ from feedline._batches import tree
 from feedline._batches.collate import Allocate, Mismatch, default_collate, extras, name_row
 from feedline._batches.exact import as_exact_array, changed_row, common_dtype
 from feedline._batches.fields import (
+    NUMBERS,
     Field,
     Path,
     by_path,
@@ -97,7 +98,7 @@ class PadCollate:
         mask: str | Mapping[str, Field] | None = "mask",
     ) -> None:
         self.value, self.values = _default_and_by_field(value, 0)
-        if not all(isinstance(fill, _NUMBERS) for fill in (self.value, *self.values.values())):
+        if not all(isinstance(fill, NUMBERS) for fill in (self.value, *self.values.values())):
             raise TypeError(f"value must be a number, or a dict of numbers by field, got {value!r}")
         self.axis, self.axes = _default_and_by_field(axis, 0)
         for each in (self.axis, *self.axes.values()):
