@@ -65,7 +65,7 @@ class LoopTiming(NamedTuple):
     wait: float  # inside next(); includes the three below, and loading itself when inline
     blocked: float  # asleep until a worker answered
     handover: float  # unpacking, and wrapping in the framework's values
-    device: float  # starting and awaiting copies to the device
+    device: float  # starting and awaiting copies to the device, or to pinned memory
     overlapped: float = 0.0  # inside next() while the device was busy, and so not part of `wait`
 
 

@@ -9,14 +9,11 @@ from feedline._autotune.measures import LoopTiming, TaskTiming
 from feedline._autotune.window import Window
 
 _WINDOW = 0.1  # seconds
-_WINDOW_IF_AHEAD = (
-    0.5  # Steps that a device has yet to run would make a shorter one seem too quick.
-)
+# If a device has yet to run some of the steps, a short window makes the loop seem too quick.
+_WINDOW_IF_AHEAD = 0.5
 _SHORT_EPOCH = 1.0
-_RECURRING, _RECURRING_IF_AHEAD = (
-    32,
-    256,
-)  # Three long steps within this many batches are no pauses.
+# If three long steps come within this many batches, they are not pauses.
+_RECURRING, _RECURRING_IF_AHEAD = 32, 256
 
 
 class Meter:

@@ -22,9 +22,10 @@ class Converter:
     """
 
     ahead = 0  # How many batches beyond the one asked for to `begin`, if they are loaded.
+    copies_to = ""  # "the device" or "pinned memory", if converting a batch copies it there
 
-    def __init__(self, convert: Callable[[Any], Any] | None = None) -> None:
-        self._convert = convert
+    def __init__(self, convert: Callable[[Any], Any] | None = None, copies_to: str = "") -> None:
+        self._convert, self.copies_to = convert, copies_to
 
     def split(self, shard: Any, seed: Any) -> tuple[Any, Any]:
         """The loader's `shard` and `seed`, amended if the device spans several processes."""

@@ -46,4 +46,5 @@ def placed(host: Converter, framework: str, device: Any, pin_memory: bool) -> Co
     # Pinning copies the batch out of its slot. If we pinned the slot itself, we could not see when
     # the user's own copy to the device had finished, and might recycle the slot too early.
     copy = backend.pin if backend.kind == "cpu" else backend.move
-    return Converter(lambda batch: copy(host.finish(host.begin(batch))))
+    target = "pinned memory" if backend.kind == "cpu" else "the device"
+    return Converter(lambda batch: copy(host.finish(host.begin(batch))), target)

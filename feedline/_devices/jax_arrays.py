@@ -24,6 +24,8 @@ _loaders = itertools.count()  # Every process makes its loaders in the same orde
 class JaxConverter(Converter):
     """Puts batches on JAX's devices. JAX keeps an array, and so its slot, while it needs it."""
 
+    copies_to = "the device"
+
     def __init__(self, device: Any) -> None:
         # With no device, JAX's backend isn't started yet, so the first workers can still fork.
         self._layout = jax.tree.map(_as_sharding, device, is_leaf=_is_spec)

@@ -31,6 +31,8 @@ _Pending = deque[tuple[Event, list[tuple[Any, Any]], int]]
 class RingConverter(Converter):
     """Copies the CPU tensors from `host` to the device, and pins at most `cap` bytes to do so."""
 
+    copies_to = "the device"
+
     def __init__(self, host: Converter, backend: Backend, cap: int | None = None) -> None:
         self._host, self._backend, self.ahead = host, backend, backend.ahead
         self._pending: _Pending = deque()

@@ -125,7 +125,9 @@ class Engine:
         self.epochs.add(epoch)
         self._resumed = epoch.tally if is_resumed and not may_be_dropped else None
         open_following = functools.partial(self._open_early, key._replace(epoch=key.epoch + 1))
-        may_overlap = self._may_overlap() and source.predictable and not key.calls
+        can_overlap = source.predictable and not key.calls
+        may_overlap = can_overlap and self._may_overlap()
+        self.monitor.could_overlap = can_overlap and not may_overlap
         try:
             scheduler.begin(self._job(seed_worker), queue, open_following if may_overlap else None)
         except BaseException:

@@ -55,6 +55,7 @@ class Epoch:
         self.tally = Tally()
         self._monitor, self._converter, self._on_end = monitor, converter, on_end
         self._device = monitor.device
+        monitor.recorder.context.copies_to = converter.copies_to
         self._skips = SkipBudget(monitor.recorder)
         self._staged: deque[_Staged] = deque()
         self._ended: type[BaseException] | None = None  # What next() raises from now on.
@@ -63,7 +64,7 @@ class Epoch:
         self._pid = os.getpid()
         self._left: float | None = None  # when the loop last got a batch
         self._batches = self._reported_samples = 0
-        self._step = self._longest_step = self._wait = self._unpacking = self._copying = 0.0
+        self._step = self._longest_step = self._wait = self._unpacking = self._converting = 0.0
 
     def next(self) -> Any:
         batch, error = self._guarded(self._deliver)
@@ -148,7 +149,7 @@ class Epoch:
             if step > self._longest_step:
                 self._longest_step = step
         device = self._device
-        is_running = device.sample(entered) if device.is_watched else None
+        is_running = device.queued_work(entered, "delivery") if device.is_watched else None
         stocked = len(self._staged) > self._converter.ahead
         if stocked and self._batches >= self._monitor.batches_per_timing:
             self._report_loop(entered)
@@ -172,7 +173,7 @@ class Epoch:
         self.tally.batches += 1
         self.samples += samples
         self._left = now = perf_counter()
-        self._copying += now - before
+        self._converting += now - before
         self._wait += now - entered
         # This comes last, so that a checkpoint after an interrupt has the batch still to come.
         self.queue.commit(mark)
@@ -225,23 +226,26 @@ class Epoch:
                     self._failed = metadata.last
                     self._staged.append((None, error, 0, 0, None))
                 return
-        start = perf_counter()
+        start = opened = perf_counter()
         try:
-            begun = self._converter.begin(pending.encoded.open(packed))
+            batch, opened = pending.encoded.open(packed), perf_counter()
+            begun = self._converter.begin(batch)
         except Exception as error:
             where = f"while handing over batch {pending.task.start + pending.taken - 1}"
             self._staged.append((None, located(error, where), 0, 0, None))
         else:
             self._staged.append((begun, None, samples, padding, mark))
-        self._unpacking += perf_counter() - start
+        self._unpacking += opened - start
+        self._converting += perf_counter() - opened
 
     def _report_loop(self, now: float) -> None:
         if not self._batches:
             return
-        scheduler, on_device = self.scheduler, self._converter.ahead > 0
-        converting, overlapped = self._unpacking + self._copying, scheduler.overlapped
+        scheduler, overlapped = self.scheduler, self.scheduler.overlapped
+        copying = self._converting if self._converter.copies_to else 0.0
+        handover = self._unpacking + self._converting - copying
         if self._device.was_busy_at_delivery:  # Then it was also busy during our own work.
-            converting = 0.0
+            handover = copying = 0.0
             overlapped = max(0.0, self._wait - scheduler.blocked - scheduler.loading)
         timing = (  # These are the fields of a `LoopTiming`.
             self._batches,
@@ -250,12 +254,12 @@ class Epoch:
             self._longest_step,
             max(0.0, self._wait - overlapped),
             scheduler.blocked,
-            0.0 if on_device else converting,
-            converting if on_device else 0.0,
+            handover,
+            copying,
             overlapped,
         )
         self._batches, self._reported_samples = 0, self.samples
-        self._step = self._longest_step = self._wait = self._unpacking = self._copying = 0.0
+        self._step = self._longest_step = self._wait = self._unpacking = self._converting = 0.0
         scheduler.blocked = scheduler.loading = scheduler.overlapped = 0.0
         self._monitor.timings.append((now, None, timing))
 

@@ -41,6 +41,7 @@ class Monitor:
     def __init__(self, source: Source, options: Options, rules: Rules) -> None:
         self.source, self.options, self.rules = source, options, rules
         self.chooses_workers = options.fixed_workers is None
+        self.could_overlap = False  # Epochs don't overlap, but nothing in the data prevents it.
         self.warnings, self.device = DataWarnings(), DeviceActivity()
         self._gil_probes: deque[bool] = deque(maxlen=5)
         self._loop_thread, self._core_seconds = 0, (0.0, 0.0)  # when that thread first iterated
@@ -63,7 +64,7 @@ class Monitor:
             room, self._is_connected = executor._room(), True
         with self._lock:
             self._pass_on_timings()
-            self.device.find_devices()
+            self.device.begin_epoch(now)
             if (thread := threading.get_native_id()) != self._loop_thread:
                 self._loop_thread, self._core_seconds = thread, core_seconds(thread)
             self.recorder.begin_epoch(now, epoch)
@@ -77,7 +78,7 @@ class Monitor:
         """Let the tuner change its settings."""
         with self._lock:
             self._pass_on_timings()
-            self.device.find_devices()
+            self.device.find_devices(now)
             if self.tuner.settings.kind == "thread":
                 self._gil_probes.append(must_queue_for_gil())
             if self.choices.ceiling is not None and now > self._ceiling_ends:
@@ -188,12 +189,13 @@ class Monitor:
         context.has_sampler = options.sampler is not None or options.batch_sampler is not None
         context.has_collate_fn = not is_plain(options.collate_fn)
         context.could_overlap_epochs = (
-            not options.overlap_epochs
-            and self.source.predictable
+            self.could_overlap
             and self.rules.counts_epochs
-            and not hasattr(self.source.dataset, "set_epoch")
             and self.tuner.settings.kind in ("process", "remote")
         )
+        context.ignores_persistence = self.rules.ignores_persistence
+        context.thread_replaces_inline = self.rules.thread_replaces_inline
+        context.rules_out_workers = bool(_why_only_inline(self.source.dataset))
         context.is_gil_busy = 2 * sum(self._gil_probes) > len(self._gil_probes)
         running, waiting = map(operator.sub, core_seconds(self._loop_thread), self._core_seconds)
         context.core_wait = waiting / (running + waiting) if min(running, waiting) > 0 else 0.0

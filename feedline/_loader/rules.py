@@ -37,6 +37,8 @@ class Rules:
     round_robin = False  # Batch n has to go to worker n modulo the number of workers.
     workers_are_lanes = False  # A fixed number of workers is also the number of a stream's lanes.
     overlapping_passes = True  # A second iterator may start while the first is still in use.
+    ignores_persistence = False  # The stock loader would ignore `persistent_workers` here too.
+    thread_replaces_inline = False  # The one worker thread stands for the user's `num_workers=0`.
 
     def source(self, dataset: Any, options: Options) -> Source:
         """Decide how the dataset is read, and when its sampler is iterated."""

@@ -115,8 +115,8 @@ class Scheduler:
                 self._report_stall(now - since)
                 patience = math.inf
             if is_running is None and device.is_watched:
-                is_running = device.queued_work()
-                is_busy = is_running()
+                is_running = device.queued_work(now, "wait")
+                is_busy = is_running is not None and is_running()
             before = perf_counter()
             self.refill(is_waiting=True)
             if sleeps := self._pool.busy and queue.ready() is None:

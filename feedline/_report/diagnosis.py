@@ -37,8 +37,8 @@ def diagnose(run: Run) -> tuple[Bottleneck, str]:
     name, cause, remedy = found
     if device := run.context.unreadable_device:
         return "unknown", (
-            f"{waits}, {cause}; but there is no telling whether {device} sat idle"
-            " meanwhile, so time the same loop on one repeated batch to see what loading costs."
+            f"{waits}, {cause}; but feedline can't tell whether {device} sat idle meanwhile,"
+            " so time the same loop on one repeated batch to see what loading costs."
         )
     return name, f"{waits}, {cause}; {remedy}."
 
@@ -78,15 +78,16 @@ _COPIED_LIST = (
 
 def _wait_on_a_quiet_machine(run: Run, totals: Period) -> float:
     """The wait, less the time that the training process spent in it without a core."""
-    loading = totals.blocked if run.workers else totals.wall
-    return totals.wait - max(0.0, totals.wait - loading) * run.context.core_wait
+    return totals.wait - max(0.0, totals.wait - totals.loading) * run.context.core_wait
 
 
 def _gil(run: Run, totals: Period) -> Diagnosis | None:
     """Threads that queue for the GIL seem to wait on storage, and slow the training thread too."""
     in_threads = run.settings is not None and run.settings.kind == "thread"
     holds_up_others = totals.asleep > totals.cpu or totals.blocked < totals.wait / 2
-    if not (in_threads and run.context.is_gil_busy and holds_up_others):
+    # Workers that hardly compute aren't the threads that hold the GIL.
+    workers_compute = totals.cpu + totals.runnable > totals.seconds / 4
+    if not (in_threads and run.context.is_gil_busy and holds_up_others and workers_compute):
         return None
     return "gil", "because the worker threads keep the GIL busy", remedies.free_gil(run)
 
@@ -95,20 +96,15 @@ def _in_trainer(run: Run, totals: Period) -> Diagnosis | None:
     """Explain waiting that more or faster workers would not remove."""
     if run.workers and totals.startup > totals.wait / 2:
         which = "its first batch" if run.epoch_count == 1 else "each epoch's first batch"
-        return "startup", f"mostly for {which}", remedies.quicker_start(run)
-    loading = totals.blocked if run.workers else totals.wall
-    rest = totals.wait - loading - totals.handover - totals.device
-    largest = max(loading, totals.device, totals.handover, rest)
-    if largest == loading:
+        return "startup", f"mostly for {which}", remedies.quicker_start(run, totals)
+    rest = totals.wait - totals.loading - totals.handover - totals.device
+    largest = max(totals.loading, totals.device, totals.handover, rest)
+    if largest == totals.loading:
         return None
     each = f"({duration(largest / totals.batches)} a batch)"
     if largest == totals.device:
-        batch = size(ratio(totals.nbytes, totals.loaded))
-        return (
-            "device",
-            f"mostly on copies to the device {each}",
-            f"only fewer bytes than the present {batch} a batch, or a faster link, would help",
-        )
+        cause = f"mostly on copies to {run.context.copies_to} {each}"
+        return "device", cause, remedies.cheaper_copies(run, totals)
     if largest == totals.handover:
         return (
             "handover",
@@ -118,22 +114,22 @@ def _in_trainer(run: Run, totals: Period) -> Diagnosis | None:
     return (
         "sampler",
         f"mostly on drawing indices and scheduling in the training process {each}",
-        "a cheaper sampler would help" if run.context.has_sampler else "larger batches would help",
+        remedies.cheaper_sampling(run),
     )
 
 
 def _idle(run: Run, totals: Period) -> Diagnosis | None:
     """Explain why the loop waits although its workers have time to spare."""
-    busy = ratio(totals.wall, totals.worker_seconds)
-    if not run.workers or busy >= BUSY:
+    busy = ratio(totals.wall - totals.inline, totals.worker_seconds)
+    if not totals.worker_seconds or totals.inline > totals.blocked or busy >= BUSY:
         return None
     deeper = remedies.deeper_prefetch(run)
-    slowest = next((sample for sample in run.slowest if not sample["warming_up"]), None)
-    if slowest and slowest["seconds"] > 3 * ratio(totals.wall, totals.loaded):
+    seconds, index = totals.slowest
+    if seconds > 3 * ratio(totals.wall, totals.loaded):
         return (
             "stragglers",
             f"because a few slow samples hold up the batches behind them (sample"
-            f" {slowest['index']!r} took {duration(slowest['seconds'])})",
+            f" {index!r} took {duration(seconds)})",
             "speed those up" + f", or else {deeper}" * bool(deeper),
         )
     cause = f"although its workers are idle {percent(1 - busy)} of the time"
@@ -151,7 +147,7 @@ def _busy(run: Run, totals: Period) -> Diagnosis:
     fills_cores = ratio(totals.cpu, totals.seconds) > FULL * cores
     are_cores_full = name != "storage" and (is_crowded or fills_cores)
     lanes = run.choices.lanes
-    if lanes and run.workers >= lanes and not are_cores_full:
+    if lanes and run.workers >= lanes and not (are_cores_full or run.context.rules_out_workers):
         which = "single lane" if lanes == 1 else f"{lanes} lanes"
         cause = f"because the stream's {which} can't keep up ({cause})"
         return "lanes", cause, remedies.more_lanes(run)
@@ -165,7 +161,7 @@ def _busy(run: Run, totals: Period) -> Diagnosis:
 def _main_cost(run: Run, totals: Period) -> tuple[Bottleneck, str, str]:
     """Return what takes most of a batch's time: as a name, in words, and as what to change."""
     if totals.collate + totals.pack > totals.read:
-        return "collate", "more to collate than to read", remedies.cheaper_collation(run)
+        return "collate", "mostly collating", remedies.cheaper_collation(run, totals)
     if totals.asleep > totals.cpu:
-        return "storage", "mostly waiting on storage", "faster storage"
+        return "storage", "mostly waiting on storage or locks", "faster storage"
     return "cpu", "mostly computing", "cheaper decoding and augmentation"

@@ -6,7 +6,8 @@ import copy
 import math
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from feedline._autotune.measures import Choices, LoopTiming, Settings, TaskTiming
 from feedline._report.schema import CacheFigures, Index, SlowSample, Transport
@@ -26,7 +27,10 @@ class Period(NamedTuple):
 
     start: float = 0.0
     end: float = 0.0
-    worker_bytes: int = 0  # This is the highest reading. All the fields below are sums.
+    worker_bytes: int = 0  # the highest reading
+    slowest: tuple[float, Any] = (0.0, None)  # a sample's seconds and index, after the warm-up
+    # All the fields below are sums.
+    epochs: int = 0  # that began
     # These come from the training loop, as in LoopTiming.
     batches: int = 0
     samples: int = 0
@@ -42,6 +46,7 @@ class Period(NamedTuple):
     loaded: int = 0  # batches
     nbytes: int = 0
     wall: float = 0.0
+    inline: float = 0.0  # the part of `wall` that was spent in the training process
     cpu: float = 0.0
     runnable: float = 0.0
     read: float = 0.0
@@ -62,14 +67,20 @@ class Period(NamedTuple):
         return ratio(self.samples, self.seconds)
 
     @property
+    def loading(self) -> float:
+        """The loop's time that went on loading: waiting for workers, or doing their job."""
+        return self.blocked + self.inline
+
+    @property
     def asleep(self) -> float:
         """The time in which workers waited for storage, the network or a lock."""
         return max(0.0, self.wall - self.cpu - self.runnable)
 
 
 def merge(*periods: Period) -> Period:
-    starts, ends, worker_bytes, *columns = zip(*periods or [Period()], strict=True)
-    return Period(min(starts), max(ends), max(worker_bytes), *map(sum, columns))
+    starts, ends, worker_bytes, slowest, *columns = zip(*periods or [Period()], strict=True)
+    extremes = min(starts), max(ends), max(worker_bytes), max(slowest, key=itemgetter(0))
+    return Period(*extremes, *map(sum, columns))
 
 
 @dataclass
@@ -80,10 +91,14 @@ class Context:
     has_sampler: bool = False  # of the user's
     has_collate_fn: bool = False  # of the user's
     could_overlap_epochs: bool = False  # `overlap_epochs` is off, and would have an effect
+    ignores_persistence: bool = False  # `persistent_workers=True` would have no effect
+    thread_replaces_inline: bool = False  # This is Paddle's loader with `num_workers=0`.
+    rules_out_workers: bool = False  # The dataset is an iterator, or is on an accelerator.
+    copies_to: str = "the device"  # or "pinned memory"
     workers_are_forked: bool = False
     no_shared_memory: str = ""  # the reason, if worker processes can't use any
     unreadable_device: str = ""  # a device that can't be asked whether it is busy
-    core_wait: float = 0.0  # the share of its would-be running time that the loop lacked a core
+    core_wait: float = 0.0  # When the loop could run, it lacked a core for this share of the time.
     is_gil_busy: bool = False  # Worker threads have lately had to queue for the GIL.
 
 

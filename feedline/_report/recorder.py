@@ -156,13 +156,18 @@ class Recorder:
 
     def _sum_tasks(self, timings: list[TaskTiming]) -> dict[str, Any]:
         columns = dict(zip(TaskTiming._fields, zip(*timings, strict=True), strict=True))
+        longest: tuple[float, Any] = 0.0, None
         for slowest, first in zip(columns["slowest"], columns["first"], strict=True):
+            if slowest and not first and slowest[0] > longest[0]:
+                longest = slowest[0], _json_index(slowest[1])
             kept = self._run.slowest
             if slowest and (len(kept) < MAX_SLOWEST or slowest[0] > kept[-1]["seconds"]):
                 seconds, index = slowest
                 self._rank({"index": _json_index(index), "seconds": seconds, "warming_up": first})
         names = ("nbytes", "wall", "cpu", "runnable", "read", "collate", "pack")
-        return {"loaded": sum(columns["batches"])} | {name: sum(columns[name]) for name in names}
+        sums = {name: sum(columns[name]) for name in names}
+        sums["inline"] = 0.0 if self._run.workers else sums["wall"]
+        return {"loaded": sum(columns["batches"]), "slowest": longest, **sums}
 
     def _sum_deliveries(self, timings: list[LoopTiming]) -> dict[str, Any]:
         columns = dict(zip(LoopTiming._fields, zip(*timings, strict=True), strict=True))
@@ -172,7 +177,7 @@ class Recorder:
         sums["worker_seconds"] = workers * (sums["step"] + sums["wait"])
         if self._awaits_first_batch:
             self._awaits_first_batch = False
-            sums["startup"] = timings[0].wait
+            sums["startup"], sums["epochs"] = timings[0].wait, 1
         return sums
 
     def _rank(self, sample: SlowSample) -> None:

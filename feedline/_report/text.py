@@ -37,7 +37,7 @@ def figures(run: Run) -> list[tuple[str, str]]:
 
     loop = {
         "step": totals.step,
-        "of which loading behind a busy device": totals.overlapped,
+        "of which in next() while the device was busy": totals.overlapped,
         "wait": totals.wait,
         "of which hand-over": totals.handover,
         "device copy": totals.device,

@@ -203,6 +203,7 @@ def _stock_engine(loader: DataLoader) -> Engine:
         options.update(num_workers=1, worker_mode="thread", worker_init_fn=use_the_trainers_place)
         options.update(prefetch_factor=None if is_default else ahead)
     rules = PaddleRules(loader, plan, round_robin)
+    rules.ignores_persistence = rules.thread_replaces_inline = not workers
     return Engine(dataset, loader._feedline_options(**options), _converter(loader), rules)
 
 

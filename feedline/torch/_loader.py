@@ -250,6 +250,7 @@ def _stock_engine(loader: DataLoader[Any]) -> Engine:
     vars(loader)["_feedline_pins_nothing"] = converter is host
     rules = TorchRules(loader, plan, round_robin and loader.in_order)
     rules.trainers_seed = loader._feedline_trainers_seed
+    rules.ignores_persistence = is_datapipe(dataset)
     if plan is not None and isinstance(workers, Auto) and rules.trainers_seed is not None:
         plan.skipped = getattr(plan.sampler, "skip_batches", 0)
     return Engine(dataset, loader._feedline_options(**options), converter, rules)

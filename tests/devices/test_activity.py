@@ -2,11 +2,13 @@
 
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 import feedline
+from feedline._devices import activity
 from tests.support import Calls
 
 
@@ -14,7 +16,7 @@ class Stream:
     """Runs each launch after the last one, on the wall clock."""
 
     def __init__(self):
-        self.done_at = 0.0
+        self.done_at, self.queries = 0.0, 0
 
     def launch(self, seconds):
         self.done_at = max(self.done_at, time.perf_counter()) + seconds
@@ -23,6 +25,7 @@ class Stream:
         time.sleep(max(0, self.done_at - time.perf_counter()))
 
     def query(self):
+        self.queries += 1
         return time.perf_counter() >= self.done_at
 
     def record_event(self):
@@ -36,6 +39,7 @@ def stream(monkeypatch):
     device = SimpleNamespace(
         is_initialized=lambda: True,
         device_count=lambda: 2,
+        is_current_stream_capturing=lambda: False,
         memory_reserved=lambda index: index,
         current_stream=lambda index: {1: stream}[index],  # Device 0 is unused, and is left alone.
     )
@@ -58,6 +62,34 @@ def test_a_wait_counts_only_from_when_the_device_has_finished(stream):
     assert facts["bottleneck"] == "storage"
     assert facts["loop"]["overlapped"] > 0.1
     assert facts["loop"]["blocked"] > 0.1
+
+
+def fail(*_):
+    raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+
+@pytest.mark.parametrize("call", ["memory_reserved", "current_stream", "event"])
+def test_a_device_that_raises_is_reported_as_unknown_and_the_loop_goes_on(stream, call):
+    stream.record_event = lambda: SimpleNamespace(query=fail)
+    setattr(sys.modules["torch.xpu"], call, fail)
+    report = train(stream, 0.01, 1, 3, num_workers=0)
+    assert (report.bottleneck, report.to_dict()["batches"]) == ("unknown", 3)
+    assert "whether the device sat idle" in report.advice
+
+
+def test_no_stream_is_queried_while_a_graph_may_be_being_captured(stream):
+    with ThreadPoolExecutor() as background:
+        report = background.submit(train, stream, 0.01, 0, 3, num_workers=0).result()
+    assert report.bottleneck == "unknown"
+    sys.modules["torch.xpu"].is_current_stream_capturing = lambda: True
+    train(stream, 0, 0, 3, num_workers=0)
+    assert not stream.queries
+
+
+def test_a_device_that_is_slow_to_ask_is_asked_seldom(stream, monkeypatch):
+    monkeypatch.setattr(activity, "thread_time", lambda: stream.queries)  # Each takes a second.
+    train(stream, 0, 0, 200, num_workers=0)
+    assert stream.queries == 2  # once for a delivery, and once for a wait
 
 
 def test_the_tuner_adds_no_worker_while_the_device_is_busy(stream):

@@ -1,5 +1,6 @@
 import pytest
 
+from feedline._autotune.measures import Settings
 from tests.report.runs import MIB, Script, loop, task
 
 COMPUTING = task(0.04)
@@ -36,6 +37,21 @@ CASES = {
         "lanes",
         "fixed num_workers",
     ),
+    "as many fixed workers as lanes": (
+        {"lanes": 2, "workers": 2},
+        READING,
+        STARVED,
+        "lanes",
+        "lanes= and num_workers",
+    ),
+    "no worker allowed": (
+        {"running": 0, "kind": "inline", "max_workers": 0},
+        task(0.01),
+        loop(0.01, 0.0101, blocked=0.0),
+        "cpu",
+        "higher max_workers",
+    ),
+    "a drop-in's sampler": ({"drop_in": True}, task(), IN_TRAINER, "sampler", "if you have"),
     "workers without a lane": ({"running": 4, "lanes": 1}, task(0.02), STARVED, "lanes", "lane"),
     "lanes to spare": ({"lanes": 8}, READING, STARVED, "storage", "faster storage"),
     "device": ({}, task(), IN_TRAINER._replace(device=0.008), "device", "8 ms a batch"),
@@ -70,14 +86,34 @@ def test_it_points_at_a_straggler():
     assert "sample 417 took 300 ms" in report.advice
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_short_epochs_are_blamed_on_their_start(persistent):
+def test_a_straggler_from_long_ago_is_not_blamed():
+    script = Script().play(1, task(0.3, slowest=(0.3, 417)), loop(0.01, 0.3))
+    assert script.play(100, task(), STARVED).report().bottleneck == "unknown"
+
+
+def test_inline_loading_is_not_taken_for_scheduling_once_workers_have_started():
+    script = Script(running=0, kind="inline").play(100, READING, loop(0.01, 0.0401, blocked=0.0))
+    script.recorder.decided(Settings("process", 4, 8, 1), "trying workers")
+    assert script.play(2, READING, STARVED).report().bottleneck == "storage"
+
+
+@pytest.mark.parametrize(
+    ("persistent", "ignored", "first_wait", "is_advised"),
+    [
+        (False, False, 0.2, True),
+        (True, False, 0.2, False),
+        (False, True, 0.2, False),
+        (False, False, 0.011, False),  # That is only the time to load the first batch.
+    ],
+)
+def test_short_epochs_are_blamed_on_their_start(persistent, ignored, first_wait, is_advised):
     script = Script(persistent=persistent)
+    script.recorder.context.ignores_persistence = ignored
     for epoch in range(10):
         script.recorder.begin_epoch(script.now, epoch)
-        script.play(1, task(), loop(0.01, 0.2)).play(10, task(), loop())
+        script.play(1, task(), loop(0.01, first_wait)).play(10, task(), loop())
     assert script.report().bottleneck == "startup"
-    assert ("persistent_workers" in script.report().advice) != persistent
+    assert ("persistent_workers" in script.report().advice) == is_advised
 
 
 def test_it_judges_the_present_rather_than_a_slow_beginning():
@@ -124,6 +160,15 @@ def test_a_workers_imports_are_not_taken_for_growth():
         ({"cores": 2}, COMPUTING, STARVED, "cpu", "only more cores"),
         ({"core_wait": 0.9}, task(), loop(0.1, 0.02, blocked=0), "step", "waits for a core"),
         ({"core_wait": 0.9}, READING, STARVED, "storage", "faster storage"),
+        ({"rules_out_workers": True}, READING, STARVED, "storage", "only faster storage"),
+        ({"has_collate_fn": True}, task(0.04, pack=0.05), STARVED, "collate", "fewer fields"),
+        (
+            {"copies_to": "pinned memory"},
+            task(),
+            IN_TRAINER._replace(device=0.008),
+            "device",
+            "your GPU as device=",
+        ),
         ({"unreadable_device": "the TPU"}, READING, STARVED, "unknown", "whether the TPU sat idle"),
     ],
 )

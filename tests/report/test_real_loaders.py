@@ -6,6 +6,7 @@ import pytest
 
 import feedline
 from bench.loops import ON_A_DEVICE, ON_THE_HOST
+from feedline._devices.backends import TorchBackend
 from tests.support import output_of
 
 
@@ -53,6 +54,19 @@ def check(loop):
     assert loop.advice in report.advice, report
     if loop.most_workers:
         assert report.num_workers <= loop.most_workers, report
+
+
+def test_workers_are_not_advised_for_an_iterator():
+    advice = report_on((time.sleep(0.005) or 0 for _ in range(8)), num_workers=0).advice
+    assert "only faster storage" in advice
+
+
+def test_pinning_is_not_taken_for_unpacking(monkeypatch):
+    monkeypatch.setattr(TorchBackend, "can_pin", lambda self: True)
+    monkeypatch.setattr(TorchBackend, "pin", lambda self, batch: time.sleep(0.03) or batch)
+    report = report_on(range(20), num_workers=0, framework="torch", pin_memory=True)
+    assert report.bottleneck == "device"
+    assert "copies to pinned memory" in report.advice
 
 
 class Hoarding(Storage):
