@@ -35,22 +35,35 @@ def tune(
     progress: bool = False,
     **loader_options: Unpack[ForTune],
 ) -> Tuning:
-    """Time worker counts on a random subset of `dataset`, and choose the fewest that do as well.
+    """Time several numbers of workers on part of a dataset, and choose one.
 
-    The result prints as a table, and its ``num_workers`` is the choice. The caller's random state
-    and sampler are left as they were. A stream is timed on its beginning; a one-shot iterator is
-    refused, since timing would use it up.
+    The choice is the fewest workers that come within 5% of the best speed. Your random generators
+    and your sampler are left as they were.
 
     Args:
-        dataset: Anything that `DataLoader` takes.
-        batch_size: As for `DataLoader`.
-        step_time: Seconds that the training step takes per batch. With 0, the aim is the fastest
-            loading; otherwise, the fewest workers that keep such a loop fed.
+        dataset: Any dataset that `DataLoader` takes, except an iterator.
+        batch_size: The number of samples in a batch.
+        step_time: The seconds that your training step takes for one batch. If you give it, `tune`
+            looks for the fewest workers that keep up. With 0, it looks for the fastest loading.
         tuning_steps: The most batches to load in one timing.
-        time_budget: About how many seconds all the timings may take.
-        progress: Show a progress bar on standard error.
-        **loader_options: Any other argument of `DataLoader` except ``num_workers`` and
-            ``executor``, such as ``sampler``, ``collate_fn``, ``lanes`` or ``max_workers``.
+        time_budget: About how many seconds all the timings may take together.
+        progress: Whether to show a progress bar on standard error.
+        **loader_options: Any other argument of `DataLoader`, such as `sampler`, `collate_fn`,
+            `lanes` or `max_workers`. You can't pass `num_workers` or `executor`.
+
+    Returns:
+        The timings, which print as a table. Their attribute `num_workers` is the choice.
+
+    Raises:
+        TypeError: The dataset or the sampler is an iterator, which timing would use up.
+        ValueError: The dataset is empty, or no batch came within `time_budget`.
+
+    Examples:
+        >>> dataset = ArrayDataset(np.arange(1000))
+        >>> tuning = feedline.tune(dataset, batch_size=10, tuning_steps=10, max_workers=2)
+        >>> print(tuning)
+        workers   samples/s ...
+        >>> loader = feedline.DataLoader(dataset, batch_size=10, num_workers=tuning.num_workers)
     """
     steps = integer("tuning_steps", tuning_steps, 1)
     step_time = amount("step_time", step_time, "a number of seconds")
@@ -58,12 +71,12 @@ def tune(
     if not time_budget:
         raise ValueError("time_budget must be more than 0")
     if is_loader(dataset):
-        raise TypeError("tune() takes a dataset, not a DataLoader: pass its .dataset")
+        raise TypeError("tune() takes a dataset, not a DataLoader. Pass loader.dataset.")
     if "num_workers" in loader_options:
-        raise TypeError("tune() chooses num_workers itself; pass max_workers to cap it")
+        raise TypeError("tune() chooses num_workers itself. To limit it, pass max_workers.")
     if loader_options.get("executor") is not None:
         raise TypeError(
-            'tune() times workers on this machine; with an executor, use num_workers="auto"'
+            'tune() can only time local workers. With an executor, use num_workers="auto".'
         )
 
     with (
@@ -76,18 +89,18 @@ def tune(
         return tuning
     if tuning.seconds < time_budget:
         raise NothingToTime("the dataset gave no batches, so there is nothing to time")
-    raise NothingToTime(f"no batch came within the time budget of {time_budget:g} s; allow more")
+    raise NothingToTime(f"no batch came within the time budget of {time_budget:g} s, so raise it")
 
 
 def is_loader(value: Any) -> bool:
-    """Ours or a framework's, which would pass for a stream."""
+    """Whether this is a loader, ours or a framework's. It could be mistaken for a stream."""
     named = any(base.__name__ == "DataLoader" for base in type(value).__mro__)
     return named and hasattr(value, "dataset") and not hasattr(value, "__getitem__")
 
 
 @contextmanager
 def _progress_bar(seconds: float, shown: bool) -> Iterator[Callable[[int], None] | None]:
-    """A bar over the time budget, moved between timings so that it disturbs none."""
+    """Show the time used. The bar is drawn only between timings, so as not to affect them."""
     if not shown:
         yield None
         return
@@ -97,7 +110,7 @@ def _progress_bar(seconds: float, shown: bool) -> Iterator[Callable[[int], None]
     from feedline._system.units import count
 
     class Bar(tqdm):  # type: ignore[misc]
-        monitor_interval = 0  # no monitor thread in a process that is about to fork
+        monitor_interval = 0  # tqdm must start no thread, because this process is about to fork.
 
     layout = "{desc:<20}{bar} {n:.0f} s of at most {total:g}"
     with Bar(total=seconds, bar_format=layout, leave=False) as bar:

@@ -48,7 +48,7 @@ class Policy:
         self.experiment: Experiment | None = None
         self._evidence: list[Window] = []  # since the last move, or the last review of it
         self._uncontended_cost = math.inf  # a batch's cost before workers got in each other's way
-        self._may_have_overshot = False  # The latest growth has made batches far dearer.
+        self._may_have_overshot = False  # The latest growth has made loading far slower.
 
     def interrupt(self) -> None:
         """Drop the experiment under way, and the timings collected so far."""

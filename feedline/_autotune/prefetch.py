@@ -11,7 +11,7 @@ from feedline._autotune.window import Window
 from feedline._system.units import duration
 
 _TASK_PERIOD = (0.01, 0.2)  # least and most seconds of the loop that one task should last
-_REMOTE_TASK_PERIOD = 0.03  # the least, where sending a task costs the trainer more
+_REMOTE_TASK_PERIOD = 0.03  # the least for remote workers, whose tasks cost more to send
 # The most loading in one task, or a change of workers or of latency would be slow to show.
 _LONGEST_TASK_PERIODS, _LONGEST_TASK = 3, 0.25
 _SETTLED = 0.4  # seconds
@@ -87,7 +87,7 @@ class Prefetch:
         cost = max(latest.cost / (1 + 3 * latest.error), past.cost)
         lasting, cores = self._task_period, self._budget.cores
         if kind == "process" and workers >= cores and latest.cpu > 0.8 * latest.cost:
-            lasting = max(lasting, _CPU_BOUND_TASK / workers)  # The trainer's time is theirs too.
+            lasting = max(lasting, _CPU_BOUND_TASK / workers)  # Scheduling takes their cores.
         group = self._group(cost, lasting, workers, room, old.group)
         if past.spread > 1 and self._fed_for >= _SETTLED:
             # Slow samples add up within a task, so more batches have to be ready as tasks grow.

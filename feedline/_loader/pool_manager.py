@@ -15,20 +15,26 @@ from feedline.datasets._traits import traits
 
 
 class PoolManager:
-    job: DatasetJob  # that of the latest epoch
+    """Owns one scheduler's pool of workers, and the shared memory that they write to."""
+
+    job: DatasetJob  # the job of the latest epoch
 
     def __init__(self, options: Options) -> None:
         self._options = options
         self.pool: Pool[Any] | None = None
-        self.has_seen_modules = False  # Some batches were loaded with the trainer's own modules.
-        self.earlier_epochs: list[tuple[int, ...]] = []  # the batches that this pool's lanes read
-        self.arena: Arena | None = None  # It outlives pools: fresh slots cost page faults.
+        # Whether some batches were loaded in the training process or a fork of it. Those saw its
+        # modules' global variables, which a fresh interpreter won't.
+        self.has_seen_modules = False
+        # For each earlier epoch of this pool, how many batches each lane was asked for.
+        self.earlier_epochs: list[tuple[int, ...]] = []
+        self.arena: Arena | None = None  # It is kept across pools, as new slots cost page faults.
 
     def begin_epoch(self, job: DatasetJob, settings: Settings) -> None:
+        """Keep the last epoch's workers as they are, give them the new job, or close them."""
         self.job = job
         if (pool := self.pool) is None:
             return
-        # Each lane's copy of the dataset lives in the worker that hosts it.
+        # A lane's copy of the stream can't move to another worker, so a resize needs a new pool.
         is_resized = (pool.kind, pool.size) != (settings.kind, max(1, settings.workers))
         is_stale = (
             pool.kind in ("inline", "thread")
@@ -45,7 +51,7 @@ class PoolManager:
             pool.renew(job)
 
     def follow(self, settings: Settings, gradually: bool = False) -> Pool[Any]:
-        """Resize the pool. One of the wrong kind is replaced, but only once it has no tasks.
+        """Resize the pool. If it is of the wrong kind, replace it as soon as it has no tasks.
 
         With `gradually`, it may take several calls to start all the workers on this machine.
         """
@@ -90,7 +96,7 @@ class PoolManager:
             from feedline._workers.processes import ProcessPool, can_fork
 
             spawn = self._options.spawn or not traits(job.dataset).fork_safe
-            # If lanes are going to copy large arrays, all the workers can share one first copy.
+            # Lanes would each copy the large arrays. If we copy before the fork, they share that.
             lanes_copy = stream and (stream.restarts or workers < stream.lanes)
             if lanes_copy and can_fork() and not spawn and holds_large_arrays(job.dataset):
                 job = job.with_copy()

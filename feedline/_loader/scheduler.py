@@ -1,7 +1,7 @@
 """Keeps the workers supplied with an epoch's tasks, as the tuner says.
 
 It has no thread of its own. It runs inside `next()`, and leaves enough tasks queued for the workers
-to be busy throughout the trainer's step.
+to be busy throughout the training step.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from feedline.datasets._traits import traits
 
 STALL = 60.0  # Seconds of waiting for one batch after which we say what is holding it up.
 _SHORTEST_SLEEP = 1e-3  # This is also how often we ask a busy device whether it has finished.
-_LONGEST_SLEEP = 0.25  # Neither close() nor, on Windows, Ctrl-C wakes a wait.
+_LONGEST_SLEEP = 0.25  # close() can't interrupt a sleep, and on Windows Ctrl-C can't either.
 
 _log = logging.getLogger("feedline")
 
@@ -43,7 +43,10 @@ class OutOfTime(Exception):
 
 class Closed(RuntimeError):
     def __str__(self) -> str:
-        return "This iterator was closed or interrupted before its end. Iterate the loader again."
+        return (
+            "This iterator was closed or interrupted before its epoch ended, so it has no more "
+            "batches. Start a new loop over the loader."
+        )
 
 
 class Scheduler:
@@ -57,11 +60,12 @@ class Scheduler:
         self._retries, self._restarted_at = Retries(), -math.inf
         self._open_following: Callable[[], TaskQueue | None] | None = None
         self.following: TaskQueue | None = None  # The next epoch, if it was started early.
-        # The caller reads and resets these. They are the seconds asleep until a worker answered,
-        # loading inline, and doing either while the device was still busy.
-        self.blocked = self.loading = self.overlapped = 0.0
+        # The epoch reads and resets these three sums of seconds.
+        self.blocked = 0.0  # asleep until a worker answered
+        self.loading = 0.0  # loading inline
+        self.overlapped = 0.0  # doing either while the device was busy, and not counted above
         self.give_up_at = math.inf
-        self.closing = False  # Set by another thread or a signal handler, to end a wait.
+        self.closing = False  # Another thread or a signal handler sets this to end a wait.
 
     def begin(
         self,
@@ -88,14 +92,14 @@ class Scheduler:
         return self._pools.job
 
     def take_own_copy(self) -> None:
-        """Go on with a copy of the dataset. Processes and a stream's lanes have one already."""
+        """Go on with a copy of the dataset. Worker processes and lanes have one already."""
         if not self._is_stream and {"inline", "thread"} & {*self._monitor.choices.kinds}:
             self._pools.job = self.job.with_copy()
             self._pools.close_pool()
             self._restart()
 
     def wait_for_task(self) -> PendingTask | None:
-        """Wait until the queue has a batch to take. Returns None at the end of the epoch."""
+        """Wait until the queue has a batch to take. Return None at the end of the epoch."""
         queue, tuner = self._queue, self._tuner
         patience = self._options.timeout or STALL
         since = now = perf_counter()
@@ -141,7 +145,7 @@ class Scheduler:
         return self._queue.ready()
 
     def end(self, complete: bool) -> None:
-        """Leave the epoch, keeping what the next one can use."""
+        """End the epoch, and keep the workers and tasks that the next epoch can use."""
         self._open_following = self._retries.alone = None
         queue = self._queue
         is_seeded_once = self.job.seed_worker is not None and self._options.persistent_workers
@@ -199,7 +203,7 @@ class Scheduler:
             self._submit(pending, worker if pending.pin is None else pending.pin % pool.size)
 
     def _submit(self, pending: PendingTask, worker: int) -> None:
-        if pending.result is None:  # A task that stands for a sampler's error has one already.
+        if pending.result is None:  # A task that carries a sampler's error needs no worker.
             self._pool.submit(pending, worker)
 
     def _issue_following(self, group: int) -> PendingTask | None:
@@ -208,7 +212,7 @@ class Scheduler:
         return self.following.issue(group, self._pool.size) if self.following else None
 
     def _collect(self, timeout: float) -> None:
-        """Take in the results and the deaths that the pool has to tell of."""
+        """Take in the pool's finished tasks, and recover from any worker that has died."""
         monitor, results, deaths = self._monitor, [], []
         try:
             for event in self._pool.collect(timeout):
@@ -232,18 +236,19 @@ class Scheduler:
                 self._check_for_failures(pending)
         for description in deaths:
             monitor.recorder.fault(description)
-            warnings.warn(f"{description}, and was replaced", RuntimeWarning, stacklevel=2)
+            message = f"{description}, and was replaced. Its batches will be loaded again."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _check_for_failures(self, pending: PendingTask) -> None:
-        """A task that failed is tried again, in case the number of workers was to blame."""
+        """Try a failed task again, in case it failed only because there are too many workers."""
         pool, retries = self._pool, self._retries
         if pool.statuses.is_cancelled(pending.task.id):
             return
-        if self._is_stream:  # Only at its start can a lane be read again at little cost.
+        if self._is_stream:  # A lane is retried only at its start, where nothing has to be reread.
             items = pending.result.items if pending.result else []
             metadata = items[0][2] if items else None
             error = metadata.error if metadata and not pending.task.start else None
-            if error and self._monitor.back_off(f"a lane began with {summary(error)}"):
+            if error and self._monitor.back_off(f"a lane's first batch raised {summary(error)}"):
                 self._restart()
             return
         workers, was_alone = len(pool.workers), pending is retries.alone
@@ -258,7 +263,7 @@ class Scheduler:
             self._restart(keep=pending if verdict == "deliver" else None)
 
     def _review(self, now: float) -> None:
-        if self._retries.alone is not None:  # These timings say nothing about the usual pool.
+        if self._retries.alone is not None:  # A task is being retried alone, so timings mislead.
             return
         self._monitor.review(now, self.pool_state())
         if not self._is_stream:
@@ -280,6 +285,7 @@ class Scheduler:
                 self._warn_of_fresh_workers()
 
     def _warn_of_fresh_workers(self) -> None:
+        """Warn if JAX has started since earlier batches, so that workers can no longer fork."""
         pool, job = self._pool, self.job
         is_forked_for_good = pool.forked and self._options.persistent_workers
         is_switch = self._pools.has_seen_modules and pool.kind == "process" and jax_is_running()
@@ -289,7 +295,7 @@ class Scheduler:
                 self._monitor.warnings.add([data_warnings.FRESH_INTERPRETERS])
 
     def _fall_back(self, error: Exception) -> None:
-        """The pool can't run. Go on with another, if the user left that choice to us."""
+        """Replace a pool that has failed, or raise if the user's options allow no other."""
         if isinstance(error, Unsendable):
             goes_on = self._monitor.do_without_processes(str(error))
         else:
@@ -331,7 +337,8 @@ class Scheduler:
         description = self._crashes.examine(death)
         if not self._queue.replayable:
             raise RuntimeError(
-                f"{description}. The dataset is an iterator, so it can't be replayed."
+                f"{description}. The dataset is an iterator, so a new worker can't read the lost "
+                "batches again. Pass an object whose __iter__ starts the stream afresh."
             )
         self._queue.worker_replaced(death.worker, self._pool.size)
         for pending in death.pending_tasks:
@@ -344,10 +351,10 @@ class Scheduler:
         self._monitor.recorder.fault(f"No batch for {seconds:.3g} s. {description.splitlines()[0]}")
         if timeout := self._options.timeout:
             raise LoaderTimeout(f"DataLoader timed out after {timeout} seconds. {description}")
-        _log.warning("No batch for %.3g s, and still waiting. %s", seconds, description)
+        _log.warning("No batch for %.3g s. The loader is still waiting. %s", seconds, description)
 
     def _cancel(self) -> None:
-        """Workers skip whatever they have been given so far."""
+        """Make the workers skip every task that they have been given so far."""
         self._drop_following()
         if self._pools.pool is not None:
             self._pools.pool.cancel_through(next(task_ids))

@@ -87,7 +87,9 @@ def cheaper_collation(run: Run, totals: Period) -> str:
 
 def cheaper_copies(run: Run, totals: Period) -> str:
     if run.context.copies_to == "pinned memory" and run.transport == "shared memory":
-        return "try passing your GPU as device=, which copies straight from the workers' shared memory"
+        return (
+            "try passing your GPU as device=, which copies straight from the workers' shared memory"
+        )
     batch = size(ratio(totals.nbytes, totals.loaded))
     return f"fewer arrays, or fewer bytes than the present {batch} a batch, would help"
 
@@ -104,5 +106,5 @@ def cache(run: Run) -> str:
         return ""
     return (
         f"; the samples seem to fit in memory (about {size(run.bytes_to_cache)}), so a"
-        " CachedDataset under the augmentation would speed up every epoch after its first"
+        " CachedDataset, used before any augmentation, would speed up later epochs"
     )

@@ -12,15 +12,31 @@ from feedline._report.text import render
 
 
 class Report:
-    """What a loader has measured so far, over all its epochs. Print it, log it or save it.
+    """Says whether a loader's loop waits for data, why, and what would help.
+
+    You get one from `loader.report()`, and can print it, log it or save it. It covers all the
+    loader's epochs so far, and doesn't change afterwards.
 
     Attributes:
-        num_workers: The workers in use now; 0 when loading in the calling process.
-        samples_per_second: Samples delivered per second of the loop, its steps included.
-        wait_fraction: The share of the loop's time spent waiting for data, from 0 to 1. Time in
-            which a JAX or CUDA device still had queued work doesn't count as waiting.
-        bottleneck: One word for what sets the pace; ``"step"`` when the loop is fed.
-        advice: One sentence on the bottleneck and what would help.
+        num_workers: The number of workers in use. It is 0 if the training process does the loading.
+        samples_per_second: The samples that the loop got for each second of its time, which
+            includes the training steps.
+        wait_fraction: The share of the loop's time that it spent waiting for data, from 0 to 1.
+            Time in which a JAX, CUDA or XPU device still had queued work doesn't count as waiting.
+        bottleneck: One word for what limits the loop's speed, such as "storage" or "cpu". It is
+            "step" if loading keeps up.
+        advice: One sentence that says what the bottleneck is and what would help.
+
+    Examples:
+        >>> loader = feedline.DataLoader(range(100), batch_size=10, num_workers=0)
+        >>> for batch in loader:
+        ...     pass
+        >>> report = loader.report()
+        >>> report.advice
+        'The loop ...waits for data ...'
+        >>> report.to_dict()["samples"]
+        100
+        >>> report.save("run.html")
     """
 
     num_workers: int
@@ -100,10 +116,12 @@ class Report:
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the report to a file, in the form that its name ends with.
+        """Write the report to a file.
 
-        ``.html`` is one self-contained page with plots, ``.trace.json`` opens in Perfetto, and any
-        other ``.json`` holds `to_dict`.
+        Args:
+            path: The file to write, whose ending chooses the format. `.html` gives a page with
+                plots, and `.trace.json` gives a timeline for Perfetto. Any other `.json` gives the
+                values of `to_dict()`.
         """
         import json
 

@@ -1,4 +1,4 @@
-"""The types of a report's values. The page docs/report.md says what each of them means."""
+"""The types of a report's values. The page docs/reference/report.md says what they mean."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from feedline._tune import search
 from feedline._tune.measure import Counters, OpenLoader, Reading, measure
 from feedline._tune.result import Candidate, Tuning
 
-SHARES = 15  # each timing gets this fraction of the budget, if its batches are quick enough
+SHARES = 15  # The budget is divided by this for each timing, unless batches are too slow for that.
 REPEATS = 2
 RELIABLE = 2.0  # seconds of timing after which a repeat adds little
 
@@ -75,7 +75,7 @@ def time_candidates(
 def _plan(
     timings: _Timings, first: int, allow_inline: bool, timings_left: Callable[[], float]
 ) -> Iterator[int]:
-    """The counts to time, the most telling first. Each is timed before the next is asked for."""
+    """The counts to time, the most useful first. Each is timed before the next is asked for."""
     yield first
     if timings.budget.choices.max_workers == 0:
         return
@@ -122,7 +122,7 @@ class _Timings:
     def _row(self, workers: int) -> Candidate:
         total, latest = self.total(workers), self.readings[workers][-1]
         # The step is allowed for rather than slept through, so a slow one costs no budget.
-        # Workers load during it; only the trainer's own share of a batch is added to it.
+        # Workers load during it; only the training process's share of a batch is added to it.
         stepping = total.batches * self.step_time
         looping = (
             max(total.seconds, stepping + total.trainer) if workers else stepping + total.seconds
@@ -143,7 +143,7 @@ def _explain(chosen: Candidate, table: tuple[Candidate, ...], step_time: float) 
     if step_time:
         rate += f" with a step of {duration(step_time)}, waiting {percent(chosen.wait_fraction)}"
     if len(table) == 1:
-        return f"{rate}, and the only count timed"
+        return f"{rate}. No other count was timed"
     best = all(chosen.loop_samples_per_second >= row.loop_samples_per_second for row in table)
-    rank = "the best" if best else "the fewest workers close to the best"
-    return f"{rate}, {rank} of {count(len(table), 'count')} timed on a subset"
+    rank = "the fastest" if best else "the lowest count that comes close to the fastest"
+    return f"{rate}. That is {rank} of the {count(len(table), 'count')} timed on a subset"

@@ -15,14 +15,26 @@ _configured: tuple[bool, int] | None = None  # None leaves it to the environment
 
 
 def set_autotune_config(use_autotune: bool, tuning_steps: int = DEFAULT_STEPS) -> None:
-    """Let loaders that were given a fixed ``num_workers`` choose a better one.
+    """Let every feedline loader that has a fixed `num_workers` replace it with a better number.
 
-    When on, such a loader times several worker counts at its first iteration, on up to
-    ``tuning_steps`` batches each and for a few seconds in all, and uses the count that it picks.
-    It keeps the given count where another would change which samples come. The decision goes to
-    the ``feedline`` logger.
+    Such a loader then times several numbers of workers before its first batch, for about three
+    seconds in all. It uses the number that `tune` would choose.
 
-    ``FEEDLINE_AUTOTUNE=1`` turns this on without touching code; a call overrides the variable.
+    The environment variable `FEEDLINE_AUTOTUNE=1` turns this on with no change to your code. A call
+    of this function overrides the variable.
+
+    Args:
+        use_autotune: Whether loaders do this timing.
+        tuning_steps: The most batches to load in one timing.
+
+    Examples:
+        >>> feedline.set_autotune_config(True, tuning_steps=10)
+        >>> loader = feedline.DataLoader(range(100), batch_size=10, num_workers=2, max_workers=2)
+        >>> len(list(loader))
+        10
+        >>> "timed" in loader.report().to_dict()["decisions"][1]["reason"]
+        True
+        >>> feedline.set_autotune_config(False)
     """
     global _configured
     if use_autotune not in (True, False):

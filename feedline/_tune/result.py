@@ -8,16 +8,16 @@ from feedline._system.units import count, number, percent, size
 
 
 class Candidate(NamedTuple):
-    """One worker count, as timed.
+    """The timings of one number of workers.
 
     Attributes:
-        num_workers: The count; 0 loads in the calling process.
-        samples_per_second: What the loader delivers when nothing holds it back.
-        loop_samples_per_second: What a loop with the given step would get from it.
-        wait_fraction: The share of that loop spent waiting; 1 when there is no step.
+        num_workers: The number of workers. With 0, the training process does the loading.
+        samples_per_second: The loader's speed with no training step.
+        loop_samples_per_second: The speed of a loop whose step takes `step_time`.
+        wait_fraction: The share of that loop's time spent waiting. It is 1 if there is no step.
         cores: How many cores loading kept busy, or None if the timing was too short to tell.
         memory: The worker processes' private memory in bytes, or None if it couldn't be read.
-        batches: How many batches these figures rest on.
+        batches: The number of batches that were timed.
     """
 
     num_workers: int
@@ -33,10 +33,10 @@ class Tuning(NamedTuple):
     """What `feedline.tune` found. It prints as a table.
 
     Attributes:
-        num_workers: The choice: the fewest workers within 5% of the best throughput.
-        reason: The choice explained in a few words.
+        num_workers: The choice, which is the fewest workers within 5% of the best speed.
+        reason: A few words on why that number was chosen.
         table: Each `Candidate` that was timed, from the fewest workers to the most.
-        step_time: The training step that was allowed for, in seconds.
+        step_time: The `step_time` that was passed, in seconds.
         seconds: How long the timing took.
     """
 
@@ -47,7 +47,7 @@ class Tuning(NamedTuple):
     seconds: float
 
     def to_dict(self) -> dict[str, Any]:
-        """The same as plain JSON values."""
+        """Return these attributes, and the rows of the table, as plain JSON values."""
         return {**self._asdict(), "table": [row._asdict() for row in self.table]}
 
     def __repr__(self) -> str:

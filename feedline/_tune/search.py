@@ -1,4 +1,4 @@
-"""Which worker count to time next, and which to choose. Pure logic."""
+"""Decides which worker count to time next, and which to choose. It measures nothing."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def choose(table: Sequence[Candidate], step_time: float) -> Candidate:
 
 
 def more(table: Sequence[Candidate], budget: Budget, kind: Kind, timings_left: float) -> int | None:
-    """A count above all those timed, while that may still pay."""
+    """A count above all those timed, or None if more workers are unlikely to help."""
     rows = [row for row in table if row.num_workers]
     top, cores = rows[-1], math.ceil(budget.cores)
     workers = top.num_workers
@@ -64,7 +64,7 @@ def contenders(table: Sequence[Candidate]) -> list[int]:
     """The counts among which noise could have made the choice."""
     best = max(table, key=lambda row: row.loop_samples_per_second)
     if _fed(best):
-        return []  # the step, which is known exactly, is all that is left to measure
+        return []  # The step sets the speed, and it is known exactly.
     near = [
         row.num_workers
         for row in table

@@ -31,7 +31,7 @@ def throwaway_loader(engine: Engine, workers: int, seconds: float) -> Iterator[T
     """Load a random subset with this many workers, for at most about `seconds`."""
     deadline, dataset, options = perf_counter() + seconds, engine.dataset, engine.options
     if consumed := _one_shot(engine):
-        raise TypeError(f"{consumed} is a one-shot iterator, which timing would use up")
+        raise TypeError(f"{consumed} is an iterator, so timing would use it up")
     memo = {id(dataset): dataset}
     sampler, batch_sampler = copy.deepcopy((options.sampler, options.batch_sampler), memo)
     stream = engine.source.stream
@@ -90,11 +90,11 @@ def choose_workers(engine: Engine, steps: int) -> None:
     """Replace a fixed worker count with the one that subset timing picks."""
     options, monitor = engine.options, engine.monitor
     if options.executor is not None:
-        monitor.restrict("keeping num_workers: remote workers take too long to start for timing")
+        monitor.restrict("keeping num_workers, because remote workers start too slowly to time")
     elif engine.source.stream is not None and engine.rules.workers_are_lanes:
-        monitor.restrict("keeping num_workers: it decides how this stream is divided")
+        monitor.restrict("keeping num_workers, because it decides how this stream is divided")
     elif consumed := _one_shot(engine):
-        monitor.restrict(f"keeping num_workers: timing would use up {consumed}, an iterator")
+        monitor.restrict(f"keeping num_workers, because timing would use up {consumed}")
     else:
         tuning = time_workers(engine, steps, _SECONDS_AT_FIRST_PASS)
         monitor.fix_workers(tuning.num_workers, tuning.reason)

@@ -1,4 +1,4 @@
-"""What all kinds of worker have in common: submit, collect, resize, close."""
+"""The base class of all pools of workers, and the tasks that they are given."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from feedline._transport.wire import EncodedBatches
 from feedline._workers.tasks import Job, Result, Task
 from feedline._workers.worker_status import MAX_WORKERS, StatusTable
 
-GRACE = 1.0  # Seconds that a busy worker gets to unwind when its pool closes.
+GRACE = 1.0  # When its pool closes, a busy worker has this many seconds to clean up.
 
-_GROWING = 0.003  # Seconds for which one call of `grow_towards` starts workers.
+_GROWING = 0.003  # One call of `grow_towards` starts workers for about this many seconds.
 _LOCAL = EncodedBatches()
 
 
@@ -38,7 +38,7 @@ class PendingTask:
     slot: Any = None
     result: Result | None = None
     encoded: EncodedBatches = _LOCAL
-    taken: int = 0
+    taken: int = 0  # how many of its batches the epoch has taken
     attempts: list[Attempt] = field(default_factory=list)  # the earlier ones, which failed
 
     def reset(self) -> None:
@@ -70,16 +70,16 @@ class Pool(ABC, Generic[W]):
     """Workers 0 to `size` - 1 take tasks. Any with a higher number is finishing its last ones."""
 
     kind: ClassVar[Kind]
-    reusable = False  # Whether to `renew` the workers for the next epoch, or start new ones.
-    forked = False  # Workers began as forks of the trainer, with all its modules as they were.
+    reusable = False  # If True, the next epoch calls `renew`. If False, it starts new workers.
+    forked = False  # The workers are forks of the training process, and have its modules.
 
     def __init__(self, job: Job, statuses: StatusTable) -> None:
         self.job, self.statuses = job, statuses
         self.size = 0
         self.workers: dict[int, W] = {}
         # These index the workers that can take tasks, so that choosing one needs no search.
-        self._loads: dict[int, int] = {}  # the number of tasks of each
-        self._by_load: dict[int, set[int]] = {}
+        self._loads: dict[int, int] = {}  # for each worker, its number of tasks
+        self._by_load: dict[int, set[int]] = {}  # for each number of tasks, the workers
 
     @abstractmethod
     def _start(self, number: int) -> W: ...
@@ -93,13 +93,13 @@ class Pool(ABC, Generic[W]):
 
     @abstractmethod
     def collect(self, timeout: float) -> list[PendingTask | WorkerDeath]:
-        """What has finished or died, waiting up to `timeout` for anything to happen."""
+        """Return the finished tasks and dead workers. Wait up to `timeout` for the first."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def end_workers(self) -> bool:
-        """End every worker, but keep the pool's copy of the dataset. False if it has no copy."""
+        """End the workers but keep the pool's copy of the dataset. Return False if it has none."""
         return False
 
     def cancel_through(self, task_id: int) -> None:
@@ -107,7 +107,7 @@ class Pool(ABC, Generic[W]):
         self.statuses.cancel_through(task_id)
 
     def status_and_stack(self, number: int) -> tuple[list[int], str]:
-        """Return a worker's status and its Python stack, which is empty if it can't be had."""
+        """Return a worker's status and its Python stack. The stack is empty if unavailable."""
         return self.statuses.of(number).tolist(), ""
 
     def room(self) -> int | None:
@@ -140,8 +140,9 @@ class Pool(ABC, Generic[W]):
                 return
 
     def least_loaded(self, limit: int) -> int | None:
-        """The worker to give the next task to, unless all have `limit` already."""
-        if self._loads:  # A worker that is still starting may take seconds, and hold up the order.
+        """Return the worker with the fewest tasks, or None if it has `limit` tasks already."""
+        # Prefer ready workers. One that is still starting may delay its task by seconds.
+        if self._loads:
             least = min(self._by_load)
             return next(iter(self._by_load[least])) if least < limit else None
         best = min(range(self.size), key=lambda number: len(self.workers[number].pending_tasks))

@@ -27,7 +27,7 @@ from feedline._workers.spawned import SpawnLauncher
 from feedline._workers.tasks import Job, Result, Task
 from feedline._workers.worker_status import IDLE, TASK, StatusTable, new_handle
 
-_KEPT_SLOTS = 8  # A user who holds on to more than these gets copies.
+_KEPT_SLOTS = 8  # If the loop keeps batches in more slots than this, later batches are copied.
 _KEYS, _SERIALS = map(Task._fields.index, ("keys", "serials"))
 
 
@@ -78,7 +78,7 @@ class ProcessPool(Pool[ProcessWorker]):
 
     @property
     def reusable(self) -> bool:  # type: ignore[override]
-        """Once forking is unsafe, forked workers are kept: they have the trainer's modules."""
+        """Whether to keep the workers. Forked ones are kept only if we can no longer fork."""
         return not (self.forked and can_fork())
 
     def renew(self, job: Job) -> None:
@@ -116,7 +116,7 @@ class ProcessPool(Pool[ProcessWorker]):
             with suppress(OSError):
                 os.kill(pid, signal.SIGTERM)
         for worker in workers:
-            with suppress(OSError):  # It may be holding a lock, so it gets time to unwind.
+            with suppress(OSError):  # It may be holding a lock, so give it time to release it.
                 worker.channel.socket.settimeout(max(deadline - time.monotonic(), 1e-3))
                 while worker.channel.socket.recv(1 << 16):
                     pass
@@ -141,11 +141,11 @@ class ProcessPool(Pool[ProcessWorker]):
         with self._cleanup:
             for worker in workers:
                 self._stop(worker)
-        for worker in workers:  # Only now is nobody writing to their slots.
+        for worker in workers:  # Until they have stopped, they may still write to their slots.
             self._free_task_slots(worker)
 
     def _may_start_another(self) -> bool:
-        """A fresh interpreter keeps a core busy with its imports, so start only one for each."""
+        """A fresh interpreter's imports keep a core busy, so start one per core at a time."""
         return self.forked or sum(not w.ready for w in self.workers.values()) < self._cores
 
     def _make_launcher(self) -> Launcher:
@@ -183,7 +183,7 @@ class ProcessPool(Pool[ProcessWorker]):
             on_failure.enter_context(ours)
             try:
                 token = self._launcher.start(theirs, number)
-            except ConnectionError:  # The template was killed.
+            except ConnectionError:  # The template process, which forks the workers, was killed.
                 self._launcher.close()
                 self._launcher = self._make_launcher()
                 token = self._launcher.start(theirs, number)
@@ -230,14 +230,15 @@ class ProcessPool(Pool[ProcessWorker]):
     def _replace(self, worker: ProcessWorker) -> WorkerDeath:
         code = worker.launcher.reap(worker.token)
         if code > FORK_FAILED and self.forked:
-            raise OSError(code - FORK_FAILED, f"Cannot fork: {os.strerror(code - FORK_FAILED)}")
+            errno = code - FORK_FAILED
+            raise OSError(errno, f"Cannot fork a worker process: {os.strerror(errno)}")
         status = self.statuses.of(worker.number).tolist()
-        # The status tells of a worker that did connect, but whose first message is still unread.
+        # A worker may have connected although we haven't read its message. Its status shows that.
         is_unconnected = worker.pid is None and status[TASK] == IDLE
         if is_unconnected and _signal_name(code) not in ("SIGKILL", "SIGTERM"):
-            raise RuntimeError(  # Nobody ended it from outside, so another would fare the same.
+            raise RuntimeError(  # It wasn't killed from outside, so a new one would fail too.
                 f"Worker {worker.number} {_describe_exit(code)} before it connected to the loader. "
-                f"It runs {sys.executable}, and any message of its own is on standard error."
+                f"Look on standard error for the cause. The worker was run by {sys.executable}."
             )
         self._stop(worker)
         self._free_task_slots(worker)

@@ -21,8 +21,8 @@ from feedline.remote._objects import batches_in
 from feedline.remote._worker import Call, RayWorker
 
 _LONGEST_QUEUE = 8
-_ROOM_SECONDS = 2.0  # between questions to the head node, which all ranks share
-_CROWDED_SECONDS = 300.0  # for which the pool doesn't grow after it has found the cluster full
+_ROOM_SECONDS = 2.0  # We ask the head node for free resources this seldom, since all ranks do.
+_CROWDED_SECONDS = 300.0  # After finding the cluster full, the pool doesn't grow for this long.
 
 
 class RayPool(Pool[RayWorker]):
@@ -99,7 +99,7 @@ class RayPool(Pool[RayWorker]):
 
     @property
     def _queue(self) -> int:
-        """Tasks per worker that keep it busy while an answer and the next task are under way."""
+        """How many tasks a worker needs to stay busy during a round trip over the network."""
         return min(max(2, 1 + math.ceil(self._round_trip / self._task_seconds)), _LONGEST_QUEUE)
 
     def _start(self, number: int) -> RayWorker:
@@ -117,11 +117,11 @@ class RayPool(Pool[RayWorker]):
             worker.kill(remove_log=True)
 
     def _wait(self, timeout: float) -> Call | None:
-        """Marks the calls whose answers are on this node. Returns the one that woke us, if any."""
+        """Mark the calls whose answers have arrived. Return the one that woke us, if any."""
         calls = {c.ref: c for w in self.workers.values() for c in w.calls if not c.answered}
         if not calls:
             return None
-        # Asking for all of them has Ray fetch them during the trainer's step.
+        # If we ask for all the answers, Ray fetches them during the training step.
         refs, woke = list(calls), None
         here = ray.wait(refs, num_returns=len(refs), timeout=0)[0]
         if not here and timeout > 0 and (here := ray.wait(refs, timeout=timeout)[0]):
@@ -150,7 +150,7 @@ class RayPool(Pool[RayWorker]):
             return pending
         if kind == "started":
             worker.node, worker.remote_pid, worker.log_path = body
-            # Loading the job creates the crash log, which we can only now find in order to remove.
+            # The job creates the crash log. We send it only now that we know the path to remove.
             worker.send_job(self._pickled_job)
         elif not worker.ready:
             self._set_ready(worker, True)
@@ -159,7 +159,7 @@ class RayPool(Pool[RayWorker]):
         return None
 
     def _timed(self, worker: RayWorker, call: Call, result: Result, on_time: bool) -> Result:
-        """The result with its time on our clock, and with what is known of the round trip."""
+        """Convert the result's time to our clock, and add our estimate of the round trip."""
         now, timing = perf_counter(), result.timing
         assert timing is not None
         if on_time and not (call.queued or timing.first):
@@ -197,8 +197,9 @@ class RayPool(Pool[RayWorker]):
         )
         if needed:
             raise RuntimeError(
-                f"{problem}. Ask for fewer workers or fewer num_cpus, close other loaders, or "
-                "raise start_timeout if the cluster is growing or a runtime_env is being installed."
+                f"{problem}. Lower num_workers or num_cpus, or close other loaders. If the cluster "
+                "is still growing or is installing a runtime_env, raise start_timeout."
             )
         self._warned, self._room, self._room_expires = True, max(1, placed), now + _CROWDED_SECONDS
-        warnings.warn(f"{problem}. Going on with the others.", RuntimeWarning, stacklevel=2)
+        message = f"{problem}. The loader continues with the workers that have started."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -2,11 +2,13 @@
 
 import time
 
+import pyarrow
 import pytest
 
 import feedline
 from bench.loops import ON_A_DEVICE, ON_THE_HOST
 from feedline._devices.backends import TorchBackend
+from feedline.datasets import TableDataset
 from tests.support import output_of
 
 
@@ -59,6 +61,13 @@ def check(loop):
 def test_workers_are_not_advised_for_an_iterator():
     advice = report_on((time.sleep(0.005) or 0 for _ in range(8)), num_workers=0).advice
     assert "only faster storage" in advice
+
+
+def test_a_table_whose_epochs_overlap_already_is_not_told_to_overlap_them():
+    table = TableDataset(pyarrow.table({"x": range(8)}))
+    for dataset, is_advised in [(table, False), (range(8), True)]:
+        report = report_on(dataset, num_workers=1, persistent_workers=True)
+        assert report._run.context.could_overlap_epochs == is_advised
 
 
 def test_pinning_is_not_taken_for_unpacking(monkeypatch):

@@ -245,7 +245,7 @@ def test_workers_that_die_as_they_start_end_in_an_error():
 @pytest.mark.linux
 def test_an_iterator_is_not_replayed(monkeypatch):
     monkeypatch.setenv("FEEDLINE_START_METHOD", "fork")
-    with pytest.raises(RuntimeError, match="can't be replayed"):
+    with pytest.raises(RuntimeError, match="can't read the lost batches again"):
         list(DataLoader(map(doomed(3, kill), range(6)), num_workers=1))
 
 
