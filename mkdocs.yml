@@ -16,6 +16,8 @@ theme:
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy, search.highlight]
 
+extra_css: [style.css]
+
 markdown_extensions:
   - admonition
   - tables
