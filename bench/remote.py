@@ -152,7 +152,11 @@ def main() -> None:
         costs = list(map(task_cost, [2 * CORES, IN_FLIGHT] * ("cost" in arguments.workloads)))
     header = ["Samples/s", "feedline", "Ray Data's best", "Ratio", f"Target of {TARGET}"]
     print(table(header, races), end="\n\n")
-    print(table(["Tasks in flight", "Training process's CPU per task", "Saturates at, tasks/s"], costs))
+    print(
+        table(
+            ["Tasks in flight", "Training process's CPU per task", "Saturates at, tasks/s"], costs
+        )
+    )
     print(f"\n{machine()}, Ray {ray.__version__}")
 
 

@@ -157,7 +157,9 @@ def simulated() -> str:
     rows = [
         [str(count), f"{cost * 1e6:.0f} µs", rounded(1 / cost)] for count, cost in costs.items()
     ]
-    return table(["Simulated workers", "Training process's CPU per batch", "Saturates at, batches/s"], rows)
+    return table(
+        ["Simulated workers", "Training process's CPU per batch", "Saturates at, batches/s"], rows
+    )
 
 
 def sleeping() -> str:
@@ -168,7 +170,9 @@ def sleeping() -> str:
         [str(count), spread(costs, 1e6, "µs"), rounded(1 / statistics.median(costs))]
         for count, costs in runs.items()
     ]
-    return table(["Worker processes", "Training process's CPU per batch", "Ceiling, batches/s"], rows)
+    return table(
+        ["Worker processes", "Training process's CPU per batch", "Ceiling, batches/s"], rows
+    )
 
 
 def growth() -> str:
