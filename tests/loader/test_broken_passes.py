@@ -61,7 +61,7 @@ def test_a_pass_that_cannot_go_on_does_not_look_complete(workers, source):
     before = loader.state_dict()
     with pytest.raises(OSError, match=r"lane 0|sampler"):
         next(batches)
-    with pytest.raises(RuntimeError, match="before its end"):
+    with pytest.raises(RuntimeError, match="before its epoch ended"):
         next(batches)
     assert loader.state_dict() == before
 
@@ -85,7 +85,7 @@ def test_a_worker_that_could_not_be_set_up_loads_nothing(culprit, tmp_path):
     batches = iter(loader)
     with pytest.raises(OSError, match=culprit):
         next(batches)
-    with pytest.raises(RuntimeError, match="before its end"):
+    with pytest.raises(RuntimeError, match="before its epoch ended"):
         next(batches)
     assert not (tmp_path / "loaded").exists()
 

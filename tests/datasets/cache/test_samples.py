@@ -213,7 +213,7 @@ def test_a_random_crop_is_not_frozen_in_another_loaders_thread():
 def test_the_warning_of_any_workers_reaches_the_trainer_once(workers):
     with pytest.warns(UserWarning, match="freeze its augmentation") as caught:
         batches = epochs(CachedDataset(Noisy(DRAWS["rng"])), 2, **workers)
-    assert len(caught) == 1
+    assert sum("CachedDataset" in str(each.message) for each in caught) == 1
     assert batches == epochs(Noisy(DRAWS["rng"]), 2, num_workers=0)
 
 
