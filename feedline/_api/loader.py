@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal
@@ -201,7 +202,15 @@ class DataLoader(BaseLoader):
             if name in _READ_ONLY and not is_subclassed(self):
                 advice = "Call set_epoch()" if name == "epoch" else "Make a new loader to change it"
                 raise AttributeError(f"A DataLoader's {name} can't be assigned. {advice}.")
+            if name in _ARGUMENTS and not is_subclassed(self):
+                warnings.warn(
+                    f"Assigning {name} has no effect. Make a new DataLoader to change it.",
+                    stacklevel=2,
+                )
             super().__setattr__(name, value)
+
+
+_ARGUMENTS = frozenset(inspect.signature(DataLoader).parameters)
 
 
 def _warn_if_ranks_get_the_same(engine: Engine) -> None:

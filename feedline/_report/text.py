@@ -39,7 +39,7 @@ def figures(run: Run) -> list[tuple[str, str]]:
         "step": totals.step,
         "of which in next() while the device was busy": totals.overlapped,
         "wait": totals.wait,
-        "of which hand-over": totals.handover,
+        "of which unpacking": totals.handover,
         "device copy": totals.device,
     }
     rows += [
@@ -56,7 +56,7 @@ def figures(run: Run) -> list[tuple[str, str]]:
         ("Loop", per_batch(totals.batches, loop)),
     ]
     if totals.loaded:
-        stages = {"reading": totals.read, "collating": totals.collate, "packing": totals.pack}
+        stages = {"reading": totals.read, "collating": totals.collate, "writing out": totals.pack}
         stages["other"] = max(0.0, totals.wall - sum(stages.values()))  # This is mostly seeding.
         states = {
             "on the CPU": totals.cpu,

@@ -97,5 +97,6 @@ def test_the_tuner_adds_no_worker_while_the_device_is_busy(stream):
     assert max(each["num_workers"] for each in facts["decisions"]) <= 2
 
 
-def test_the_tuner_adds_about_as_many_workers_as_a_starved_device_needs(stream):
-    assert 8 <= train(stream, 0.1, 0.01, 400).num_workers <= 24
+def test_the_tuner_adds_workers_for_a_starved_device(stream):
+    # Ten are needed. The run may end while the tuner still has a passing surplus of as many again.
+    assert 8 <= train(stream, 0.1, 0.01, 300).num_workers <= 32

@@ -196,3 +196,12 @@ def test_a_stream_skips_only_if_it_can_go_on():
     assert lists(DataLoader(Mapped(), 2, on_error="skip", num_workers=1)) == [[0, 1], [3, 4]]
     with pytest.raises(OSError, match="sample 2"):
         list(DataLoader(Stream(5, failing({2}, OSError)), 2, on_error="skip", num_workers=1))
+
+
+def test_assigning_a_setting_is_never_ignored_in_silence():
+    loader = DataLoader(range(4), 2, num_workers=0)
+    with pytest.raises(AttributeError, match="batch_size can't be assigned"):
+        loader.batch_size = 4
+    with pytest.warns(UserWarning, match="Assigning shuffle has no effect"):
+        loader.shuffle = True
+    assert lists(loader) == [[0, 1], [2, 3]]

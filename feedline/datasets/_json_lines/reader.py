@@ -18,7 +18,8 @@ from feedline.datasets._storage.spools import Spools
 _LEAST_KEPT = 1 << 27
 _REMEDY = (
     "A MixedDataset, a sampler, and the shuffles of torch and Paddle all read at random. Unpack "
-    "the files, or use feedline.DataLoader with shuffle=True, which takes a few files at a time."
+    "the files, or use feedline's own shuffle, which takes a few files at a time. "
+    "feedline.DataLoader always uses that shuffle, and a drop-in does when it is given seed=."
 )
 
 
