@@ -34,8 +34,10 @@ def prepare_for_fork(job: Job) -> Callable[[], None]:
 
     def reopen() -> None:
         # Forked processes share a file's offset, so that one's seek would move another's read.
-        for fd, flags, offset in files:
+        for fd, flags, offset, noted in files:
             try:
+                if not os.path.samestat(os.fstat(fd), noted):  # Its number has been reused.
+                    continue
                 own = os.open(f"/proc/self/fd/{fd}", flags)
                 os.lseek(own, offset, os.SEEK_SET)
                 os.dup2(own, fd, os.get_inheritable(fd))
@@ -78,8 +80,8 @@ def _readable_files(held: Held) -> dict[str, Any]:
     return files
 
 
-def _descriptors_being_read(held: Held) -> list[tuple[int, int, int]]:
-    """(descriptor, flags, offset) of files open read-only, and of those that the dataset holds."""
+def _descriptors_being_read(held: Held) -> list[tuple[int, int, int, os.stat_result]]:
+    """(descriptor, flags, offset, status) of files open read-only, or that the dataset holds."""
     import fcntl
 
     ours, found = set(), []
@@ -91,9 +93,9 @@ def _descriptors_being_read(held: Held) -> list[tuple[int, int, int]]:
             with suppress(OSError):
                 flags = fcntl.fcntl(fd, fcntl.F_GETFL)
                 reads = flags & os.O_ACCMODE == os.O_RDONLY or fd in ours
-                if fd > 2 and reads and stat.S_ISREG(os.fstat(fd).st_mode):
+                if fd > 2 and reads and stat.S_ISREG((status := os.fstat(fd)).st_mode):
                     flags &= os.O_ACCMODE | os.O_APPEND | os.O_DIRECT
-                    found.append((fd, flags, os.lseek(fd, 0, os.SEEK_CUR)))
+                    found.append((fd, flags, os.lseek(fd, 0, os.SEEK_CUR), status))
     return found
 
 
