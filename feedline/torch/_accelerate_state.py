@@ -36,6 +36,7 @@ class SavedLoaders:
             path = own if own.exists() else _path(folder, number, 0)
             if not path.exists():  # The checkpoint was written without feedline.
                 continue
+            state: Any = None
             try:
                 state = json.loads(path.read_bytes())
                 paths = [_path(folder, number, rank) for rank in range(state["ranks"])]
@@ -45,10 +46,19 @@ class SavedLoaders:
                     loader.load_state_dict(state)
             except ValueError as error:
                 warnings.warn(f"The loader starts its epoch afresh. {path}: {error}", stacklevel=3)
+                _start_epoch_of(state, loader)
 
     def _loaders(self) -> list[tuple[int, Any]]:
         loaders = enumerate(self._accelerator._dataloaders)
         return [(number, each) for number, each in loaders if "load_state_dict" in vars(each)]
+
+
+def _start_epoch_of(state: Any, loader: Any) -> None:
+    """Go to the start of a refused state's epoch, unless it is too damaged to say which that is."""
+    match state:
+        case {"epoch": int(epoch), "accelerate_epoch": int(passes)} if min(epoch, passes) >= 0:
+            loader.iteration = passes  # At an epoch's last batch, this is already the next epoch.
+            loader.base_dataloader._feedline_engine.set_epoch(max(epoch, passes))
 
 
 def _path(folder: str, loader: int, rank: int) -> Path:
