@@ -158,6 +158,19 @@ def test_the_next_epoch_is_whole_after_a_script_has_left_the_resumed_one(acceler
     assert [len(lists(rest)), len(lists(resumed))] == [3, 4]
 
 
+class Counting(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(8))
+
+
+def test_shard_is_an_error_if_accelerate_dispatches_the_batches(accelerator):
+    accelerator.dataloader_config.dispatch_batches = None  # accelerate's default
+    with pytest.raises(ValueError, match=r"shard= would leave out.*dispatch_batches=False"):
+        accelerator.prepare(DataLoader(Counting(), 2, shard=(0, 2)))
+    accelerator.dataloader_config.dispatch_batches = False
+    assert lists(accelerator.prepare(DataLoader(Counting(), 2, shard=(0, 2)))) == [[0, 2], [4, 6]]
+
+
 def test_a_collate_function_of_torchs_loader_gets_a_tables_rows():
     loader = adopt(data.DataLoader(TableDataset(Runs([3])), 2, collate_fn=list))
     assert list(loader) == [[{"id": 0}, {"id": 1}], [{"id": 2}]]
