@@ -57,15 +57,16 @@ def old_ir():
             paddle.disable_static()
 
 
-def test_with_the_old_ir_only_the_number_of_arrays_is_checked(old_ir):
+@pytest.mark.parametrize("loader_class", [io.DataLoader, DataLoader], ids=["Paddle", "feedline"])
+def test_with_the_old_ir_both_loaders_check_only_the_number_of_arrays(old_ir, loader_class):
     inputs = [paddle.static.data("x", [None, 7]), paddle.static.data("y", [None, 1], "int64")]
     total, options = paddle.mean(inputs[0]), {"return_list": False, "batch_size": 20}
-    (step,) = DataLoader(Labelled(), inputs, **options)
+    (step,) = loader_class(Labelled(), inputs, **options)
     assert step[0]["x"].shape() == [20, 3]
     with pytest.raises(ValueError, match="shape"):
         paddle.static.Executor().run(feed=step, fetch_list=[total])
-    with pytest.raises(ValueError, match="2 arrays, but feed_list names"):
-        list(DataLoader(Labelled(), inputs[:1], **options))
+    with pytest.raises(ValueError, match=r"2 arrays, but feed_list names|sample number"):
+        list(loader_class(Labelled(), inputs[:1], **options))
 
 
 def test_a_dynamic_graph_gets_every_batch_however_many_places_it_has():
