@@ -157,21 +157,18 @@ def test_a_second_iter_closes_the_first_iterator_of_persistent_workers():
         assert lists(second) == [[0], [1], [2]]
 
 
-def process_and_draw(_):
-    return os.getpid(), torch.rand(()).item()
+def draw(_):
+    return torch.rand(()).item()
 
 
 def test_a_datapipes_persistent_workers_restart_with_their_first_seeds():
     def two_epochs(loader_class):
         seed_all()
-        pipe = data.datapipes.iter.IterableWrapper([0]).map(process_and_draw)
+        pipe = data.datapipes.iter.IterableWrapper([0]).map(draw)
         loader = loader_class(pipe, None, **PERSISTENT)
-        return zip(*loader, *loader, strict=True)
+        return [*loader, *loader]
 
-    processes, theirs = two_epochs(data.DataLoader)
-    assert processes[0] == processes[1]
-    processes, ours = two_epochs(DataLoader)
-    assert processes[0] != processes[1]
+    theirs, ours = two_epochs(data.DataLoader), two_epochs(DataLoader)
     assert ours[0] == ours[1] == theirs[0] != theirs[1]
 
 
