@@ -65,7 +65,10 @@ def dataset(paths: list[str], options: argparse.Namespace) -> tuple[Any, Any]:
                 return datasets.ImageFolder(paths[0], transform=squares), None
             except (FileNotFoundError, ModuleNotFoundError) as no_images:
                 if not _formats_of(find(paths)):
-                    raise CommandError(f"there are no {KINDS} in {paths[0]}: {no_images}") from None
+                    raise CommandError(
+                        f"There are no {KINDS} in {paths[0]}. "
+                        f"Reading it as an ImageFolder failed: {no_images}"
+                    ) from None
         found = _TOKENS if options.dtype else _format_of(paths)
         return found.open(paths, options), found.collate
     except (OSError, ValueError, TypeError, ImportError) as error:
@@ -78,11 +81,16 @@ def _format_of(paths: list[str]) -> Format:
     formats = _formats_of(files)
     if len(formats) > 1:
         names = " and ".join(each.name for each in formats)
-        raise CommandError(f"found {names} at {shown}; name the files of one kind, as with a glob")
+        raise CommandError(
+            f"There are {names} at {shown}. Name files of only one kind, for example with a glob."
+        )
     if not formats and all(file.name.lower().endswith(".json") for file in files):
         return _JSON_LINES
     if not formats:
-        raise CommandError(f"found no {KINDS} at {shown}, going by the files' names")
+        raise CommandError(
+            f"There are no {KINDS} at {shown}, judging by the endings of the files' names. "
+            "To read the files as tokens, pass --dtype."
+        )
     return formats[0]
 
 

@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from feedline._cli.errors import CommandError
 from feedline._system.machine import cpu_budget
+from feedline._system.units import count
 from feedline.datasets._storage import File, find
 from feedline.datasets._storage.descriptors import is_shortage
 from feedline.datasets._storage.index_cache import write_whole
@@ -20,21 +21,43 @@ from feedline.datasets._tar import catalogue, dali, index
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
-    summary = "write an index, which DALI also reads, for each tar shard"
     parser: argparse.ArgumentParser = subparsers.add_parser(
-        "index", help=summary, description=f"W{summary[1:]}."
+        "index",
+        help="Write an index file for each tar shard.",
+        description="Write an index file for each tar shard. If you pass these files to TarDataset "
+        "as index=, it needn't scan the shards. NVIDIA's DALI can read them too.",
+        epilog='Example: feedline index "train-{000..127}.tar" --out indexes',
     )
     add = parser.add_argument
-    add("shards", nargs="+", metavar="SHARDS", help="files, folders, globs, brace ranges or URLs")
-    add("--out", type=Path, metavar="FOLDER", help="where to write (default: beside each shard)")
-    add("--jobs", type=int, metavar="N", help="shards to scan at once (default: one per core)")
-    add("--storage-options", metavar="JSON", help="for the file system that serves the URLs")
+    add(
+        "shards",
+        nargs="+",
+        metavar="SHARDS",
+        help="Name the shards as files, folders, globs, brace ranges or URLs.",
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="FOLDER",
+        help="Write the index files into this folder. By default, each goes beside its shard.",
+    )
+    add(
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="Scan this many shards at once. The default is one for each core.",
+    )
+    add(
+        "--storage-options",
+        metavar="JSON",
+        help="""Pass these options to fsspec when it opens a URL, as in '{"anon": true}'.""",
+    )
     return parser
 
 
 def run(options: argparse.Namespace) -> None:
     if options.jobs is not None and options.jobs < 1:
-        raise CommandError(f"--jobs must be at least 1, got {options.jobs}")
+        raise CommandError(f"--jobs must be at least 1, but it is {options.jobs}.")
     targets = _targets(options)
     jobs = min(options.jobs or max(1, int(cpu_budget())), len(targets))
     samples, hidden, failures = 0, 0, []
@@ -49,11 +72,11 @@ def run(options: argparse.Namespace) -> None:
                 failures.append(str(error))
     finally:
         pool.shutdown(cancel_futures=True)
-    print(f"Indexed {samples:,} samples in {len(targets) - len(failures):,} shards.")
+    print(f"Indexed {count(samples, 'sample')} in {count(len(targets) - len(failures), 'shard')}.")
     if hidden:
-        print(f"Left out {hidden:,} members in hidden folders.")
+        print(f"Left out {count(hidden, 'file')} that the shards hold in hidden folders.")
     if failures:
-        heading = f"{len(failures)} of {len(targets)} shards got no index:"
+        heading = f"{len(failures)} of {count(len(targets), 'shard')} could not be indexed:"
         raise CommandError("\n  ".join([heading, *sorted(failures)]))
 
 
@@ -62,7 +85,7 @@ def _targets(options: argparse.Namespace) -> dict[Path, File]:
     try:
         storage_options = json.loads(options.storage_options or "null")
     except ValueError as error:
-        raise CommandError(f"--storage-options is not JSON: {error}") from None
+        raise CommandError(f"--storage-options is not valid JSON: {error}") from None
     try:
         shards = find(options.shards, catalogue.SUFFIXES, storage_options, "SHARDS")
     except (OSError, ValueError, TypeError, ImportError) as error:
@@ -70,13 +93,20 @@ def _targets(options: argparse.Namespace) -> dict[Path, File]:
     targets: dict[Path, File] = {}
     for shard in shards:
         if shard.remote and (options.out is None or ".." in Path(shard.relative).parts):
-            raise CommandError(f"{shard.name} is not on a disk, so give a folder with --out")
+            raise CommandError(
+                f"{shard.name} is not on a local disk. Name a folder for its index with --out."
+            )
         place = shard.name if options.out is None else str(options.out / shard.relative.lstrip("/"))
         path = Path(dali.stem(place) + ".idx")
         if path == Path(shard.name):
-            raise CommandError(f"{shard.name} is named like an index, not like a shard")
+            raise CommandError(
+                f"{shard.name} is named like an index file, so its own index would overwrite it."
+            )
         if targets.setdefault(path, shard).name != shard.name:
-            raise CommandError(f"{targets[path].name} and {shard.name} would both write {path}")
+            raise CommandError(
+                f"{targets[path].name} and {shard.name} would both have their index at {path}. "
+                "Index them separately, with a different --out for each."
+            )
     return targets
 
 
@@ -89,5 +119,7 @@ def _write(shard: File, path: Path) -> tuple[int, int]:
     except OSError as error:
         if is_shortage(error):
             raise
-        raise OSError(f"can't write {path} ({error.strerror}); try --out") from None
+        raise OSError(
+            f"Cannot write {path} ({error.strerror}). Name another folder with --out."
+        ) from None
     return len(found.samples.counts), found.hidden

@@ -15,13 +15,13 @@ FORMATS = (".png", ".svg", ".pdf")
 def check(path: Path) -> None:
     """Refuse now, rather than after the timing, a plot that could not be written."""
     if path.suffix.lower() not in FORMATS:
-        raise CommandError(f"--plot must end in one of {', '.join(FORMATS)}, got {str(path)!r}")
+        raise CommandError(f"The file for --plot must end in .png, .svg or .pdf, unlike {path}.")
     if not path.parent.is_dir():
-        raise CommandError(f"--plot: there is no folder {str(path.parent)!r}")
+        raise CommandError(f"There is no folder {str(path.parent)!r} to save the plot in.")
     try:
         require("matplotlib", "plot")
     except ModuleNotFoundError as error:
-        raise CommandError(f"--plot: {error}") from None
+        raise CommandError(f"Cannot draw the plot. {error}") from None
 
 
 def save(tuning: Tuning, path: Path) -> None:
@@ -54,4 +54,4 @@ def save(tuning: Tuning, path: Path) -> None:
     try:
         figure.savefig(path)
     except OSError as error:
-        raise CommandError(f"--plot: {error}") from None
+        raise CommandError(f"Cannot save the plot: {error}") from None

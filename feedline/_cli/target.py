@@ -42,38 +42,45 @@ def dataset(target: str) -> Any:
         try:
             inspect.signature(found).bind()
         except TypeError as error:
-            raise CommandError(f"{target} must be callable with no arguments: {error}") from None
+            raise CommandError(
+                f"{target} is called with no arguments, but it needs some ({error}). "
+                "Name a function that calls it with them."
+            ) from None
         found = found()
     if not _is_dataset(found):
-        raise CommandError(f"{target} is not a dataset, but of type {type(found).__name__}")
+        raise CommandError(f"{target} is not a dataset. Its type is {type(found).__name__}.")
     if is_loader(found):
-        raise CommandError(f"{target} is a DataLoader; name its dataset instead")
+        raise CommandError(f"{target} is a DataLoader. Name its dataset instead.")
     if isinstance(found, Iterator):
-        raise CommandError(f"{target} can be read only once; name a function that yields instead")
+        raise CommandError(
+            f"{target} is an iterator, so it can be read only once. "
+            "Name a generator function instead."
+        )
     return found
 
 
 def function(target: str) -> Any:
     found = _find(target, "FILE.py:NAME or module:NAME")
     if not callable(found):
-        raise CommandError(f"{target} is not a function, but of type {type(found).__name__}")
+        raise CommandError(f"{target} is not a function. Its type is {type(found).__name__}.")
     return found
 
 
 def _find(target: str, forms: str) -> Any:
     source, _, name = target.rpartition(":")  # from the right, as a Windows path has a colon too
     if not source or not _is_dotted_name(name):
-        absent = "" if os.path.exists(target) else ", which doesn't exist"
-        raise CommandError(f"expected {forms}, got {target!r}{absent}")
+        if os.path.exists(target):
+            raise CommandError(f"Say which name in {target} to use, in the form FILE.py:NAME.")
+        raise CommandError(f"{target!r} doesn't exist. Give {forms}.")
     sys.argv[:] = [source]  # A script may parse its arguments as it is imported.
     found = _import_file(Path(source).resolve()) if source.endswith(".py") else _import(source)
     for part in name.split("."):
         if not hasattr(found, part):
             if close := difflib.get_close_matches(part, dir(found), 1, 0.8):
-                raise CommandError(f"{source} has no {name!r}; did you mean {close[0]!r}?")
+                raise CommandError(f"{source} has no {name!r}. Did you mean {close[0]!r}?")
             raise CommandError(
-                f"{source} has no {name!r}; it must be defined at the top level, outside any"
-                ' `if __name__ == "__main__":`'
+                f"{source} has no {name!r}. Define it at the top level, outside any"
+                ' `if __name__ == "__main__":`.'
             )
         found = getattr(found, part)
     return found
@@ -103,7 +110,7 @@ class _Stream:
 @functools.cache
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
-        raise CommandError(f"there is no file {str(path)!r}")
+        raise CommandError(f"There is no file {str(path)!r}.")
     sys.path.insert(0, str(path.parent))  # as `python FILE.py` does, for its own imports
     if path.stem.isidentifier() and path.stem not in sys.modules:
         spec = importlib.util.find_spec(path.stem)
@@ -121,11 +128,11 @@ def _import_file(path: Path) -> ModuleType:
 
 def _import(name: str) -> ModuleType:
     if not _is_dotted_name(name):
-        raise CommandError(f"{name!r} is neither a .py file nor a module's name")
+        raise CommandError(f"{name!r} is neither a .py file nor a module's name.")
     sys.path.insert(0, os.getcwd())  # as `python -m` does
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # the module is there, but something that it imports is not
-        raise CommandError(f"there is no module {name!r}") from None
+        raise CommandError(f"There is no module {name!r}.") from None

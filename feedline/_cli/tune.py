@@ -20,35 +20,47 @@ from feedline.datasets._base import is_stream
 
 
 def add_parser(subparsers: Any) -> argparse.ArgumentParser:
-    summary = "time worker counts on a subset of a dataset, and choose one"
     parser: argparse.ArgumentParser = subparsers.add_parser(
-        "tune", help=summary, description=f"{summary.capitalize()}."
+        "tune",
+        help="Choose a number of workers for a dataset.",
+        description="Time several numbers of workers on a part of a dataset, and choose one. "
+        "No model is needed. Give --step-time to find the fewest workers that keep up with your "
+        "training step.",
+        epilog="Example: feedline tune train.py:dataset --batch-size 64 --step-time 0.08",
     )
     whole, seconds = _at_least(int, 1), _at_least(float, 0)
 
     def option(name: str, kind: Any, default: Any, metavar: str, text: str) -> None:
-        shown = "" if default is None else f" (default: {default:g})"
+        shown = "" if default is None else f" The default is {default:g}."
         parser.add_argument(name, type=kind, default=default, metavar=metavar, help=text + shown)
 
     parser.add_argument(
         "dataset",
         nargs="+",
-        help=f"{target.FORMS}. NAME is a dataset, or a function or class that makes one. Data may "
-        "also be given as files, globs, brace ranges or URLs",
+        metavar="DATASET",
+        help="Name a dataset in your code as FILE.py:NAME or module:NAME. NAME may also be a "
+        f"function or class that makes a dataset. You can instead name {files.KINDS}, as files, "
+        "folders, globs, brace ranges or URLs.",
     )
-    option("--batch-size", whole, 32, "N", "samples in a batch")
-    option("--step-time", seconds, 0, "SECONDS", "the training step's time per batch")
-    option("--tuning-steps", whole, DEFAULT_STEPS, "N", "the most batches in one timing")
-    option("--time-budget", _at_least(float, 0.1), DEFAULT_BUDGET, "SECONDS", "for all the timings")
-    option("--max-workers", whole, None, "N", "the most workers to try")
-    option("--lanes", whole, None, "N", "the lanes that a stream splits itself into")
-    option("--collate", str, None, "FILE.py:NAME", "the collate_fn to use")
-    option("--image-size", whole, 224, "PIXELS", "the square that images are cut to")
-    option("--seq-len", whole, 1024, "N", "the tokens in a window of token files")
-    option("--dtype", str, None, "TYPE", "the type of the tokens in bare files, such as uint16")
-    option("--plot", Path, None, "OUT.png", "draw throughput and memory against workers")
-    parser.add_argument("--worker-mode", choices=("auto", "process", "thread"), default="auto")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
+    budget = _at_least(float, 0.1)
+    option("--batch-size", whole, 32, "N", "Put this many samples in a batch.")
+    option("--step-time", seconds, 0, "SECONDS", "Assume that a training step takes this long.")
+    option("--tuning-steps", whole, DEFAULT_STEPS, "N", "Load at most N batches in each timing.")
+    option("--time-budget", budget, DEFAULT_BUDGET, "SECONDS", "Spend about this long in all.")
+    option("--max-workers", whole, None, "N", "Try at most this many workers.")
+    option("--lanes", whole, None, "N", "Read N copies of an iterable dataset that divides itself.")
+    option("--collate", str, None, "FILE.py:NAME", "Use this function as the collate_fn.")
+    option("--image-size", whole, 224, "PIXELS", "Crop and scale image files to this square size.")
+    option("--seq-len", whole, 1024, "N", "Cut token files into samples of this many tokens.")
+    option("--dtype", str, None, "TYPE", "Read the files as tokens of this type, such as uint16.")
+    option("--plot", Path, None, "OUT.png", "Plot the speed and the memory use in this file.")
+    parser.add_argument(
+        "--worker-mode",
+        choices=("auto", "process", "thread"),
+        default="auto",
+        help="Use processes or threads as workers. By default, feedline chooses.",
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON instead of the table.")
     return parser
 
 
@@ -64,7 +76,7 @@ def run(options: argparse.Namespace) -> None:
         else:
             dataset, collate = target.dataset(options.dataset[0]), None
         if options.lanes and not is_stream(dataset):
-            raise CommandError("--lanes is for streams, and this dataset is read by index")
+            raise CommandError("--lanes is only for iterable datasets. This one is read by index.")
         if is_data:  # The user should see what the files were taken for.
             print(f"Timing {type(dataset).__name__}, of length {len(dataset):,}.")
         try:

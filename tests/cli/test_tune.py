@@ -122,7 +122,7 @@ def test_a_folder_of_images_of_any_size_is_timed_and_plotted(command, tmp_path):
         (["missing.py:rows"], "no file"),
         (["missing.module:rows"], "no module 'missing.module'"),
         (["project/data.py:nothing"], "has no 'nothing'"),
-        (["project/data.py:raged"], "did you mean 'ragged'"),
+        (["project/data.py:raged"], "Did you mean 'ragged'"),
         (["project/data.py:loader"], "is a DataLoader"),
         (["project/data.py:number"], "not a dataset"),
         (["project/data.py:needs"], "no arguments"),

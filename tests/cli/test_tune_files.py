@@ -96,12 +96,12 @@ def test_images_in_shards_are_cut_to_squares(timed):
         ("bare.bin", "with --dtype"),
         ("bare.bin --dtype float", "integer type"),
         ("bare.bin --dtype uint16", "only 800 tokens"),
-        ("bare.ds", "found no images, tar shards"),
-        ("tar parquet", "found tar shards and Parquet"),
+        ("bare.ds", "are no images, tar shards"),
+        ("tar parquet", "are tar shards and Parquet"),
         ("tar/*.tgz", "files at tar/*.tgz"),
         ("missing.jsonl", "doesn't exist"),
         ("empty", "empty"),
-        ("text --lanes 2", "--lanes is for streams"),
+        ("text --lanes 2", "--lanes is only for iterable datasets"),
     ],
 )
 def test_a_mistake_gets_one_line(capsys, arguments, words):

@@ -65,7 +65,7 @@ def test_an_index_reads_the_same_however_it_was_saved(tmp_path, data):
 def test_the_command_writes_what_dali_does(tmp_path, capsys):
     assert main(["index", str(SHARD), "--out", str(tmp_path / "new")]) == 0
     assert (tmp_path / "new/shard.idx").read_text(encoding="utf-8") == DALI
-    assert capsys.readouterr().out == "Indexed 5 samples in 1 shards.\n"
+    assert capsys.readouterr().out == "Indexed 5 samples in 1 shard.\n"
 
 
 def test_the_command_indexes_good_shards_and_names_the_others(tmp_path, capsys):
@@ -188,7 +188,9 @@ def test_an_index_that_lists_hidden_members_does_not_bring_them_back(tmp_path, v
 @pytest.mark.filterwarnings("ignore:Members in hidden folders")
 def test_the_command_leaves_out_hidden_members_and_says_so(tmp_path, capsys):
     assert main(["index", str(HIDDEN), "--out", str(tmp_path)]) == 0
-    printed = "Indexed 4 samples in 1 shards.\nLeft out 2 members in hidden folders.\n"
+    printed = (
+        "Indexed 4 samples in 1 shard.\nLeft out 2 files that the shards hold in hidden folders.\n"
+    )
     assert capsys.readouterr().out == printed
     assert read(HIDDEN, index=tmp_path) == VISIBLE
     written = (tmp_path / "hidden.idx").read_text()
