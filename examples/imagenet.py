@@ -2,6 +2,8 @@
 
 ROOT holds `train` and `val`, each with a folder of images for each class. The batches stay uint8
 until they are on the device, which moves a quarter of the bytes of float32.
+
+It needs feedline's `torch` and `images` extras.
 """
 
 import argparse
