@@ -88,8 +88,8 @@ def tune(
         logging.getLogger("feedline").info("num_workers=%d: %s", tuning.num_workers, tuning.reason)
         return tuning
     if tuning.seconds < time_budget:
-        raise NothingToTime("the dataset gave no batches, so there is nothing to time")
-    raise NothingToTime(f"no batch came within the time budget of {time_budget:g} s, so raise it")
+        raise NothingToTime("The dataset gave no batches, so there is nothing to time.")
+    raise NothingToTime(f"No batch came within the time budget of {time_budget:g} s. Allow more.")
 
 
 def is_loader(value: Any) -> bool:

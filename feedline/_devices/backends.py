@@ -241,5 +241,6 @@ def _call(part: Any, method: str, *arguments: Any) -> Any:
 def _check_index(device: Any, index: int, count: int) -> None:
     if index >= count:
         raise ValueError(
-            f"device={str(device)!r} is not available: this process sees {count} of that kind"
+            f"device={str(device)!r} is not available, because this process sees "
+            f"{count or 'no'} such device{'s' * (count != 1)}."
         )

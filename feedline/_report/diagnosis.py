@@ -1,4 +1,4 @@
-"""Says in one sentence why the loop waits, and what would help."""
+"""Says why the loop waits, and what would help."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ GROWTH = 32 << 20
 
 
 def diagnose(run: Run) -> tuple[Bottleneck, str]:
-    """Return the bottleneck and one sentence about it, judged on the later half of the run."""
+    """Return the bottleneck and the advice about it, judged on the later half of the run."""
     totals = run.later_half
     if not totals.batches:
         return "unknown", "No batch has been delivered yet, so there is nothing to judge."
@@ -32,15 +32,15 @@ def diagnose(run: Run) -> tuple[Bottleneck, str]:
     gil = _gil(run, totals)
     if not gil and _wait_on_a_quiet_machine(run, totals) < FED * totals.seconds:
         cause = "mostly because the machine is so busy that the training process waits for a core"
-        return "step", f"{waits}, {cause}; loading itself keeps up."
+        return "step", f"{waits}, {cause}. Loading itself keeps up."
     found = gil or _in_trainer(run, totals) or _idle(run, totals) or _busy(run, totals)
     name, cause, remedy = found
     if device := run.context.unreadable_device:
         return "unknown", (
-            f"{waits}, {cause}; but feedline can't tell whether {device} sat idle meanwhile,"
+            f"{waits}, {cause}. But feedline can't tell whether {device} sat idle meanwhile,"
             " so time the same loop on one repeated batch to see what loading costs."
         )
-    return name, f"{waits}, {cause}; {remedy}."
+    return name, f"{waits}, {cause}. {remedy[0].upper()}{remedy[1:]}."
 
 
 def notes(run: Run) -> list[str]:
@@ -164,4 +164,5 @@ def _main_cost(run: Run, totals: Period) -> tuple[Bottleneck, str, str]:
         return "collate", "mostly collating", remedies.cheaper_collation(run, totals)
     if totals.asleep > totals.cpu:
         return "storage", "mostly waiting on storage or locks", "faster storage"
-    return "cpu", "mostly computing", "cheaper decoding and augmentation"
+    mostly = "mostly computing" + " and waiting for a core" * (totals.runnable > totals.cpu)
+    return "cpu", mostly, "cheaper decoding and augmentation"

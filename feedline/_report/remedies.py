@@ -43,7 +43,7 @@ def free_gil(run: Run) -> str:
         return "less work in Python for each sample would help"
     if run.context.thread_replaces_inline:
         return 'worker processes would help, so try num_workers="auto" in place of the thread'
-    return 'worker_mode="process" would help'
+    return 'passing worker_mode="process" would help'
 
 
 def more_lanes(run: Run) -> str:
@@ -73,7 +73,7 @@ def quicker_start(run: Run, totals: Period) -> str:
     task = ratio(totals.wall, totals.loaded) * (run.settings.group if run.settings else 1)
     is_slow_to_start = ratio(totals.startup, totals.epochs) > 1.25 * task
     if is_slow_to_start and not (run.choices.persistent or run.context.ignores_persistence):
-        return "persistent_workers=True would keep the workers between epochs"
+        return "passing persistent_workers=True would keep the workers between epochs"
     if run.context.could_overlap_epochs:
         also = "" if run.choices.persistent else " with persistent_workers=True"
         return f"if no sample changes between epochs, overlap_epochs=True{also} would load it early"
@@ -105,6 +105,6 @@ def cache(run: Run) -> str:
     if not run.bytes_to_cache:
         return ""
     return (
-        f"; the samples seem to fit in memory (about {size(run.bytes_to_cache)}), so a"
+        f". The samples seem to fit in memory (about {size(run.bytes_to_cache)}), so a"
         " CachedDataset, used before any augmentation, would speed up later epochs"
     )

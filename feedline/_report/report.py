@@ -25,7 +25,7 @@ class Report:
             Time in which a JAX, CUDA or XPU device still had queued work doesn't count as waiting.
         bottleneck: One word for what limits the loop's speed, such as "storage" or "cpu". It is
             "step" if loading keeps up.
-        advice: One sentence that says what the bottleneck is and what would help.
+        advice: A few sentences that say what the bottleneck is and what would help.
 
     Examples:
         >>> loader = feedline.DataLoader(range(100), batch_size=10, num_workers=0)

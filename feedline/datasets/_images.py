@@ -81,8 +81,8 @@ class ImageFolder(Builtin):
         self.targets = np.repeat(np.arange(len(counts), dtype=np.int64), list(counts.values()))
         if not self.paths:
             raise FileNotFoundError(
-                f"found no images in {os.path.join(self.root, '<class>')}, where each class has "
-                f"its own folder of {_FORMATS.replace(' ', ', ')} files"
+                f"There are no images in the subfolders of {self.root}. Pass the folder that has "
+                f"one subfolder for each class, holding {_FORMATS.replace(' ', ', ')} files."
             )
         if empty := [name for name, count in counts.items() if not count]:
             warnings.warn(f"classes with no images in {self.root}: {empty!r:.300}", stacklevel=2)

@@ -155,7 +155,7 @@ def test_values_that_have_no_8_bit_meaning_are_refused(decoded, data, cause):
 
 def test_a_folder_without_classes_explains_the_layout(tmp_path):
     save(tmp_path / "1.png")
-    with pytest.raises(FileNotFoundError, match="its own folder"):
+    with pytest.raises(FileNotFoundError, match="one subfolder for each class"):
         ImageFolder(tmp_path)
 
 

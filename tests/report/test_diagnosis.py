@@ -66,9 +66,9 @@ CASES = {
 def test_it_names_the_bottleneck_and_what_would_help(setup, work, turn, name, words):
     report = Script(**setup).play(100, work, turn).report()
     assert report.bottleneck == name
-    assert words in report.advice
+    assert words.lower() in report.advice.lower()
     assert report.advice.endswith(".")
-    assert ". " not in report.advice
+    assert ";" not in report.advice
 
 
 @pytest.mark.parametrize("limit", ["cores", "memory_limit", "max_workers", "they were no faster"])
