@@ -1,4 +1,4 @@
-"""Each facade against its stock loader, at the same `num_workers`: `python -m bench.facades`.
+"""Each drop-in against its stock loader, at the same `num_workers`: `python -m bench.facades`.
 
 Importing a framework and building a dataset take longer than a run, so each is done once, and
 every run is a fork of that process. Both loaders get the same seed, and so the same batches.
@@ -41,7 +41,7 @@ def tensors() -> Any:
     return torch.utils.data.TensorDataset(*map(torch.from_numpy, (rows, np.arange(len(rows)))))
 
 
-# With a fixed count the facades use no threads, so remote-threads would only repeat remote.
+# With a fixed count the drop-ins use no threads, so remote-threads would only repeat remote.
 CASES = {name: case for name, case in WORKLOADS.items() if name != "remote-threads"}
 CASES["TensorDataset"] = Workload(tensors, 64)
 
@@ -105,14 +105,14 @@ def compare(framework: str, args: argparse.Namespace) -> list[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Time the facades against the stock loaders.")
+    parser = argparse.ArgumentParser(description="Time the drop-ins against the stock loaders.")
     parser.add_argument("-w", "--workloads", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("-f", "--frameworks", nargs="+", choices=STOCK, default=STOCK)
     counts = "default: 0 and 2, or 16 where samples wait"
     parser.add_argument("-n", "--num-workers", nargs="+", type=int, help=counts)
     parser.add_argument("--runs", type=int, default=3, help="of each loader (default: 3)")
-    window = "the timed window, longer where samples wait (default: 0.6)"
-    parser.add_argument("--seconds", type=float, default=0.6, help=window)
+    window = "the timed window, longer where samples wait (default: 1.5)"
+    parser.add_argument("--seconds", type=float, default=1.5, help=window)
     args = parser.parse_args()
     if args.runs < 1 or args.seconds <= 0:
         parser.error("--runs and --seconds must be positive")
