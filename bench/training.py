@@ -21,6 +21,7 @@ from bench.workloads import Jpeg, Text
 
 RUNS, MOST_GROWTH = 3, 1.1
 SAMPLES = {"jpeg": 1024, "text": 12_800}
+OURS: dict[str, Any] = {"framework": "torch"}
 
 
 class Run(NamedTuple):
@@ -69,14 +70,14 @@ def compare(task: str) -> tuple[list[str], list[str]]:
     """A row for each of the two tables."""
     samples = SAMPLES[task]
     best = min((1, 2, 4), key=lambda count: run(task, samples, "torch", num_workers=count).seconds)
-    line_up = [("torch", {}), ("torch", {"num_workers": best}), ("feedline", {})]
+    line_up = [("torch", {}), ("torch", {"num_workers": best}), ("feedline", OURS)]
     rounds = [
         [run(task, samples, name, **options) for name, options in line_up] for _ in range(RUNS)
     ]
     default, tuned, ours = (
         Run(*map(statistics.median, zip(*runs, strict=True))) for runs in zip(*rounds, strict=True)
     )
-    longer = run(task, 10 * samples, "feedline")
+    longer = run(task, 10 * samples, "feedline", **OURS)
     torch_best = int(tuned.seconds < default.seconds)
     speed_up = Ratio.of(*([runs[column].seconds for runs in rounds] for column in (torch_best, 2)))
     times = [f"{default.seconds:.2f}", f"{tuned.seconds:.2f} ({best})", f"{ours.seconds:.2f}"]
