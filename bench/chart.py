@@ -38,7 +38,7 @@ def best_of(rates: list[tuple[str, str]]) -> Bars:
 
 def panels(page: str) -> Iterator[tuple[str, Bars]]:
     images = first_table(page, "images")
-    for case, title in (("files", "JPEG files"), ("shards", "JPEGs in tar shards")):
+    for case, title in (("files", "JPEG files"), ("shards", "JPEGs in tar files")):
         rates = [(row[1].split(",")[0], row[2]) for row in images if row[0] == case]
         yield f"{title}, images/s", best_of(rates)
     text = [row for row in first_table(page, "packing")[1:] if "alone" not in row[0]]
@@ -69,7 +69,7 @@ def draw() -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(13, 5), layout="constrained")
-    figure.suptitle("feedline on its defaults (dark blue) and each peer at its best, on two cores")
+    figure.suptitle("feedline on its defaults (dark blue) and its peers, on two cores")
     page = (DOCS / "benchmarks.md").read_text()
     for place, (title, bars) in enumerate(panels(page), start=1):
         axes = figure.add_subplot(2, 4, place)

@@ -186,7 +186,7 @@ class Case(NamedTuple):
 
 CASES = {
     "files": Case(SMALL, from_files, {"DALI": 1.6, "TurboLoader": 1.6, "torch with Pillow": 3}),
-    "shards": Case(SMALL, from_shards, {"webdataset": 2.5}),
+    "shards": Case(SMALL, from_shards, {"webdataset": 2.5, "TurboLoader": 1}),
     # torch with Pillow is left out. It is by far the slowest here, and its trials take too long.
     "large": Case(LARGE, from_files, {"DALI": 1.2, "TurboLoader": 1.2}),
 }

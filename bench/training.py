@@ -92,10 +92,10 @@ def compare(task: str) -> tuple[list[str], list[str]]:
 def main() -> None:
     times, growth = zip(*map(compare, SAMPLES), strict=True)
     print(f"Seconds for an epoch, median of {RUNS}; {machine()}.\n")
-    header = ["torch's default", "torch's best with workers", "feedline", "Speed over torch's best"]
+    header = ["torch's default", "torch's best with workers", "feedline", "feedline's ratio"]
     print(table(["Task", "Samples", *header], times))
     print("\nfeedline on that dataset, and once on ten times as many samples:\n")
-    print(table(["Task", "ms a sample", "Memory (PSS), MB", "Flat, within a tenth"], growth))
+    print(table(["Task", "ms a sample", "Memory (PSS), MB", "Grows by under a tenth"], growth))
 
 
 if __name__ == "__main__":

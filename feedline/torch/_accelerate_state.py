@@ -39,6 +39,8 @@ class SavedLoaders:
             state: Any = None
             try:
                 state = json.loads(path.read_bytes())
+                if not isinstance(state, dict) or not isinstance(state.get("ranks"), int):
+                    raise ValueError("This file is not a loader's state.")
                 paths = [_path(folder, number, rank) for rank in range(state["ranks"])]
                 if all(map(Path.exists, paths)):  # They may have been written on other hosts.
                     loader.load_state_dict([json.loads(each.read_bytes()) for each in paths])

@@ -75,11 +75,12 @@ def test_accelerate_warns_and_starts_the_epoch_afresh(prepare, options, steps, e
     assert until_epoch_three(loader) == whole[epoch:]
 
 
-def test_accelerate_leaves_the_epoch_alone_if_the_loaders_file_is_unreadable(prepare, tmp_path):
+@pytest.mark.parametrize("text", ['{"epo', "{}", "[]"])
+def test_accelerate_leaves_the_epoch_alone_if_the_file_is_unreadable(prepare, tmp_path, text):
     accelerator, loader = prepare(12)
     list(loader)
     accelerator.save_state(tmp_path)
-    (tmp_path / "feedline_loader_0_rank_0.json").write_text('{"epo')
+    (tmp_path / "feedline_loader_0_rank_0.json").write_text(text)
     accelerator, loader = prepare(12)
     with pytest.warns(UserWarning, match="starts its epoch afresh"):
         accelerator.load_state(tmp_path)
