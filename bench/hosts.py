@@ -125,6 +125,8 @@ def main() -> None:
     print(table(["Simulated host", "Loop", "Ranks", *(f"{n} cores" for n in CORES)], rows))
     met = sum(result.is_met for result in results.values())
     print(f"\nSimulated. The target is met in {met} of {len(cases)} cases. Any miss is in bold.")
+    exact = sum(each.is_met and each.workers <= SPARE * each.needed for each in results.values())
+    print(f"If the limit on workers is not rounded up, it is met in {exact}.")
 
 
 if __name__ == "__main__":
