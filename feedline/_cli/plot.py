@@ -15,7 +15,8 @@ FORMATS = (".png", ".svg", ".pdf")
 def check(path: Path) -> None:
     """Refuse now, rather than after the timing, a plot that could not be written."""
     if path.suffix.lower() not in FORMATS:
-        raise CommandError(f"The file for --plot must end in .png, .svg or .pdf, unlike {path}.")
+        endings = f"{', '.join(FORMATS[:-1])} or {FORMATS[-1]}"
+        raise CommandError(f"The file for --plot must end in {endings}, unlike {path}.")
     if not path.parent.is_dir():
         raise CommandError(f"There is no folder {str(path.parent)!r} to save the plot in.")
     try:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from feedline._batches.tensors import is_plain_tensor
 from feedline._batches.tree import map_leaves
 from feedline._system.libraries.paddle import cuda_runtime, general_place, place_named
+from feedline._system.units import count
 
 _PORTABLE = 1  # cudaHostRegisterPortable pins for every device, not just the current one.
 
@@ -238,9 +239,9 @@ def _call(part: Any, method: str, *arguments: Any) -> Any:
     return bound(*arguments) if callable(bound) else part
 
 
-def _check_index(device: Any, index: int, count: int) -> None:
-    if index >= count:
+def _check_index(device: Any, index: int, available: int) -> None:
+    if index >= available:
         raise ValueError(
             f"device={str(device)!r} is not available, because this process sees "
-            f"{count or 'no'} such device{'s' * (count != 1)}."
+            f"{count(available, 'such device')}."
         )

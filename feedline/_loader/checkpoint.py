@@ -116,11 +116,12 @@ def differences(saved: Checkpoint, fingerprint: dict[str, Any]) -> dict[str, str
     }
 
 
-def refuse(differences: dict[str, str]) -> None:
+def refuse(differences: dict[str, str], remedy: str = "") -> None:
     """Raise ValueError if there are any."""
     if differences:
         listed = "; ".join(f"{key} {text}" for key, text in differences.items())
-        raise ValueError(f"The checkpoint is for other data or another order: {listed}")
+        message = f"The checkpoint is for other data or another order: {listed}"
+        raise ValueError(f"{message}. {remedy}" if remedy else message)
 
 
 def _checked_fields(state: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,6 @@ _SETTINGS = (
     "sampler_seed",
 )
 
-_SAME_SEED = "Pass the checkpoint's seed to the loader."
 _OTHER_RULES = (
     "The checkpoint is for another order. It was saved by a loader that shuffles in another way: "
     "one follows feedline's rules, and the other follows torch's or Paddle's. Use the same class "
@@ -59,9 +58,8 @@ class Restorer:
         if saved.fingerprint.get("loader") != rules.fingerprint(source).get("loader"):
             raise ValueError(_OTHER_RULES)
         if asked_seed not in (None, position.seed):  # A loader with no seed takes the checkpoint's.
-            checkpoint.refuse(
-                {"seed": f"was {position.seed} and is now {asked_seed}. {_SAME_SEED}"}
-            )
+            change = {"seed": f"was {position.seed} and is now {asked_seed}"}
+            checkpoint.refuse(change, remedy="Pass the checkpoint's seed to the loader.")
         if position.epoch:
             source.check_epoch(True, False)
 

@@ -108,13 +108,13 @@ class MappedDataset(Wrapper):
         is_list = isinstance(mapped, (list, tuple)) or getattr(mapped, "ndim", 0) > 0
         if not is_list or len(mapped) != count:
             found = f"{len(mapped)} samples" if is_list else f"a {type(mapped).__name__}"
-            remedy = ' Return one of its values, as in tokenizer(texts)["input_ids"].'
-            raise ValueError(
+            message = (
                 f"With batched=True, function must return a list of as many samples as it is "
                 f"given. It was given {count}, and returned {found}."
-                + remedy
-                * hasattr(mapped, "keys")
             )
+            if hasattr(mapped, "keys"):
+                message += ' Return one of its values, as in tokenizer(texts)["input_ids"].'
+            raise ValueError(message)
         return list(mapped)
 
     def _traits(self) -> Traits:
